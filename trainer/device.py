@@ -1,0 +1,78 @@
+"""Moving data between the host and the accelerator without making either wait."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import nested
+
+# A smaller copy travels inside the launch itself, and a second stream would only add overhead.
+_OVERLAP_BYTES = 64 * 1024
+
+
+def move_to(batch: Any, device: torch.device) -> Any:
+    """Move every part of `batch` that has a `to` method."""
+
+    def move(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            moved = leaf.to(device) if callable(getattr(leaf, "to", None)) else None
+            return leaf if moved is None else moved
+        if device.type != "cuda":
+            return leaf.to(device)
+        if leaf.is_cpu and leaf.layout is torch.strided and leaf.nbytes > _OVERLAP_BYTES:
+            return _copy_beside_compute(leaf, device)
+        return leaf.to(device, non_blocking=True)
+
+    if callable(getattr(batch, "to", None)):
+        return move(batch)
+    return nested.map_leaves(batch, move)
+
+
+@cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def _copy_beside_compute(tensor: Tensor, device: torch.device) -> Tensor:
+    """The host runs ahead of the GPU, so on its own stream this copy overlaps the previous batch."""
+    compute, copying = torch.cuda.current_stream(device), _copy_stream(device)
+    with copying:
+        moved = tensor.to(device, non_blocking=True)
+    compute.wait_stream(copying)
+    moved.record_stream(compute)
+    return moved
+
+
+def mark(device: torch.device) -> torch.cuda.Event:
+    """An event that is reached once all work queued on `device` so far is done."""
+    event = torch.cuda.Event()
+    event.record(torch.cuda.current_stream(device))
+    return event
+
+
+class Download:
+    """Scalars on their way from the accelerator to the host."""
+
+    def __init__(self, scalars: Sequence[Tensor]) -> None:
+        groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+        for scalar in scalars:
+            groups.setdefault((scalar.device, scalar.dtype), []).append(scalar)
+        self._copies = [(group, torch.stack(group).to("cpu", non_blocking=True)) for group in groups.values()]
+        self._events = [mark(device) for device in {device for device, _ in groups}]
+
+    def arrived(self) -> bool:
+        """Whether `numbers` would return at once."""
+        return all(event.query() for event in self._events)
+
+    def numbers(self) -> dict[int, float]:
+        """Each scalar's value, by the scalar's `id`."""
+        for event in self._events:
+            event.synchronize()
+        return {
+            id(scalar): number
+            for group, copy in self._copies
+            for scalar, number in zip(group, copy.tolist(), strict=True)
+        }

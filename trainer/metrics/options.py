@@ -1,0 +1,35 @@
+"""The options of `Module.log`."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..notices import warn
+
+Reduce = str | Callable[[Tensor], Tensor | float]
+
+# Takes a name, a value, `batch_size`, and the fields of `LogOptions` as a bare tuple.
+Recorder = Callable[[str, Any, int | None, tuple[Any, ...]], None]
+
+
+class LogOptions(NamedTuple):
+    """How a name is logged. `Module.log` describes each field."""
+
+    prog_bar: bool
+    logger: bool | None
+    on_step: bool | None
+    on_epoch: bool | None
+    reduce_fx: Reduce
+    enable_graph: bool
+    sync_dist_group: None
+    add_dataloader_idx: bool
+    metric_attribute: str | None
+    rank_zero_only: bool
+    tbptt_reduce_fx: Reduce
+    window: bool
+
+
+def refuse_outside_run(name: str, value: Any, batch_size: int | None, options: tuple[Any, ...]) -> None:
+    """The recorder of a module that no Trainer is running. A step called by hand still works."""
+    warn(f"self.log({name!r}) recorded nothing, since no Trainer is running this module.")

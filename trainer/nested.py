@@ -1,0 +1,130 @@
+"""The one walk over nested data: tuples, lists, mappings and dataclasses."""
+
+import copy
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
+from functools import lru_cache
+from typing import Any, Literal
+
+from torch import Tensor
+
+# `None` for a leaf, else (container type, keys or None, the children's structures).
+Structure = tuple[type, tuple[Hashable, ...] | None, tuple["Structure", ...]] | None
+
+
+@lru_cache(maxsize=1024)
+def kind_of(cls: type) -> Literal["sequence", "mapping", "dataclass", "leaf"]:
+    """How values of this type are walked. Subclasses of list and tuple, named tuples aside, are leaves."""
+    if cls in (tuple, list) or (issubclass(cls, tuple) and hasattr(cls, "_make")):
+        return "sequence"
+    if issubclass(cls, Mapping):
+        return "mapping"
+    return "dataclass" if dataclasses.is_dataclass(cls) else "leaf"
+
+
+@lru_cache(maxsize=1024)
+def field_names(cls: type) -> tuple[str, ...]:
+    """The fields of a dataclass or named tuple; nothing for any other type."""
+    if dataclasses.is_dataclass(cls):
+        return tuple(field.name for field in dataclasses.fields(cls))
+    return getattr(cls, "_fields", ()) if issubclass(cls, tuple) else ()
+
+
+def flatten(value: Any, leaves: list[Any]) -> Structure:
+    """Append the leaves of `value` to `leaves`, and return its structure, which is hashable."""
+    cls: type = type(value)
+    if cls is Tensor or (kind := kind_of(cls)) == "leaf":
+        leaves.append(value)
+        return None
+    if kind == "sequence":
+        return cls, None, tuple([flatten(child, leaves) for child in value])
+    if kind == "mapping":
+        return cls, tuple(value), tuple([flatten(child, leaves) for child in value.values()])
+    names = field_names(cls)
+    return cls, names, tuple([flatten(getattr(value, name, None), leaves) for name in names])
+
+
+def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
+    """Build what `flatten` took apart, around other leaves. A dataclass's `__init__` does not run."""
+    if structure is None:
+        return next(leaves)
+    cls, keys, parts = structure
+    children = [unflatten(part, leaves) for part in parts]
+    if keys is None:
+        return cls._make(children) if hasattr(cls, "_make") else cls(children)
+    items = dict(zip(keys, children, strict=True))
+    if kind_of(cls) == "dataclass":
+        return _set_fields(object.__new__(cls), items)
+    if dataclasses.is_dataclass(cls):  # A mapping too, as Hugging Face's outputs are.
+        return cls(**items)  # type: ignore[arg-type]
+    if issubclass(cls, dict):
+        mapping = cls() if cls is defaultdict else cls.__new__(cls)
+        for key, child in items.items():
+            mapping[key] = child
+        return mapping
+    return items
+
+
+def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
+    """Apply `function` to every leaf. Containers keep their type and their other attributes."""
+    cls: type = type(value)
+    if cls is Tensor or (kind := kind_of(cls)) == "leaf":
+        return function(value)
+    if kind == "sequence":
+        children = [map_leaves(child, function) for child in value]
+        return cls._make(children) if hasattr(cls, "_make") else cls(children)
+    return replace(value, {key: map_leaves(child, function) for key, child in items(value)})
+
+
+def map_tensors(value: Any, function: Callable[[Tensor], Any]) -> Any:
+    """Apply `function` to every tensor, and pass all else through."""
+    return map_leaves(value, lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf)
+
+
+def items(value: Any) -> list[tuple[Any, Any]]:
+    """A container's children, each with its key, field name or index; nothing for a leaf."""
+    cls: type = type(value)
+    if kind_of(cls) == "mapping":
+        return list(value.items())
+    if names := field_names(cls):
+        return [(name, getattr(value, name, None)) for name in names]
+    return list(enumerate(value)) if kind_of(cls) == "sequence" else []
+
+
+def named_leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """Every leaf, with the expression that reaches it from `name`, for messages."""
+    cls: type = type(value)
+    if kind_of(cls) == "leaf":
+        yield name, value
+    for key, child in items(value):
+        yield from named_leaves(child, f"{name}.{key}" if field_names(cls) else f"{name}[{key!r}]")
+
+
+def field(value: Any, name: str) -> Any:
+    """The named field of a mapping, dataclass or named tuple, or `None`."""
+    cls: type = type(value)
+    if kind_of(cls) == "mapping":
+        return value.get(name)
+    return getattr(value, name, None) if name in field_names(cls) else None
+
+
+def replace(value: Any, changes: dict[Any, Any]) -> Any:
+    """A copy of a mapping, dataclass or named tuple, with some fields changed."""
+    cls: type = type(value)
+    if cls is dict or (isinstance(value, Mapping) and not isinstance(value, MutableMapping)):
+        return {**value, **changes}
+    if isinstance(value, tuple):
+        return value._replace(**changes)  # type: ignore[attr-defined]
+    changed = copy.copy(value)
+    if kind_of(cls) == "dataclass":
+        return _set_fields(changed, changes)
+    for key, child in changes.items():
+        changed[key] = child
+    return changed
+
+
+def _set_fields(instance: Any, values: dict[Any, Any]) -> Any:
+    for name, value in values.items():
+        object.__setattr__(instance, name, value)  # Frozen dataclasses too.
+    return instance

@@ -1,0 +1,103 @@
+"""What Treadle tells the user: notices, warnings and the wording that errors share."""
+
+import difflib
+import logging
+import re
+import sys
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TextIO
+
+from torch import Tensor
+
+REPEAT_EVERY = 1000
+
+
+class TreadleWarning(UserWarning):
+    """The category of every warning that Treadle raises."""
+
+
+class _CurrentStderr(logging.Handler):
+    """Looks `sys.stderr` up for each line, since a live progress bar replaces it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(self.format(record), file=sys.stderr, flush=True)
+
+
+log = logging.getLogger("treadle")
+log.setLevel(logging.INFO)
+log.addHandler(_CurrentStderr())
+log.propagate = False
+
+
+def notice(message: str) -> None:
+    """Print one line to standard error, through the `treadle` logger."""
+    log.info(message)
+
+
+def warn(message: str) -> None:
+    """Raise a `TreadleWarning` from the caller's line."""
+    warnings.warn(message, TreadleWarning, stacklevel=2)
+
+
+@contextmanager
+def throttled_warnings() -> Iterator[None]:
+    """Show a repeated warning the first time, then every 1000th time with its count."""
+    if threading.current_thread() is not threading.main_thread():  # The filters are the process's.
+        yield
+        return
+    counts: Counter[tuple[str, int, str]] = Counter()
+    show = warnings.showwarning
+
+    def show_some(
+        message: Warning | str,
+        category: type[Warning],
+        filename: str,
+        lineno: int,
+        file: TextIO | None = None,
+        line: str | None = None,
+    ) -> None:
+        key = (filename, lineno, re.sub(r"[-+]?\d[\d.e+-]*", "", str(message)))
+        counts[key] += 1
+        if counts[key] == 1:
+            show(message, category, filename, lineno, file, line)
+        elif counts[key] % REPEAT_EVERY == 0:
+            show(category(f"{message} (seen {counts[key]} times)"), category, filename, lineno, file, line)
+
+    # Last in line, so that the user's filters win. Filters that the run adds must outlive it,
+    # which rules out `catch_warnings`.
+    count_all = ("always", None, Warning, None, 0)
+    added = count_all not in warnings.filters
+    warnings.simplefilter("always", append=True)
+    warnings.showwarning = show_some
+    try:
+        yield
+    finally:
+        warnings.showwarning = show
+        if added and count_all in warnings.filters:
+            warnings.filters.remove(count_all)  # type: ignore[attr-defined]
+
+
+def did_you_mean(name: str, valid: Iterable[str]) -> str:
+    """A sentence, led by a space, that suggests the nearest valid name; empty if none is near."""
+    nearest = difflib.get_close_matches(name, list(valid), n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def describe(value: object) -> str:
+    """A short account of a value, for the "received" half of an error."""
+    if isinstance(value, Tensor):
+        return f"a {value.dtype} tensor of shape {list(value.shape)}"
+    if isinstance(value, dict):
+        return f"a {type(value).__name__} with the keys {list(value)}"
+    if value is None or isinstance(value, bool | int | float | str):
+        return repr(value)
+    return f"an object of type {type(value).__name__}"
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters escaped, so that a terminal shows it and does not obey it."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

@@ -1,0 +1,73 @@
+"""Plain types that say where a run is and what has been asked of it."""
+
+from dataclasses import dataclass
+from enum import Enum, IntFlag, StrEnum
+
+
+class Entry(StrEnum):
+    """The Trainer method that is running. Its value is the `stage` that `setup` receives."""
+
+    FITTING = "fit"
+    VALIDATING = "validate"
+    TESTING = "test"
+    PREDICTING = "predict"
+
+
+class Stage(StrEnum):
+    """The kind of epoch that is running."""
+
+    TRAINING = "train"
+    SANITY_CHECKING = "sanity_check"
+    VALIDATING = "validate"
+    TESTING = "test"
+    PREDICTING = "predict"
+
+
+class StopReason(Enum):
+    """Why `fit` returned."""
+
+    MAX_EPOCHS = "max_epochs"
+    MAX_STEPS = "max_steps"
+    MAX_TIME = "max_time"
+    EARLY_STOPPED = "early_stopped"
+    TERMINATED = "terminated"
+    SIGNAL = "signal"
+
+
+class Request(IntFlag):
+    """What a hook, a step, the clock or a signal has asked for. Loops settle these between batches."""
+
+    NONE = 0
+    SAVE = 1
+    VALIDATE = 2
+    END_EPOCH = 4
+    EARLY_STOP = 8
+    OUT_OF_TIME = 16
+    TERMINATE = 32
+    SIGTERM = 64
+    SIGINT = 128
+
+    SIGNAL = SIGTERM | SIGINT
+    HALT = TERMINATE | SIGNAL
+
+
+@dataclass(slots=True)
+class Progress:
+    """The counters of a fit. Only the fit loop writes them."""
+
+    epoch: int = 0
+    global_step: int = 0
+    total_batches: int = 0
+    batches_in_window: int = 0
+
+
+@dataclass(slots=True)
+class TrainerState:
+    """What the Trainer is doing now."""
+
+    fn: Entry | None = None
+    stage: Stage | None = None
+    stop_reason: StopReason | None = None
+    should_stop: bool = False
+    interrupted: bool = False
+    requests: Request = Request.NONE
