@@ -1,0 +1,211 @@
+"""Where progress is shown: a pipe, a terminal or a notebook."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from treadle.notices import printable
+
+from .tables import format_number, in_notebook, in_terminal
+
+if TYPE_CHECKING:
+    from rich.text import Text
+
+ERASE_LINE = "\r\x1b[K"
+SHORTEST_BAR, LONGEST_BAR = 10, 30
+NOTEBOOK_WIDTH = 110
+
+
+@dataclass
+class Task:
+    """An epoch of some stage, and how far it has come."""
+
+    label: str
+    total: float
+    done: int
+    """Batches, those before a resume included."""
+    seconds: float = 0.0
+    began_at: int = field(init=False)
+    began: float = field(default_factory=time.monotonic)
+
+    def __post_init__(self) -> None:
+        self.began_at = self.done
+
+    def advance(self, done: int) -> None:
+        """Take note of the time, and of how many batches are done."""
+        self.done, self.seconds = done, time.monotonic() - self.began
+
+    @property
+    def has_total(self) -> bool:
+        """Whether the end is known. An iterable's length is a hint, which may have been passed."""
+        return self.done <= self.total < math.inf and self.total > 0
+
+    @property
+    def count(self) -> str:
+        """Such as `12/300`."""
+        return f"{self.done:>{len(str(self.total))}}/{self.total}" if self.has_total else str(self.done)
+
+    @property
+    def timing(self) -> str:
+        """The time gone, the time left and the rate, such as `0:04<0:06 512 it/s`."""
+        if self.done <= self.began_at or not self.seconds:
+            return _clock(self.seconds)
+        rate = (self.done - self.began_at) / self.seconds
+        left = (
+            f"<{_clock((self.total - self.done) / rate)}" if self.has_total and self.done < self.total else ""
+        )
+        speed = f"{format_number(rate, 3)} it/s" if rate >= 1 else f"{format_number(1 / rate, 3)} s/it"
+        return f"{_clock(self.seconds)}{left} {speed}"
+
+
+def _clock(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
+
+
+def _values(metrics: Mapping[str, Any]) -> list[str]:
+    return [
+        printable(f"{name}={format_number(value, 4) if isinstance(value, float) else value}")
+        for name, value in metrics.items()
+    ]
+
+
+def _bar_line(task: Task, metrics: Mapping[str, Any], width: int) -> Text:
+    """One line. Where room is short the timing goes first, then the bar, then the last values."""
+    from rich.cells import cell_len
+    from rich.text import Text
+
+    values, timing = "  ".join(_values(metrics)), task.timing
+    room = width - cell_len(f"{task.label}  {task.count}  {values}")
+    timing_room = max(len(timing), 20) + 2  # A fixed allowance keeps the layout from flickering.
+    timed = room >= timing_room + SHORTEST_BAR * task.has_total
+    length = min((room - timed * timing_room) // 10 * 10, LONGEST_BAR)
+    line = Text.assemble((task.label, "bold"), " ", no_wrap=True, end="")
+    if task.has_total and length >= SHORTEST_BAR:
+        full = int(length * task.done / task.total)
+        line.append("━" * full, "green" if full == length else "cyan").append(
+            "─" * (length - full) + " ", "dim"
+        )
+    line.append(task.count).append(f"  {timing}" * timed, "dim").append(f"  {values}".rstrip())
+    line.truncate(width, overflow="ellipsis")
+    return line
+
+
+class Pipe:
+    """Plain lines, for a file that someone reads later."""
+
+    live = False
+    interval = 60.0
+
+    def show(self, task: Task, metrics: Mapping[str, Any]) -> None:
+        """Print a line."""
+        print(f"{task.label}: {task.count.strip()}", task.timing, *_values(metrics), sep="  ", flush=True)
+
+    def close(self) -> None:
+        """Nothing is open."""
+
+
+class Notebook:
+    """One output of the running cell, updated in place."""
+
+    live = True
+    interval = 0.5
+
+    def __init__(self) -> None:
+        self._output: Any = None
+
+    def show(self, task: Task, metrics: Mapping[str, Any]) -> None:
+        """Draw the bar."""
+        line = _bar_line(task, metrics, NOTEBOOK_WIDTH)
+        if self._output is None:
+            self._output = sys.modules["IPython"].display.display(line, display_id=True)
+        else:
+            self._output.update(line)
+
+    def close(self) -> None:
+        """The last bar stays."""
+
+
+class Terminal:
+    """A bar on the last line, which steps aside for whatever else is printed.
+
+    It wraps the streams' `write`. Replacing `sys.stdout`, as rich's `Live` does, would miss logging
+    handlers that hold the stream already, and would reflow what the user prints.
+    """
+
+    live = True
+    interval = 0.2
+
+    def __init__(self) -> None:
+        from rich.console import Console
+
+        self._stdout, self._write = sys.stdout, sys.stdout.write
+        self._console = Console(file=sys.stdout, force_jupyter=False)
+        self._bar, self._drawn, self._mid_line = "", False, False
+        self._lock, self._pid = threading.RLock(), os.getpid()
+        self._streams: dict[Any, Any] = {
+            stream: vars(stream).get("write") for stream in (sys.stdout, sys.stderr) if stream.isatty()
+        }
+        for stream in self._streams:
+            stream.write = partial(self._write_above, stream, stream.write)
+
+    def show(self, task: Task, metrics: Mapping[str, Any]) -> None:
+        """Draw the bar."""
+        with self._lock:
+            with self._console.capture() as capture:
+                self._console.print(_bar_line(task, metrics, self._console.width - 1), end="")
+            self._bar = capture.get()
+            self._draw()
+
+    def close(self) -> None:
+        """Leave the last bar on a line of its own, and give the streams back."""
+        with self._lock:
+            for stream, earlier in self._streams.items():
+                del stream.write
+                if earlier:
+                    stream.write = earlier
+            if self._drawn:
+                self._write("\n")
+            self._bar, self._drawn = "", False
+
+    def _draw(self) -> None:
+        if self._bar and not self._mid_line:
+            self._write(ERASE_LINE + self._bar)
+            self._stdout.flush()
+            self._drawn = True
+
+    def _write_above(self, stream: Any, write: Any, text: str) -> Any:
+        if os.getpid() != self._pid:  # A forked loader worker, whose copy of the lock may be held.
+            erase, self._mid_line = not self._mid_line, not text.endswith("\n")
+            return write(ERASE_LINE * erase + text)
+        if not text:
+            return write(text)
+        with self._lock:
+            if self._drawn:
+                self._write(ERASE_LINE)
+                self._stdout.flush()
+                self._drawn = False
+            count = write(text)
+            self._mid_line = not text.endswith("\n")
+            if not self._mid_line and sys.gettrace() is None:  # A debugger's prompt needs the line.
+                stream.flush()
+                self._draw()
+            return count
+
+
+Display = Pipe | Notebook | Terminal
+
+
+def open_display() -> Display:
+    """The display that suits standard output."""
+    if in_notebook():
+        return Notebook()
+    return Terminal() if in_terminal() and os.environ.get("TERM") != "dumb" else Pipe()

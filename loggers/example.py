@@ -1,0 +1,50 @@
+"""Runs a module on its example input without leaving a trace in the training."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch.nn.parameter import is_lazy
+
+from treadle.nested import map_tensors
+
+if TYPE_CHECKING:
+    from treadle.module import Module
+
+
+def has_lazy_layers(module: Module) -> bool:
+    """Whether a forward pass would draw weights, which is the first training step's to do."""
+    return any(map(is_lazy, chain(module.parameters(), module.buffers())))
+
+
+@contextmanager
+def rehearsal(module: Module, example: Any) -> Iterator[Any]:
+    """Yields the example as a step would receive it. Modes, buffers and random streams are put back."""
+    modes = [(layer, layer.training) for layer in module.modules()]
+    buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
+    python_stream, numpy_stream = random.getstate(), np.random.get_state()
+    gpus = [module.device] if module.device.type == "cuda" else []
+    with torch.random.fork_rng(gpus), torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        try:
+            module.eval()
+            yield _transferred(module, example)
+        finally:
+            random.setstate(python_stream)
+            np.random.set_state(numpy_stream)
+            for layer, training in modes:
+                layer.training = training
+            for buffer, saved in buffers:
+                buffer.copy_(saved)
+
+
+def _transferred(module: Module, example: Any) -> Any:
+    example = map_tensors(example, lambda t: t.to(module.dtype) if t.is_floating_point() else t)
+    example = module.on_before_batch_transfer(example, 0)
+    example = module.transfer_batch_to_device(example, module.device, 0)
+    return module.on_after_batch_transfer(example, 0)

@@ -1,0 +1,143 @@
+"""What the loggers that write to `save_dir/name/version_N` share."""
+
+import os
+import re
+import secrets
+from abc import abstractmethod
+from typing import Any
+
+from treadle.notices import describe
+
+from . import files
+from .logger import Logger, Params
+from .values import plain_params
+
+HPARAMS_FILE = "hparams.yaml"
+
+
+class FolderLogger(Logger):
+    """Claims a run's folder, keeps its `hparams.yaml`, and finds it again on a resume.
+
+    What a run writes carries its *mark*, which a resume inherits. So a resume can take back what the
+    run wrote after its checkpoint, and spare what a `test` wrote to the same folder.
+    """
+
+    def __init__(
+        self, save_dir: str | os.PathLike[str], name: str | None, version: int | str | None, prefix: str
+    ) -> None:
+        if not isinstance(save_dir, str | os.PathLike):
+            raise TypeError(f"save_dir must be a path or a URL, not {describe(save_dir)}.")
+        self._save_dir = os.path.expanduser(os.path.expandvars(save_dir))
+        self._name = name or ""
+        self._given_version = self._version = version
+        self._claimed = version is not None
+        self._prefix = prefix
+        self._mark: str | None = None
+        self.hparams: dict[str, Any] = {}
+
+    @property
+    def name(self) -> str:
+        """The experiment's name, which is its folder under `save_dir`."""
+        return self._name
+
+    @property
+    def version(self) -> int | str:
+        """The given version, or the next free number, which is claimed when writing begins."""
+        if self._version is None:
+            fs, root = files.locate(self.root_dir or ".")
+            fs.invalidate_cache(root)
+            entries = fs.ls(root, detail=False) if fs.exists(root) else []
+            found = [re.search(r"(?:^|/)version_(\d+)/?$", entry) for entry in entries]
+            self._version = max((int(match[1]) + 1 for match in found if match), default=0)
+        return self._version
+
+    @property
+    def save_dir(self) -> str:
+        """The folder that holds all experiments."""
+        return self._save_dir
+
+    @property
+    def root_dir(self) -> str:
+        """The folder that holds this experiment's runs."""
+        return os.path.join(self.save_dir, self.name)
+
+    @property
+    def log_dir(self) -> str:
+        """This run's folder."""
+        return self._version_dir
+
+    @property
+    def _version_dir(self) -> str:
+        version = self.version
+        return os.path.join(self.root_dir, version if isinstance(version, str) else f"version_{version}")
+
+    def open(self) -> dict[str, Any]:
+        """Claim the folder. No other run gets it, even one that starts in the same instant."""
+        while not (self._claimed or self._claim()):
+            self._version = int(self.version) + 1
+        fs, path = files.locate(self.log_dir)
+        fs.makedirs(path, exist_ok=True)
+        self._mark = self._mark or secrets.token_hex(4)
+        return {"version": self.version}
+
+    def _claim(self) -> bool:
+        fs, path = files.locate(self._version_dir)
+        fs.makedirs(path, exist_ok=True)
+        try:  # A file, because object stores have no folders to create exclusively.
+            with fs.open(f"{path}/{HPARAMS_FILE}", "xb") as file:
+                file.write(b"{}\n")
+        except FileExistsError:
+            return False
+        self._claimed = True
+        return True
+
+    def follow(self, identity: dict[str, Any]) -> None:
+        """Name the first process's folder, and write nothing."""
+        super().follow(identity)
+        self._version = identity["version"]
+
+    def log_hyperparams(self, params: Params) -> None:
+        """Add to `hparams.yaml`."""
+        import yaml
+
+        if self._writes:
+            self.hparams = self.hparams | plain_params(params)
+            self.open()
+            url = os.path.join(self.log_dir, HPARAMS_FILE)
+            merged = yaml.safe_load(files.read(url) or b"{}") | self.hparams
+            files.replace(url, yaml.safe_dump(merged, encoding="utf-8", allow_unicode=True, sort_keys=False))
+
+    def finalize(self, status: str) -> None:
+        """Close the files. Later logging goes on in the same folder."""
+        self._close()
+        self._mark = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """The folder's name, and how much this run has written there."""
+        self.open()
+        self.save()
+        place = {"name": self.name, "version": self.version, "mark": self._mark}
+        return place | {"hparams": self.hparams, "written": self._written()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue that folder from that place, unless this logger was given another name or version."""
+        if state["name"] != self.name or self._given_version not in (None, state["version"]):
+            return
+        self._close()
+        self._version, self._mark, self._claimed = state["version"], state["mark"], True
+        self.hparams = state["hparams"]
+        if self._writes:
+            self.open()
+            self._take_back(state["written"])
+
+    @abstractmethod
+    def _written(self) -> Any:
+        """How much is there with this run's mark."""
+
+    @abstractmethod
+    def _take_back(self, written: Any) -> None:
+        """Remove what has this run's mark and came after `written`."""
+
+    @abstractmethod
+    def _close(self) -> None:
+        """Write out and close what is open."""

@@ -1,0 +1,70 @@
+"""Names and hyperparameters in the forms that back ends can store."""
+
+from argparse import Namespace
+from collections.abc import Mapping, Sequence
+from dataclasses import is_dataclass
+from enum import Enum
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from treadle import nested
+from treadle.notices import describe
+
+from .logger import Params
+
+
+def prefixed(metrics: Mapping[str, Any], prefix: str) -> Mapping[str, Any]:
+    """The metrics, each named `prefix-name`."""
+    return {f"{prefix}-{name}": value for name, value in metrics.items()} if prefix else metrics
+
+
+def number(name: str, value: Any) -> float:
+    """A logged value as a float."""
+    try:
+        return float(value.detach() if isinstance(value, Tensor) else value)
+    except (TypeError, ValueError, RuntimeError):
+        raise ValueError(
+            f"log_metrics expected one number for {name!r}, and received {describe(value)}."
+            " Reduce it to a number, or log it through `logger.experiment`."
+        ) from None
+
+
+def plain_params(params: Params) -> dict[str, Any]:
+    """Hyperparameters as dicts, lists, numbers and text."""
+    plain = _plain(params)
+    if not isinstance(plain, dict):
+        raise TypeError(
+            f"log_hyperparams expected a mapping or a Namespace, and received {describe(params)}."
+        )
+    return plain
+
+
+def _plain(value: Any) -> Any:
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, Enum):
+        return value.name
+    if isinstance(value, Tensor | np.ndarray | np.generic):
+        return _plain(value.tolist()) if np.prod(value.shape) <= 100 else describe(value)
+    if isinstance(value, Namespace):
+        return _plain(vars(value))
+    if hasattr(value, "__name__"):  # A class or a function, whose `str` may hold an address.
+        return str(value.__name__)
+    if isinstance(value, Mapping) or is_dataclass(value):
+        return {str(key): _plain(child) for key, child in nested.items(value)}
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes | range):
+        return [_plain(child) for child in value]
+    return str(value)
+
+
+def flat_params(params: Mapping[str, Any], parent: str = "") -> dict[str, Any]:
+    """Nested dicts as one, with keys such as `optimizer/lr`."""
+    flat = {}
+    for key, value in params.items():
+        if isinstance(value, dict) and value:
+            flat.update(flat_params(value, f"{parent}{key}/"))
+        else:
+            flat[parent + key] = value
+    return flat
