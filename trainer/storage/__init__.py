@@ -1,0 +1,1 @@
+"""Checkpoint files: what they may hold, and how they are written and read."""
