@@ -1,0 +1,196 @@
+"""Write predictions as they come."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+import torch
+
+from treadle import nested
+from treadle.callback import Callback
+from treadle.notices import describe
+from treadle.state import Entry
+
+if TYPE_CHECKING:
+    from treadle import Module, Trainer
+
+_FILE_NAME = re.compile(r"loader(\d+)-batch(\d+)-rank(\d+)\.pt")
+
+
+class BasePredictionWriter(Callback):
+    """The base class of prediction writers. Each process receives its own predictions.
+
+    Args:
+        write_interval: Call `write_on_batch_end` (`"batch"`), `write_on_epoch_end` (`"epoch"`, which
+            holds all predictions in memory until then), or both.
+    """
+
+    def __init__(self, write_interval: Literal["batch", "epoch", "batch_and_epoch"] = "batch") -> None:
+        if write_interval not in ("batch", "epoch", "batch_and_epoch"):
+            raise ValueError(
+                f"{type(self).__name__} expected write_interval='batch', 'epoch' or 'batch_and_epoch', "
+                f"received {write_interval!r}."
+            )
+        self.interval = write_interval
+        self._kept: defaultdict[int, list[tuple[Any, Sequence[int] | None]]] = defaultdict(list)
+
+    def write_on_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: Module,
+        prediction: Any,
+        batch_indices: Sequence[int] | None,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int,
+    ) -> None:
+        """Write what `predict_step` returned. `batch_indices` are its samples' places in the dataset."""
+        raise NotImplementedError(f"{type(self).__name__} does not define write_on_batch_end.")
+
+    def write_on_epoch_end(
+        self, trainer: Trainer, pl_module: Module, predictions: Sequence[Any], batch_indices: Sequence[Any]
+    ) -> None:
+        """Write all batches. `batch_indices` has a list per loader, as `predictions` does for several."""
+        raise NotImplementedError(f"{type(self).__name__} does not define write_on_epoch_end.")
+
+    def on_predict_start(self, trainer: Trainer, pl_module: Module) -> None:
+        """Refuse, before the work is done, a writer that could not write it."""
+        self._kept.clear()
+        for interval in self.interval.split("_and_"):
+            name = f"write_on_{interval}_end"
+            if getattr(type(self), name) is getattr(BasePredictionWriter, name):
+                raise TypeError(f"{type(self).__name__} needs {name} for write_interval={self.interval!r}.")
+
+    def on_predict_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: Module,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        """Write the batch, or keep it for the epoch's end."""
+        indices = trainer.last_batch_indices
+        if self.interval != "epoch":
+            self.write_on_batch_end(trainer, pl_module, outputs, indices, batch, batch_idx, dataloader_idx)
+        if self.interval != "batch":
+            self._kept[dataloader_idx].append((nested.map_tensors(outputs, _on_host), indices))
+
+    def on_predict_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:
+        """Write what was kept."""
+        if self.interval == "batch":
+            return
+        loaders = [self._kept.pop(index, []) for index in range(len(trainer.num_predict_batches))]
+        predictions = [[output for output, _ in kept] for kept in loaders]
+        indices = [[places for _, places in kept if places is not None] for kept in loaders]
+        self.write_on_epoch_end(
+            trainer, pl_module, predictions[0] if len(loaders) == 1 else predictions, indices
+        )
+
+
+class PredictionWriter(BasePredictionWriter):
+    """Writes one file for each batch. With `predict(return_predictions=False)`, memory stays flat.
+
+    A file is a dict of `prediction`, `indices` (in the dataset, or `None`), `batch_idx` and
+    `dataloader_idx`. So that `torch.load(weights_only=True)` reads it, dataclasses and named tuples are
+    stored as dicts, and numpy arrays as tensors.
+
+    Args:
+        output_dir: A folder or URL.
+        overwrite: Delete the files of an earlier prediction there. Otherwise they are an error.
+    """
+
+    def __init__(self, output_dir: str | os.PathLike[str], overwrite: bool = False) -> None:
+        super().__init__("batch")
+        self.output_dir = os.fspath(output_dir)
+        self.overwrite = overwrite
+
+    def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
+        """Make the folder, and see that it holds no other run's batches."""
+        if stage != Entry.PREDICTING:
+            return
+        files, folder = _locate(self.output_dir)
+        files.makedirs(folder, exist_ok=True)
+        earlier = _batch_files(files, folder)
+        if earlier and not self.overwrite:
+            raise FileExistsError(
+                f"{self.output_dir} already holds {len(earlier)} batches of predictions. "
+                "Choose another folder, or pass PredictionWriter(overwrite=True)."
+            )
+        # The processes take turns, since they may or may not share the folder.
+        for rank in range(trainer.world_size):
+            trainer.strategy.barrier()
+            for path in _batch_files(files, folder) if rank == trainer.global_rank else ():
+                files.rm_file(path)
+        trainer.strategy.barrier()
+
+    def write_on_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: Module,
+        prediction: Any,
+        batch_indices: Sequence[int] | None,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int,
+    ) -> None:
+        """Write the batch's file, which appears whole or not at all."""
+        indices = None if batch_indices is None else list(batch_indices)
+        record = _plain({"prediction": prediction, "indices": indices})
+        record |= {"batch_idx": batch_idx, "dataloader_idx": dataloader_idx}
+        files, folder = _locate(self.output_dir)
+        path = f"{folder}/loader{dataloader_idx}-batch{batch_idx:08d}-rank{trainer.global_rank}.pt"
+        with files.open(f"{path}.part", "wb") as file:
+            torch.save(record, file)
+        files.mv(f"{path}.part", path)
+
+    def read(self) -> Iterator[dict[str, Any]]:
+        """The files' contents, one at a time, by loader, then batch, then process."""
+        files, folder = _locate(self.output_dir)
+        for path in _batch_files(files, folder):
+            with files.open(path, "rb") as file:
+                yield torch.load(file, weights_only=True)
+
+
+def _locate(url: str) -> tuple[Any, str]:
+    import fsspec
+
+    files, folder = fsspec.url_to_fs(url)
+    return files, folder
+
+
+def _batch_files(files: Any, folder: str) -> list[str]:
+    matches = {path: _FILE_NAME.fullmatch(os.path.basename(path)) for path in files.ls(folder, detail=False)}
+    places = {path: tuple(map(int, match.groups())) for path, match in matches.items() if match}
+    return sorted(places, key=places.__getitem__)
+
+
+def _on_host(tensor: torch.Tensor) -> torch.Tensor:
+    """Always a copy: a view would bring its whole storage along, and a buffer may change."""
+    return tensor.detach().to("cpu", copy=True)
+
+
+def _plain(value: Any) -> Any:
+    """`value` in the types that `weights_only=True` reads."""
+    if isinstance(value, np.ndarray | np.generic):
+        is_array = isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
+        return torch.from_numpy(np.array(value, order="C")) if is_array else _plain(value.tolist())
+    if isinstance(value, torch.Tensor):
+        return _on_host(value)
+    if value is None or type(value) in (bool, int, float, str, bytes):
+        return value
+    cls: type = type(value)
+    if cls in (list, tuple):
+        return cls(map(_plain, value))
+    if nested.kind_of(cls) != "leaf":
+        return {_plain(key): _plain(child) for key, child in nested.items(value)}
+    raise TypeError(
+        f"PredictionWriter cannot store {describe(value)}. Return tensors, arrays, numbers and text from "
+        "predict_step, or write the files yourself with a BasePredictionWriter."
+    )

@@ -1,0 +1,48 @@
+"""End a run whose loss is no longer a number."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from treadle.callback import Callback
+from treadle.notices import notice
+
+if TYPE_CHECKING:
+    from treadle import Module, Trainer
+
+
+class TerminateOnNaN(Callback):
+    """Calls `trainer.terminate()` after a batch in which a loss was NaN or infinite.
+
+    It sees every loss that reaches a backward pass: of each split and optimizer, and in manual mode.
+    """
+
+    def __init__(self) -> None:
+        self._losses: list[Tensor] = []
+        self._arrived: torch.cuda.Event | None = None
+
+    def on_before_backward(self, trainer: Trainer, pl_module: Module, loss: Tensor) -> None:
+        """Send the loss to the host. It is read later, when the device has other work in its queue."""
+        self._losses.append(loss.detach().to("cpu", non_blocking=loss.is_cuda))
+        if loss.is_cuda:
+            self._arrived = torch.cuda.current_stream(loss.device).record_event()
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        """Read the batch's losses."""
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        values = [loss.item() if loss.ndim == 0 else loss.sum().item() for loss in self._losses]
+        self._losses, self._arrived = [], None
+        if not math.isfinite(total := sum(values)):
+            notice(f"Terminating: the loss is {total} in batch {batch_idx} of epoch {trainer.current_epoch}.")
+            trainer.terminate()
+
+    def on_exception(self, trainer: Trainer, pl_module: Module, exception: BaseException) -> None:
+        """Drop the losses of the batch that failed, so that they do not end the next `fit`."""
+        self._losses, self._arrived = [], None

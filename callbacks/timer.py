@@ -1,0 +1,122 @@
+"""Measure how long the stages take, and limit the time spent on training."""
+
+from __future__ import annotations
+
+import time
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, Literal
+
+from treadle.callback import Callback
+from treadle.durations import to_seconds
+from treadle.notices import notice
+from treadle.state import Stage
+
+if TYPE_CHECKING:
+    from treadle import Module, Trainer
+
+
+class Timer(Callback):
+    """Times the stages `"train"`, `"validate"` and `"test"`, and can stop training as `max_time` does.
+
+    Training time includes the validations within it, and adds up over resumes and calls of `fit`.
+
+    Args:
+        duration: The limit, as `"DD:HH:MM:SS"`, a `timedelta`, or a dict of a `timedelta`'s arguments.
+        interval: Look at the clock after each `"step"`, or after each `"epoch"`.
+        verbose: Say when the time is up.
+    """
+
+    def __init__(
+        self,
+        duration: str | timedelta | dict[str, int] | None = None,
+        interval: Literal["step", "epoch"] = "step",
+        verbose: bool = True,
+    ) -> None:
+        if interval not in ("step", "epoch"):
+            raise ValueError(f"Timer expected interval='step' or 'epoch', received {interval!r}.")
+        self.duration = None if duration is None else to_seconds(duration)
+        self.interval = interval
+        self.verbose = verbose
+        self._starts: dict[Stage, float] = {}
+        self._ends: dict[Stage, float] = {}
+        self._trained_before = 0.0
+
+    def start_time(self, stage: str = "train") -> float | None:
+        """When the stage last began, by `time.monotonic`."""
+        return self._starts.get(Stage(stage))
+
+    def end_time(self, stage: str = "train") -> float | None:
+        """When the stage last ended, or `None` while it runs."""
+        return self._ends.get(Stage(stage))
+
+    def time_elapsed(self, stage: str = "train") -> float:
+        """Seconds spent on all training, or on the latest validation or test."""
+        now = time.monotonic()
+        latest = self._ends.get(Stage(stage), now) - self._starts.get(Stage(stage), now)
+        return latest + (self._trained_before if stage == Stage.TRAINING else 0.0)
+
+    def time_remaining(self, stage: str = "train") -> float | None:
+        """Seconds left of `duration`, if there is one."""
+        return None if self.duration is None else self.duration - self.time_elapsed(stage)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The training time so far."""
+        return {"trained": self.time_elapsed()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Go on from the saved training time."""
+        self._trained_before = state_dict["trained"]
+        self._starts.pop(Stage.TRAINING, None)
+        self._ends.pop(Stage.TRAINING, None)
+
+    def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
+        """Start the clock. A run whose time is already spent trains no further."""
+        self._trained_before = self.time_elapsed()
+        self._start(Stage.TRAINING)
+        self._check(trainer)
+
+    def on_after_update(self, trainer: Trainer, pl_module: Module) -> None:
+        """Look at the clock."""
+        if self.interval == "step":
+            self._check(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:
+        """Look at the clock."""
+        self._check(trainer)
+
+    def on_train_end(self, trainer: Trainer, pl_module: Module) -> None:
+        """Stop the clock."""
+        self._ends[Stage.TRAINING] = time.monotonic()
+        if self.verbose and trainer.is_global_zero and self._is_up():
+            notice(f"The time limit is reached after {timedelta(seconds=int(self.time_elapsed()))}.")
+
+    def on_validation_start(self, trainer: Trainer, pl_module: Module) -> None:
+        """Start the clock."""
+        self._start(Stage.VALIDATING)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: Module) -> None:
+        """Stop the clock."""
+        self._ends[Stage.VALIDATING] = time.monotonic()
+
+    def on_test_start(self, trainer: Trainer, pl_module: Module) -> None:
+        """Start the clock."""
+        self._start(Stage.TESTING)
+
+    def on_test_end(self, trainer: Trainer, pl_module: Module) -> None:
+        """Stop the clock."""
+        self._ends[Stage.TESTING] = time.monotonic()
+
+    def on_exception(self, trainer: Trainer, pl_module: Module, exception: BaseException) -> None:
+        """Stop the clocks that run, or the time until the next `fit` would count as training."""
+        self._ends = dict.fromkeys(self._starts, time.monotonic()) | self._ends
+
+    def _start(self, stage: Stage) -> None:
+        self._starts[stage] = time.monotonic()
+        self._ends.pop(stage, None)
+
+    def _is_up(self) -> bool:
+        return self.duration is not None and self.time_elapsed() >= self.duration
+
+    def _check(self, trainer: Trainer) -> None:
+        if self._is_up():
+            trainer.time_is_up()
