@@ -2,6 +2,8 @@
 
 from .csv import CSVLogger
 from .logger import Logger
+from .mlflow import MLFlowLogger
 from .tensorboard import TensorBoardLogger
+from .wandb import WandbLogger
 
-__all__ = ["CSVLogger", "Logger", "TensorBoardLogger"]
+__all__ = ["CSVLogger", "Logger", "MLFlowLogger", "TensorBoardLogger", "WandbLogger"]

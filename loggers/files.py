@@ -1,7 +1,11 @@
 """Log files that grow, on a local disk or behind an fsspec URL."""
 
+import io
 import os
-from typing import Any
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any
 
 from . import sender
 
@@ -46,14 +50,26 @@ def shorten(url: str, size: int) -> None:
         fs.pipe_file(path, fs.cat_file(path, end=size))
 
 
+@contextmanager
+def local_copy(url: str) -> Iterator[str]:
+    """A path on a disk that has this file's name and content."""
+    fs, path = locate(url)
+    if is_local(url):
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        fs.get_file(path, copy := os.path.join(scratch, os.path.basename(path)))
+        yield copy
+
+
 class LocalFile:
     """Hands each write to the operating system at once, where readers see it and a kill spares it."""
 
     def __init__(self, url: str, content: bytes) -> None:
         self.url = url
-        replace(url, content)
-        self._file = open(locate(url)[1], "ab")  # noqa: SIM115
-        self.size = len(content)
+        self._file: IO[bytes] = io.BytesIO()
+        self.size = 0
+        self.rewrite(content)
 
     def append(self, data: bytes) -> None:
         """Add to the end."""
@@ -67,7 +83,9 @@ class LocalFile:
     def rewrite(self, content: bytes) -> None:
         """Begin again with this content."""
         self.close()
-        LocalFile.__init__(self, self.url, content)
+        replace(self.url, content)
+        self._file = open(locate(self.url)[1], "ab")  # noqa: SIM115
+        self.size = len(content)
 
     def publish(self, wait: bool = False) -> None:
         """Nothing is held back."""

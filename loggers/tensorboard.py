@@ -103,7 +103,7 @@ class TensorBoardLogger(FolderLogger):
     def log_hyperparams(
         self, params: Params, metrics: Mapping[str, float] | float | None = None, step: int | None = None
     ) -> None:
-        """Add to `hparams.yaml` and the HParams tab. `metrics` names that tab's columns, with first values."""
+        """Add to `hparams.yaml` and the HParams tab. `metrics` are that tab's columns, at `step`."""
         known = repr(self.hparams)  # Text, since NaN differs from itself.
         super().log_hyperparams(params)
         if not self._writes or (

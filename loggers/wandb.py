@@ -1,0 +1,252 @@
+"""The logger for Weights & Biases."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import secrets
+import sys
+from collections.abc import Sequence
+from numbers import Real
+from typing import TYPE_CHECKING, Any, Literal, cast
+
+from torch import Tensor, nn
+
+from treadle.notices import describe, did_you_mean, notice, printable
+
+from .logger import Silent
+from .remote import Point, RemoteLogger
+
+if TYPE_CHECKING:
+    from wandb import Artifact, Run
+
+STEP = "trainer/global_step"
+START_PATIENCE, OFFLINE_AFTER, EXIT_PATIENCE = 5.0, 30.0, 60.0
+
+_left_open: list[Run] = []
+"""The run that a logger began and `finalize` left open. The next logger's start finishes it."""
+
+
+class WandbLogger(RemoteLogger):
+    """Logs to Weights & Biases, in the background. Needs `pip install ".[wandb]"`.
+
+    If W&B cannot be reached at the start, the run is kept on disk for `wandb sync`.
+
+    Args:
+        name: The run's display name.
+        save_dir: Where W&B keeps its files. `dir` is another name for it.
+        version: The id of a run to continue. `id` is another name for it.
+        offline: Only write files, for `wandb sync`.
+        anonymous: Must not be true: W&B no longer has anonymous runs.
+        project: By default `$WANDB_PROJECT`, or else `treadle_logs`.
+        log_model: Upload the kept checkpoints when a run succeeds.
+        experiment: A run of your own to log to.
+        prefix: Goes before each metric's name, with a hyphen.
+        checkpoint_name: The checkpoints' artifact; by default `model-` and the run's id.
+        add_file_policy: `"immutable"` uploads a checkpoint without copying it first.
+        **kwargs: Further arguments of `wandb.init`, such as `entity`, `group` and `tags`.
+    """
+
+    def __init__(
+        self,
+        name: str | None = None,
+        save_dir: str | os.PathLike[str] = ".",
+        version: str | None = None,
+        offline: bool = False,
+        dir: str | os.PathLike[str] | None = None,
+        id: str | None = None,
+        anonymous: bool | None = None,
+        project: str | None = None,
+        log_model: bool | str = False,
+        experiment: Any = None,
+        prefix: str = "",
+        checkpoint_name: str | None = None,
+        add_file_policy: Literal["mutable", "immutable"] = "mutable",
+        **kwargs: Any,
+    ) -> None:
+        given = experiment.id if experiment else version or id or os.environ.get("WANDB_RUN_ID")
+        super().__init__("W&B", "wandb", given, prefix, log_model)
+        import wandb
+
+        if anonymous:
+            raise ValueError("W&B no longer has anonymous runs. Run `wandb login`, or pass offline=True.")
+        known = inspect.signature(wandb.init).parameters.keys() | inspect.signature(WandbLogger).parameters
+        for key in kwargs.keys() - known:
+            raise TypeError(f"Neither WandbLogger nor wandb.init takes {key!r}.{did_you_mean(key, known)}")
+        self._options: dict[str, Any] = {
+            "name": name,
+            "dir": os.fspath(dir or save_dir),
+            "project": project or os.environ.get("WANDB_PROJECT", "treadle_logs"),
+            **({"mode": "offline"} if offline else {}),
+            **kwargs,
+        }
+        self._checkpoint_name, self._add_file_policy = checkpoint_name, add_file_policy
+        self._run: Any = experiment
+        self._owns_run = self._run_is_global = False
+        self._reached: dict[str, Any] = {}
+
+    @property
+    def name(self) -> str:
+        """The project's name."""
+        return str(self._options["project"])
+
+    @property
+    def save_dir(self) -> str:
+        """Where W&B keeps its files."""
+        return str(self._options["dir"])
+
+    @property
+    def experiment(self) -> Run:
+        """The W&B run. This waits until it has started."""
+        if not self._writes:
+            return cast("Run", Silent())
+        sender = self._open_sender()
+        if not self._connected:
+            sender.wait(None)
+        if self._run is None:
+            raise RuntimeError("The W&B run did not start. The notice above gives the cause.")
+        return cast("Run", self._run)
+
+    def open(self) -> dict[str, Any]:
+        """Start the run, and wait a moment for it, so that hooks can call `wandb.log`."""
+        starting, identity = self._sender is None, super().open()
+        if starting:
+            self._open_sender().wait(START_PATIENCE)
+        return identity
+
+    def watch(
+        self, model: nn.Module, log: Any = "gradients", log_freq: int = 100, log_graph: bool = True
+    ) -> None:
+        """Have W&B record histograms of the model's gradients or parameters."""
+        self.experiment.watch(model, log=log, log_freq=log_freq, log_graph=log_graph)
+
+    def use_artifact(self, artifact: str, artifact_type: str | None = None) -> Artifact:
+        """Declare an artifact as an input of the run. Its `download` fetches it."""
+        return self.experiment.use_artifact(artifact, type=artifact_type)
+
+    def log_table(
+        self, key: str, columns: Any = None, data: Any = None, dataframe: Any = None, step: int | None = None
+    ) -> None:
+        """Log a `wandb.Table`."""
+        import wandb
+
+        self.log_metrics({key: wandb.Table(columns=columns, data=data, dataframe=dataframe)}, step)
+
+    log_text = log_table
+
+    def log_image(self, key: str, images: Sequence[Any], step: int | None = None, **kwargs: Any) -> None:
+        """Log images. Each further argument of `wandb.Image` is a list, with an item for each image."""
+        self._log_media("Image", key, images, step, kwargs)
+
+    def log_audio(self, key: str, audios: Sequence[Any], step: int | None = None, **kwargs: Any) -> None:
+        """As `log_image`, for `wandb.Audio`."""
+        self._log_media("Audio", key, audios, step, kwargs)
+
+    def log_video(self, key: str, videos: Sequence[Any], step: int | None = None, **kwargs: Any) -> None:
+        """As `log_image`, for `wandb.Video`."""
+        self._log_media("Video", key, videos, step, kwargs)
+
+    def _log_media(
+        self, kind: str, key: str, items: Sequence[Any], step: int | None, options: dict[str, Any]
+    ) -> None:
+        import wandb
+
+        for name, given in {key: items, **options}.items():
+            if not isinstance(given, list | tuple) or len(given) != len(items):
+                raise ValueError(
+                    f"{name!r} must be a list with an item for each {kind}, not {describe(given)}."
+                )
+        if self._writes:
+            make = getattr(wandb, kind)
+            media = [make(item, **{k: v[i] for k, v in options.items()}) for i, item in enumerate(items)]
+            self.log_metrics({key: media}, step)
+
+    @property
+    def _online(self) -> bool:
+        return (self._options.get("mode") or os.environ.get("WANDB_MODE", "online")) == "online"
+
+    def _value(self, name: str, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.item() * 1.0 if value.numel() == 1 else value.detach().to("cpu", copy=True)
+        return float(value) if isinstance(value, Real) else value
+
+    def _prepare(self) -> None:
+        import wandb
+
+        if self._run is not None and self._run_is_global and self._run is not wandb.run:
+            self._run = None  # Finished since.
+        if self._run is None and wandb.run and wandb.run not in _left_open:
+            notice("WandbLogger logs to the W&B run in progress. For a new run, call wandb.finish() first.")
+            self._run, self._owns_run, self._run_is_global = wandb.run, False, True
+            self._version = wandb.run.id
+        if self._online and not wandb.run and sys.stdin and sys.stdin.isatty():
+            wandb.login(verify=False)  # It may ask for a key.
+
+    def _may_pass(self, error: Exception) -> bool:
+        return False  # W&B's client does its own retrying.
+
+    def _connect(self) -> None:
+        while _left_open:
+            if (earlier := _left_open.pop()) is not self._run:
+                earlier.finish()
+        if self._run is not None and self._owns_run and not self._run.id.startswith(self._version):
+            self._run = self._run.finish()  # It was started before a resume named another.
+        if self._run is None:
+            self._start_run()
+        self._reached = {} if self._resumed_at is None else dict(self._run.summary)
+
+    def _start_run(self) -> None:
+        import wandb
+
+        # Unless checkpoints are on their way, a W&B that is down must not hold up the process's exit.
+        settings = {"init_timeout": OFFLINE_AFTER, "finish_timeout": 0 if self._log_model else EXIT_PATIENCE}
+        resume = "allow" if self._online else None
+        options: dict[str, Any] = {
+            "id": self._version,
+            "resume": resume,
+            "settings": settings,
+            **self._options,
+        }
+        try:
+            run = wandb.init(**options)
+        except wandb.Error as error:
+            notice(f"W&B did not start ({printable(str(error))}). The run is kept on disk, for `wandb sync`.")
+            # The client holds on to the id of the start that failed.
+            options.update(mode="offline", resume=None, id=f"{self._version}-{secrets.token_hex(2)}")
+            run = wandb.init(**options)
+        run.define_metric(STEP)
+        run.define_metric("*", step_metric=STEP, step_sync=True)
+        self._run, self._owns_run, self._run_is_global = run, True, run is wandb.run
+
+    def _send_points(self, points: list[Point]) -> None:
+        # W&B deletes no point, so a resumed run leaves out those that it would repeat.
+        last = self._reached.get(STEP, -1)
+        for step, _, values in points:
+            if step > last or (step == last and not self._has(values)):
+                self._run.log(values | {STEP: step})
+
+    def _has(self, values: dict[str, Any]) -> bool:
+        return all(type(value) is float and self._reached.get(k) == value for k, value in values.items())
+
+    def _send_params(self, params: dict[str, Any]) -> None:
+        self._run.config.update(params, allow_val_change=True)
+
+    def _send_checkpoint(self, path: str, aliases: list[str]) -> None:
+        import wandb
+
+        metadata = {"original_filename": os.path.basename(path)}
+        artifact = wandb.Artifact(
+            self._checkpoint_name or f"model-{self._run.id}", "model", metadata=metadata
+        )
+        artifact.add_file(path, name="model.ckpt", policy=self._add_file_policy)
+        self._run.log_artifact(artifact, aliases=["latest", *aliases])
+
+    def _send_status(self, status: str) -> None:
+        if self._owns_run and status == "success":
+            _left_open.append(self._run)  # For a `test`, or the user's own `wandb.log`.
+        elif self._owns_run:
+            run, self._run = self._run, None
+            run.finish(exit_code=1)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_run": None}
