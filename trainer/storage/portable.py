@@ -190,7 +190,8 @@ def _find_class(name: str) -> type | None:
     namesakes = [cls for cls in _all_classes() if cls.__qualname__ == qualname]
     exact = [cls for cls in namesakes if cls.__module__ == module]
     loose = [cls for cls in namesakes if module in _SCRIPT or cls.__module__ in _SCRIPT]
-    return exact[-1] if exact else loose[0] if len(loose) == 1 else None
+    candidates = exact or loose
+    return candidates[-1] if len({cls.__module__ for cls in candidates}) == 1 else None
 
 
 def _all_classes() -> list[type]:
