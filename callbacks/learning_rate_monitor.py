@@ -62,7 +62,7 @@ class LearningRateMonitor(Callback):
             return
         self._seen = {"step": step, "epoch": trainer.current_epoch}
         due = {
-            "step": (step + 1) % trainer.log_every_n_steps == 0,
+            "step": step % trainer.log_every_n_steps == 0,
             "epoch": trainer.current_epoch != seen["epoch"],
         }
         if not any(due.values()):

@@ -15,6 +15,7 @@ from treadle import nested
 from treadle.callback import Callback
 from treadle.notices import describe
 from treadle.state import Entry
+from treadle.storage import files
 
 if TYPE_CHECKING:
     from treadle import Module, Trainer
@@ -108,16 +109,15 @@ class PredictionWriter(BasePredictionWriter):
 
     def __init__(self, output_dir: str | os.PathLike[str], overwrite: bool = False) -> None:
         super().__init__("batch")
-        self.output_dir = os.fspath(output_dir)
+        self.output_dir = files.resolve(output_dir)
         self.overwrite = overwrite
 
     def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
         """Make the folder, and see that it holds no other run's batches."""
         if stage != Entry.PREDICTING:
             return
-        files, folder = _locate(self.output_dir)
-        files.makedirs(folder, exist_ok=True)
-        earlier = _batch_files(files, folder)
+        files.filesystem(self.output_dir).makedirs(self.output_dir, exist_ok=True)
+        earlier = _batch_files(self.output_dir)
         if earlier and not self.overwrite:
             raise FileExistsError(
                 f"{self.output_dir} already holds {len(earlier)} batches of predictions. "
@@ -126,8 +126,8 @@ class PredictionWriter(BasePredictionWriter):
         # The processes take turns, since they may or may not share the folder.
         for rank in range(trainer.world_size):
             trainer.strategy.barrier()
-            for path in _batch_files(files, folder) if rank == trainer.global_rank else ():
-                files.rm_file(path)
+            for path in _batch_files(self.output_dir) if rank == trainer.global_rank else ():
+                files.remove(path)
         trainer.strategy.barrier()
 
     def write_on_batch_end(
@@ -142,33 +142,26 @@ class PredictionWriter(BasePredictionWriter):
     ) -> None:
         """Write the batch's file, which appears whole or not at all."""
         indices = None if batch_indices is None else list(batch_indices)
-        record = _plain({"prediction": prediction, "indices": indices})
+        record = plain_data({"prediction": prediction, "indices": indices})
         record |= {"batch_idx": batch_idx, "dataloader_idx": dataloader_idx}
-        files, folder = _locate(self.output_dir)
-        path = f"{folder}/loader{dataloader_idx}-batch{batch_idx:08d}-rank{trainer.global_rank}.pt"
-        with files.open(f"{path}.part", "wb") as file:
+        path = f"{self.output_dir}/loader{dataloader_idx}-batch{batch_idx:08d}-rank{trainer.global_rank}.pt"
+        with files.open_file(f"{path}.part", "wb") as file:
             torch.save(record, file)
-        files.mv(f"{path}.part", path)
+        files.move(f"{path}.part", path)
 
     def read(self) -> Iterator[dict[str, Any]]:
         """The files' contents, one at a time, by loader, then batch, then process."""
-        files, folder = _locate(self.output_dir)
-        for path in _batch_files(files, folder):
-            with files.open(path, "rb") as file:
+        for path in _batch_files(self.output_dir):
+            with files.open_file(path, "rb") as file:
                 yield torch.load(file, weights_only=True)
 
 
-def _locate(url: str) -> tuple[Any, str]:
-    import fsspec
-
-    files, folder = fsspec.url_to_fs(url)
-    return files, folder
-
-
-def _batch_files(files: Any, folder: str) -> list[str]:
-    matches = {path: _FILE_NAME.fullmatch(os.path.basename(path)) for path in files.ls(folder, detail=False)}
-    places = {path: tuple(map(int, match.groups())) for path, match in matches.items() if match}
-    return sorted(places, key=places.__getitem__)
+def _batch_files(folder: str) -> list[str]:
+    names = map(os.path.basename, files.filesystem(folder).ls(folder, detail=False))
+    places = {
+        name: tuple(map(int, match.groups())) for name in names if (match := _FILE_NAME.fullmatch(name))
+    }
+    return [f"{folder}/{name}" for name in sorted(places, key=places.__getitem__)]
 
 
 def _on_host(tensor: torch.Tensor) -> torch.Tensor:
@@ -176,21 +169,21 @@ def _on_host(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().to("cpu", copy=True)
 
 
-def _plain(value: Any) -> Any:
+def plain_data(value: Any) -> Any:
     """`value` in the types that `weights_only=True` reads."""
     if isinstance(value, np.ndarray | np.generic):
         is_array = isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
-        return torch.from_numpy(np.array(value, order="C")) if is_array else _plain(value.tolist())
+        return torch.from_numpy(np.array(value, order="C")) if is_array else plain_data(value.tolist())
     if isinstance(value, torch.Tensor):
         return _on_host(value)
     if value is None or type(value) in (bool, int, float, str, bytes):
         return value
     cls: type = type(value)
     if cls in (list, tuple):
-        return cls(map(_plain, value))
+        return cls(map(plain_data, value))
     if nested.kind_of(cls) != "leaf":
-        return {_plain(key): _plain(child) for key, child in nested.items(value)}
+        return {plain_data(key): plain_data(child) for key, child in nested.items(value)}
     raise TypeError(
-        f"PredictionWriter cannot store {describe(value)}. Return tensors, arrays, numbers and text from "
+        f"A prediction file cannot store {describe(value)}. Return tensors, arrays, numbers and text from "
         "predict_step, or write the files yourself with a BasePredictionWriter."
     )

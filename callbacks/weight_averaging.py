@@ -46,7 +46,10 @@ class WeightAveraging(Callback):
         self.use_buffers = use_buffers
         self.avg_fn = avg_fn
         self.multi_avg_fn = multi_avg_fn
-        self._forget()
+        self.n_averaged = 0
+        self._average: dict[str, Tensor] = {}
+        self._copied: set[str] = set()
+        self._set_aside: dict[str, Tensor] = {}  # The training weights, while the module holds the average.
 
     def should_update(self, step_idx: int | None = None, epoch_idx: int | None = None) -> bool:
         """Whether to take in the weights now. Asked after each update and each epoch, with its index."""
@@ -110,10 +113,7 @@ class WeightAveraging(Callback):
             self._copied = set(checkpoint["averaging_state"]["copied"])
 
     def _forget(self) -> None:
-        self.n_averaged = 0
-        self._average: dict[str, Tensor] = {}
-        self._copied: set[str] = set()
-        self._set_aside: dict[str, Tensor] = {}  # The training weights, while the module holds the average.
+        self.n_averaged, self._average, self._copied, self._set_aside = 0, {}, set(), {}
 
     def _forget_if_replaced(self, module: nn.Module) -> None:
         """Weights that the user has put in place of the average stand, and the average starts anew."""

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import shutil
 import tempfile
 import time
 from collections import Counter, defaultdict
@@ -12,6 +13,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 
 from .notices import notice, printable
+from .storage import atomic, files
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -55,10 +57,7 @@ class Profiler:
         """The run is over, however it ended: report."""
         summary = self.summary()
         if summary and self.filename:
-            import fsspec
-
-            with fsspec.open(self.path(".txt"), "w", encoding="utf-8", expand=False) as file:
-                file.write(summary + "\n")
+            atomic.publish(lambda file: file.write(f"{summary}\n".encode()), [self.path(".txt")])
         elif summary and self.rank == 0:
             notice(summary)
 
@@ -69,7 +68,7 @@ class Profiler:
     def path(self, suffix: str) -> str:
         """The name of this process's file of that kind."""
         name = f"{self.stage}-{self.filename or 'profile'}-{self.rank}{suffix}"
-        return os.path.join(self.dirpath or self.log_dir, name)
+        return os.path.join(files.resolve(self.dirpath or self.log_dir), name)
 
 
 class SimpleProfiler(Profiler):
@@ -175,7 +174,7 @@ class PyTorchProfiler(Profiler):
         """Start torch's profiler."""
         super().start(log_dir, stage, rank)
         self.traces, self._table = [], ""
-        defaults = {
+        defaults: dict[str, Any] = {
             "schedule": torch.profiler.schedule(wait=2, warmup=2, active=5, repeat=1),
             "record_shapes": self.group_by_input_shapes,
         }
@@ -216,12 +215,9 @@ class PyTorchProfiler(Profiler):
             self._export(profiler, self.path(f"-step{profiler.step_num}.pt.trace.json"))
 
     def _export(self, profiler: torch.profiler.profile, path: str) -> None:
-        import fsspec
-
         with tempfile.TemporaryDirectory() as folder:  # Torch writes only to local files.
             local = os.path.join(folder, "trace.json")
             profiler.export_chrome_trace(local)
-            files, remote = fsspec.url_to_fs(path)
-            files.makedirs(os.path.dirname(remote), exist_ok=True)
-            files.put_file(local, remote)
+            with open(local, "rb") as trace:
+                atomic.publish(lambda file: shutil.copyfileobj(trace, file), [path])
         self.traces.append(path)

@@ -1,0 +1,253 @@
+"""Finding a learning rate, by training a copy of the module while the rate rises."""
+
+from __future__ import annotations
+
+import copy
+import importlib.util
+import math
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
+
+import numpy as np
+import torch
+
+from treadle.loggers.logger import Logger, Params, Silent
+
+from . import nested, randomness
+from .callback import Callback
+from .notices import notice, warn
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure, SubFigure
+
+    from .datamodule import DataModule
+    from .module import Module
+    from .trainer import Trainer
+
+_SMOOTHING = 0.98
+
+# The sweep's Trainer computes as the user's does, but has no other limit, output or side effect.
+_SWEEP_ARGUMENTS = {
+    "max_epochs": -1,
+    "max_time": None,
+    "min_epochs": None,
+    "min_steps": None,
+    "limit_val_batches": 0,
+    "num_sanity_val_steps": 0,
+    "enable_checkpointing": False,
+    "enable_model_summary": False,
+    "keep_outputs": False,
+    "profiler": None,
+}
+
+
+@dataclass(frozen=True)
+class LearningRateSweep:
+    """What `Tuner.lr_find` measured.
+
+    Attributes:
+        lrs: The rate of each update.
+        losses: The smoothed loss at each update.
+        mode: How the rates were spaced.
+    """
+
+    lrs: tuple[float, ...]
+    losses: tuple[float, ...]
+    mode: Literal["exponential", "linear"] = "exponential"
+
+    @property
+    def results(self) -> dict[str, list[float]]:
+        """The same under Lightning's keys, `"lr"` and `"loss"`."""
+        return {"lr": list(self.lrs), "loss": list(self.losses)}
+
+    def suggestion(self, skip_begin: int = 10, skip_end: int = 1) -> float | None:
+        """The rate at which the loss fell fastest, or `None` if it never fell between the skipped ends."""
+        kept = [i for i in range(skip_begin, len(self.lrs) - skip_end) if math.isfinite(self.losses[i])]
+        if len(kept) < 2:
+            return None
+        slopes = np.gradient([self.losses[i] for i in kept], kept)
+        return self.lrs[kept[slopes.argmin()]] if slopes.min() < 0 else None
+
+    def plot(self, suggest: bool = False, show: bool = False, ax: Axes | None = None) -> Figure | SubFigure:
+        """Draw the loss against the rate, on `ax` or in a new figure. `suggest` marks the suggestion."""
+        if importlib.util.find_spec("matplotlib") is None:
+            raise ModuleNotFoundError("The plot needs matplotlib. Run `pip install 'treadle[plot]'`.")
+        from matplotlib import pyplot
+
+        axes = ax or pyplot.subplots()[1]
+        axes.plot(self.lrs, self.losses)
+        axes.set(xlabel="Learning rate", ylabel="Loss", xscale="linear" if self.mode == "linear" else "log")
+        if suggest and (rate := self.suggestion()) is not None:
+            axes.plot(rate, self.losses[self.lrs.index(rate)], "ro", label=f"Suggested: {rate:.2g}")
+            axes.legend()
+        if show:
+            pyplot.show()
+        return axes.figure
+
+
+class Tuner:
+    """Finds settings for a Trainer by trial runs, which leave it as it was.
+
+    Example:
+        >>> sweep = Tuner(trainer).lr_find(model, train_loader)  # Sets `model.lr`.
+        >>> sweep.plot(suggest=True).savefig("sweep.png")
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
+
+    def lr_find(
+        self,
+        model: Module,
+        train_dataloaders: Any = None,
+        val_dataloaders: Any = None,
+        dataloaders: None = None,
+        datamodule: DataModule | None = None,
+        method: Literal["fit"] = "fit",
+        min_lr: float = 1e-8,
+        max_lr: float = 1.0,
+        num_training: int = 100,
+        mode: Literal["exponential", "linear"] = "exponential",
+        early_stop_threshold: float | None = 4.0,
+        update_attr: bool = True,
+        attr_name: str = "",
+    ) -> LearningRateSweep:
+        """Train a copy of `model` at rising rates, without the Trainer's callbacks, loggers and schedulers.
+
+        Args:
+            model: A module with one optimizer. Its weights and the random streams stay as they are.
+            train_dataloaders: As for `fit`.
+            val_dataloaders: As for `fit`. The sweep does not validate.
+            dataloaders: Must be `None`.
+            datamodule: As for `fit`.
+            method: Must be `"fit"`.
+            min_lr: The first rate.
+            max_lr: The last rate.
+            num_training: The number of updates.
+            mode: How the rates are spaced.
+            early_stop_threshold: Stop once the loss is this many times its best; `None` for never.
+            update_attr: Set the module's rate, as an attribute and in `hparams`, to the suggestion.
+            attr_name: The name of that attribute, if not `lr` or `learning_rate`.
+        """
+        if method != "fit" or dataloaders is not None:
+            raise ValueError("lr_find only trains. Pass train_dataloaders or datamodule, and no method.")
+        name = _rate_attribute(model, attr_name) if update_attr else ""
+        count = 2 if self.trainer.fast_dev_run else num_training
+        sweep = _Sweep(_rates(min_lr, max_lr, count, mode), early_stop_threshold)
+        self._run(sweep, model, train_dataloaders, val_dataloaders, datamodule)
+        result = LearningRateSweep(tuple(sweep.rates[: len(sweep.losses)]), tuple(sweep.losses), mode)
+        if (rate := result.suggestion()) is None:
+            warn(
+                f"lr_find has no suggestion: in {len(result.lrs)} updates, the loss did not fall after the "
+                "first 10. Try a larger num_training, or another min_lr and max_lr."
+            )
+        elif update_attr:
+            if name in model.hparams:
+                model.hparams[name] = rate
+            if hasattr(model, name):
+                setattr(model, name, rate)
+            if self.trainer.is_global_zero:
+                notice(f"lr_find set {name} to {rate:.3g}.")
+        return result
+
+    def scale_batch_size(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Not part of Treadle."""
+        raise NotImplementedError(
+            "Treadle has no batch size finder. Try sizes with Trainer(fast_dev_run=True), watch "
+            "DeviceStatsMonitor, and make up the rest with accumulate_grad_batches."
+        )
+
+    def _run(self, sweep: _Sweep, model: Module, train: Any, val: Any, data: DataModule | None) -> None:
+        own = {"max_steps": len(sweep.rates), "callbacks": [sweep], "logger": _NoLogger()}
+        with randomness.preserved(), sweep.undo:
+            scratch = type(self.trainer)(**self.trainer.arguments | _SWEEP_ARGUMENTS | own)
+            twin = copy.deepcopy(model)
+            twin.configure_callbacks = list  # type: ignore[method-assign]
+            scratch.fit(twin, train, val, datamodule=data)
+
+
+class _Sweep(Callback):
+    """Sets the rate of each update, and records the loss."""
+
+    def __init__(self, rates: list[float], threshold: float | None) -> None:
+        self.rates = rates
+        self.threshold = threshold
+        self.losses: list[float] = []
+        self.undo = ExitStack()
+        self._window: list[float] = []
+        self._sum = self._weight = 0.0
+
+    def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
+        if len(trainer.optimizers) != 1:
+            raise ValueError(f"lr_find needs one optimizer, and the module has {len(trainer.optimizers)}.")
+        if pl_module.automatic_optimization:
+            trainer.lr_scheduler_configs.clear()
+
+        def set_rate(optimizer: torch.optim.Optimizer, *_: object) -> None:
+            for group in optimizer.param_groups:
+                group["lr"] = self.rates[trainer.global_step]
+
+        # The last word on the rate, also against a warm-up in `optimizer_step` or a manual scheduler.
+        trainer.optimizers[0].register_step_pre_hook(set_rate)
+        for _, loader in nested.named_leaves(trainer.train_dataloader, ""):
+            for owner in (loader, getattr(loader, "sampler", None)):
+                if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
+                    self.undo.callback(generator.set_state, generator.get_state())
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if (loss := trainer.last_batch.loss) is not None:
+            self._window.append(float(loss))
+        if trainer.global_step > len(self.losses):
+            self._record(trainer)
+
+    def _record(self, trainer: Trainer) -> None:
+        window, self._window = self._window, []
+        if not window:
+            self.losses.append(math.nan)
+            return
+        self._sum = _SMOOTHING * self._sum + sum(window) / len(window)
+        self._weight = _SMOOTHING * self._weight + 1
+        self.losses.append(loss := self._sum / self._weight)
+        best = min(filter(math.isfinite, self.losses), default=math.nan)
+        # By the distance from the best, since a likelihood's loss may be negative.
+        if self.threshold is not None and not loss - best <= (self.threshold - 1) * abs(best):
+            trainer.terminate()
+
+
+class _NoLogger(Logger):
+    """Lets a step use `self.logger.experiment` during the sweep."""
+
+    name, version, experiment = "lr_find", 0, Silent()
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        pass
+
+    def log_hyperparams(self, params: Params) -> None:
+        pass
+
+
+def _rates(first: float, last: float, count: int, mode: str) -> list[float]:
+    if mode not in ("exponential", "linear"):
+        raise ValueError(f"lr_find expected mode='exponential' or 'linear', received {mode!r}.")
+    if not 0 < first < last or count < 2:
+        raise ValueError(
+            "lr_find expected 0 < min_lr < max_lr and a num_training of 2 or more, "
+            f"received {first}, {last} and {count}."
+        )
+    return [float(rate) for rate in (np.linspace if mode == "linear" else np.geomspace)(first, last, count)]
+
+
+def _rate_attribute(model: Module, given: str) -> str:
+    names = [given] if given else ["lr", "learning_rate"]
+    for name in names:
+        if hasattr(model, name) or name in model.hparams:
+            return name
+    raise AttributeError(
+        f"lr_find cannot set the rate: {type(model).__name__} has no attribute or hyperparameter named "
+        f"{' or '.join(names)}. Pass attr_name=..., or update_attr=False."
+    )
