@@ -1,5 +1,57 @@
 """Treadle: a PyTorch trainer with Lightning's interface, typed results and exact resume."""
 
-from .callback import Callback
+from typing import TYPE_CHECKING
 
-__all__ = ["Callback"]
+from .callback import Callback
+from .data import CombinedLoader
+from .datamodule import DataModule
+from .metrics.logbook import MonitorError
+from .module import Module
+from .notices import TreadleWarning
+from .randomness import seed_everything
+from .results import BatchResult, EpochResult, FitResult, StepResult
+from .state import Stage, StopReason
+from .storage.reading import CheckpointError
+from .trainer import Trainer
+from .tuner import LearningRateSweep, Tuner
+
+if TYPE_CHECKING:
+    from .config import CLI, Experiment, load_config
+else:
+
+    def __getattr__(name):
+        """The configuration's libraries are imported only by those who use it."""
+        if name in ("CLI", "Experiment", "load_config"):
+            from . import config
+
+            return getattr(config, name)
+        hint = (
+            f" Use treadle.{name.removeprefix('Lightning')}."
+            if name.removeprefix("Lightning") in __all__
+            else ""
+        )
+        raise AttributeError(f"module 'treadle' has no attribute {name!r}.{hint}")
+
+
+__all__ = [
+    "CLI",
+    "BatchResult",
+    "Callback",
+    "CheckpointError",
+    "CombinedLoader",
+    "DataModule",
+    "EpochResult",
+    "Experiment",
+    "FitResult",
+    "LearningRateSweep",
+    "Module",
+    "MonitorError",
+    "Stage",
+    "StepResult",
+    "StopReason",
+    "Trainer",
+    "TreadleWarning",
+    "Tuner",
+    "load_config",
+    "seed_everything",
+]

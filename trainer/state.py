@@ -1,6 +1,6 @@
 """Plain types that say where a run is and what has been asked of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from enum import Enum, IntFlag, StrEnum
 
 
@@ -57,8 +57,14 @@ class Progress:
 
     epoch: int = 0
     global_step: int = 0
+    batch_idx: int = 0
     total_batches: int = 0
     batches_in_window: int = 0
+
+    def become(self, other: "Progress") -> None:
+        """Take another's counts. Every part holds this object, so it is never replaced."""
+        for field in fields(self):
+            setattr(self, field.name, getattr(other, field.name))
 
 
 @dataclass(slots=True)
@@ -71,3 +77,4 @@ class TrainerState:
     should_stop: bool = False
     interrupted: bool = False
     requests: Request = Request.NONE
+    signal: Request = Request.NONE  # Apart from `requests`, since a handler may run in the middle of `|=`.

@@ -1,0 +1,1 @@
+"""Logged values: recorded cheaply inside the step, and reduced and written later."""

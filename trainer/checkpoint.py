@@ -1,0 +1,169 @@
+"""A checkpoint's content: gathering it from a run's parts, and giving it back to them."""
+
+import copy
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from torch.optim import Optimizer
+
+from treadle.loggers import Logger
+
+from .callback import Callback
+from .datamodule import DataModule
+from .hyperparameters import checkpoint_entries, differences
+from .notices import notice
+from .optimization.configuration import Configuration
+from .parts import Parts
+from .storage import portable
+from .storage.reading import FORMAT, FORMAT_KEY, LAST, CheckpointError
+
+Checkpoint = dict[str, Any]
+
+
+class Checkpointing:
+    """Saves and loads the parts that all processes share. Each process's place comes and goes as a dict."""
+
+    def __init__(
+        self,
+        parts: Parts,
+        datamodule: DataModule | None,
+        callbacks: Sequence[Callback],
+        loggers: Sequence[Logger],
+    ) -> None:
+        self._parts, self._module, self._strategy = parts, parts.module, parts.strategy
+        self._datamodule, self._loggers = datamodule, loggers
+        self._callbacks: dict[str, Callback] = {}
+        for callback in callbacks:
+            twins = sum(key.partition("#")[0] == callback.state_key for key in self._callbacks)
+            self._callbacks[callback.state_key + (f"#{twins}" if twins else "")] = callback
+
+    def gather(self, configuration: Configuration | None, place: dict[str, Any] | None) -> Checkpoint:
+        """The checkpoint, whole on the first process. Without a `configuration` it holds only weights."""
+        progress, strategy = self._parts.progress, self._strategy
+        checkpoint = {
+            FORMAT_KEY: FORMAT,
+            "epoch": progress.epoch,
+            "global_step": progress.global_step,
+            "state_dict": strategy.model_state(self._module),
+            **checkpoint_entries(self._module),
+            **(checkpoint_entries(self._datamodule, "datamodule_") if self._datamodule else {}),
+        }
+        if configuration is not None and place is not None:
+            names = {id(parameter): name for name, parameter in self._module.named_parameters()}
+            is_alone = strategy.world_size == 1
+            checkpoint |= {
+                "optimizer_states": [
+                    strategy.optimizer_state(self._module, o) for o in configuration.optimizers
+                ],
+                "parameter_names": [
+                    [[names.get(id(p)) for p in group["params"]] for group in optimizer.param_groups]
+                    for optimizer in configuration.optimizers
+                ],
+                "lr_schedulers": [config.scheduler.state_dict() for config in configuration.schedulers],
+                "callbacks": {
+                    key: state for key, one in self._callbacks.items() if (state := one.state_dict())
+                },
+                "datamodule": self._datamodule.state_dict() if self._datamodule else {},
+                "loggers": self.logger_states(),
+                "loop": [place] if is_alone else portable.decode(strategy.gather_objects(_on_host(place))),
+            }
+        self._parts.hooks.on_save_checkpoint(checkpoint)
+        return checkpoint
+
+    def logger_states(self) -> list[tuple[str, dict[str, Any]]]:
+        """Where each log stands."""
+        is_first = self._strategy.global_rank == 0
+        return [(type(logger).__qualname__, logger.state_dict()) for logger in self._loggers if is_first]
+
+    def continue_logs(self, states: Sequence[tuple[str, dict[str, Any]]]) -> None:
+        """Have each logger go on from where its kind stood."""
+        left = list(states)
+        for logger in self._loggers if self._strategy.global_rank == 0 else ():
+            if found := next((entry for entry in left if entry[0] == type(logger).__qualname__), None):
+                left.remove(found)
+                logger.load_state_dict(found[1])
+
+    def check_same_experiment(self, checkpoint: Checkpoint, path: str) -> None:
+        """Refuse a `last.ckpt` that was found, not named, and belongs to other hyperparameters."""
+        lines = differences(self._module, checkpoint)
+        lines += differences(self._datamodule, checkpoint, "datamodule_") if self._datamodule else []
+        if lines:
+            raise CheckpointError(
+                path,
+                f"it is the newest {LAST} but belongs to another experiment ({'; '.join(lines)}). Use another "
+                "default_root_dir, leave ckpt_path out to start afresh, or name the file to resume it anyway.",
+            )
+
+    def load_model(self, checkpoint: Checkpoint, path: str, is_fit: bool) -> None:
+        """Load the weights and the DataModule; in a fit, also the callbacks."""
+        if self._datamodule is not None:
+            state = checkpoint.get("datamodule", checkpoint.get(type(self._datamodule).__qualname__))
+            if state:
+                self._datamodule.load_state_dict(state)
+        self._parts.hooks.on_load_checkpoint(checkpoint)
+        try:
+            self._strategy.load_model_state(
+                self._module, checkpoint["state_dict"], self._module.strict_loading
+            )
+        except RuntimeError as error:
+            error.add_note(
+                f"While loading {path}. To allow missing or extra keys, set module.strict_loading = False."
+            )
+            raise
+        for key, state in checkpoint.get("callbacks", {}).items() if is_fit else ():
+            if key in self._callbacks:
+                self._callbacks[key].load_state_dict(state)
+
+    def load_optimizers(
+        self, checkpoint: Checkpoint, path: str, configuration: Configuration, again: bool
+    ) -> None:
+        """Load the optimizers and schedulers, and do so `again` after the hooks that a resume reruns.
+
+        Those hooks may add parameter groups, and may set learning rates, which are put back.
+        """
+        states, schedulers = checkpoint["optimizer_states"], checkpoint.get("lr_schedulers", [])
+        if (len(states), len(schedulers)) != (len(configuration.optimizers), len(configuration.schedulers)):
+            raise CheckpointError(
+                path,
+                f"it has {len(states)} optimizers and {len(schedulers)} schedulers, and configure_optimizers returned "
+                f"{len(configuration.optimizers)} and {len(configuration.schedulers)}. To start from its weights "
+                "alone, use load_from_checkpoint.",
+            )
+        for index, (optimizer, state) in enumerate(zip(configuration.optimizers, states, strict=True)):
+            if state.get("state") is not None and (
+                again or len(optimizer.param_groups) >= len(state["param_groups"])
+            ):
+                self._add_missing_groups(optimizer, checkpoint.get("parameter_names", {index: []})[index])
+                self._strategy.load_optimizer_state(self._module, optimizer, state)
+                states[index] = {
+                    "param_groups": state["param_groups"]
+                }  # Frees the file's copy of the moments.
+            for group, saved in zip(optimizer.param_groups, state["param_groups"], strict=False):
+                group.update({key: copy.deepcopy(value) for key, value in saved.items() if key != "params"})
+        for config, state in zip(configuration.schedulers, schedulers, strict=True):
+            config.scheduler.load_state_dict(copy.deepcopy(state))
+
+    def _add_missing_groups(self, optimizer: Optimizer, groups: list[list[str]]) -> None:
+        parameters = dict(self._module.named_parameters())
+        for names in groups[len(optimizer.param_groups) :]:
+            optimizer.add_param_group({"params": [parameters[name] for name in names]})
+
+
+def is_last_file(path: str) -> bool:
+    """Whether this is a run's newest state, so that nothing in its log comes after it but a lost stretch."""
+    return os.path.basename(path) == LAST
+
+
+def announce_resume(checkpoint: Checkpoint, path: str) -> None:
+    """Say what a fit takes from the file."""
+    if "optimizer_states" in checkpoint:
+        notice(
+            f"Resuming from {path}, at epoch {checkpoint.get('epoch')} and step {checkpoint.get('global_step')}."
+        )
+    else:
+        notice(f"{path} holds only weights, so training starts from them at step 0.")
+
+
+def _on_host(place: dict[str, Any]) -> Any:
+    return portable.encode(place, tensor=lambda tensor: tensor.detach().to("cpu", copy=True))

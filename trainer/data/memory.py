@@ -1,0 +1,138 @@
+"""What a loader's parts remember between epochs: their own generators, counters and orders."""
+
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+
+
+def find_generators(root: object, path: str = "", depth: int = 5) -> dict[str, Any]:
+    """The random generators that `root` holds, directly or through a few attributes, by their paths."""
+    if isinstance(root, _GENERATORS):
+        return (
+            {} if root is torch.default_generator or isinstance(root, random.SystemRandom) else {path: root}
+        )
+    children: Any = ()
+    if isinstance(root, list | tuple) and len(root) <= 32:
+        children = enumerate(root)
+    elif hasattr(root, "__dict__") and not isinstance(root, Tensor | type | type(random)):
+        is_model = isinstance(root, nn.Module) and next(root.parameters(), None) is not None
+        children = (
+            ()
+            if is_model
+            else [item for item in vars(root).items() if item[0] not in ("trainer", "_iterator")]
+        )
+    found: dict[str, Any] = {}
+    for name, child in children if depth else ():
+        found |= find_generators(child, f"{path}.{name}", depth - 1)
+    return found
+
+
+def generator_states(generators: dict[str, Any]) -> dict[str, Any]:
+    """Each generator's state."""
+    return {path: _state_of(generator) for path, generator in generators.items()}
+
+
+def restore_generators(generators: dict[str, Any], states: dict[str, Any]) -> None:
+    """Put back what `generator_states` returned, in the generators that exist."""
+    for path in generators.keys() & states.keys():
+        generator, state = generators[path], states[path]
+        if isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = state
+        else:
+            (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
+
+
+def reseed(generator: Any, seed: int) -> None:
+    """Seed a generator of any kind."""
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    else:
+        generator.seed(seed % 2**32)
+
+
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+class Memory:
+    """The generators within a loader, and the plain attributes of the objects that set its order."""
+
+    def __init__(self, loader: object, orderers: Sequence[object]) -> None:
+        self._loader, self._orderers = loader, orderers
+        self._first_seen = self._attributes()
+
+    def generators(self) -> dict[str, Any]:
+        """The generators that the loader holds now."""
+        return find_generators(self._loader)
+
+    def capture(self) -> dict[str, Any]:
+        """A copy of everything, as it is now."""
+        return {"generators": generator_states(self.generators()), "attributes": self._attributes()}
+
+    def without_constants(self, captured: dict[str, Any]) -> dict[str, Any]:
+        """A capture, less the attributes that have never changed: those are the user's settings and data."""
+        now = dict(self._live_attributes())
+        changed = {
+            key: value
+            for key, value in captured["attributes"].items()
+            if not (_same(value, self._first_seen.get(key)) and _same(value, now.get(key)))
+        }
+        return captured | {"attributes": changed}
+
+    def restore(self, captured: dict[str, Any]) -> None:
+        """Put a capture back."""
+        restore_generators(self.generators(), captured["generators"])
+        for (index, name), value in captured["attributes"].items():
+            if index < len(self._orderers):
+                vars(self._orderers[index])[name] = _copy(value)
+
+    def _attributes(self) -> dict[tuple[int, str], Any]:
+        return {key: _copy(value) for key, value in self._live_attributes()}
+
+    def _live_attributes(self) -> Iterator[tuple[tuple[int, str], Any]]:
+        for index, orderer in enumerate(self._orderers):
+            for name, value in getattr(orderer, "__dict__", {}).items():
+                if _is_counter_or_order(value):
+                    yield (index, name), value
+
+
+def _is_counter_or_order(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.ndim == 1 and value.dtype.kind in "iu" and type(value) is np.ndarray
+    if isinstance(value, Tensor):
+        return value.ndim == 1 and value.dtype is torch.int64
+    if type(value) is list:
+        return bool(value) and (isinstance(value[0], str) or _is_counter_or_order(value[0]))
+    return isinstance(value, int | float)
+
+
+def _copy(value: Any) -> Any:
+    if isinstance(value, list):
+        return (
+            [_copy(item) for item in value]
+            if value and not isinstance(value[0], int | float | str)
+            else value[:]
+        )
+    return (
+        value.clone()
+        if isinstance(value, Tensor)
+        else value.copy()
+        if isinstance(value, np.ndarray)
+        else value
+    )
+
+
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, list) and isinstance(b, list) and a and not isinstance(a[0], int | float | str):
+        return len(a) == len(b) and all(map(_same, a, b))
+    return np.array_equal(a, b) if isinstance(a, np.ndarray | Tensor) else type(a) is type(b) and bool(a == b)

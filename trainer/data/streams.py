@@ -1,0 +1,123 @@
+"""One loader's batches, epoch after epoch, with a place that can be saved."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..randomness import SideStreams
+from .memory import Memory, generator_states, restore_generators
+
+# A batch, and the loader's own count of its samples if it has one.
+Fetched = tuple[Any, int | None]
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """How the processes divide a loader between them."""
+
+    rank: int = 0
+    size: int = 1
+    streams: SideStreams | None = None  # The random streams that they have in common.
+    divide: bool = True  # If not, the user has.
+
+
+class Stream(ABC):
+    """The batches of one loader."""
+
+    length: int | None = None
+    """This process's batches per epoch, if the loader says."""
+    is_length_exact = False
+    is_one_shot = False
+    indices: Any = None
+    """The dataset's indices of the latest batch, if it has any."""
+
+    def __init__(self, loader: Any, orderers: Sequence[object] = ()) -> None:
+        self.loader = loader
+        self.epoch = 0
+        self.is_open = False
+        self._memory = Memory(loader, orderers)
+        self._memory_at_start: dict[str, Any] = {}
+        self.generators = self._memory.generators()
+
+    def open(self, epoch: int, saved: dict[str, Any] | None = None) -> None:
+        """Begin an epoch, or go on from the place that `state_dict` described."""
+        self.epoch, self.is_open = epoch, True
+        self._memory_at_start = self._memory.capture()
+        self._open(saved)
+        self.generators = self._memory.generators()
+        if saved is not None:
+            restore_generators(self.generators, saved["generators"])
+
+    @abstractmethod
+    def _open(self, saved: dict[str, Any] | None) -> None: ...
+
+    @abstractmethod
+    def next(self) -> Fetched | None:
+        """The next batch, or `None` at the end of the epoch."""
+
+    def close(self, for_good: bool = False) -> None:
+        """End the epoch and release its workers; persistent ones only `for_good`."""
+        self.is_open = False
+
+    def set_epoch(self, epoch: int) -> None:
+        """Tell the samplers that want to know which epoch comes."""
+        batch_sampler = getattr(self.loader, "batch_sampler", None)
+        samplers = (
+            getattr(self.loader, "sampler", None),
+            batch_sampler,
+            getattr(batch_sampler, "sampler", None),
+        )
+        for sampler in {id(sampler): sampler for sampler in samplers}.values():
+            if callable(set_epoch := getattr(sampler, "set_epoch", None)):
+                set_epoch(epoch)
+
+    def signature(self) -> dict[str, Any]:
+        """What must stay the same for a saved place to mean the same samples."""
+        return {"batch size": getattr(self.loader, "batch_size", None), "length": self.length}
+
+    def place(self) -> dict[str, Any]:
+        """Where the open epoch stands. It is cheap enough to take before every batch."""
+        return {"generators": generator_states(self.generators), **self._place()}
+
+    @abstractmethod
+    def _place(self) -> dict[str, Any]: ...
+
+    def state_dict(self) -> dict[str, Any]:
+        """What the loader remembers: as of the open epoch's start, or else as of now."""
+        return self._memory.without_constants(
+            self._memory_at_start if self.is_open else self._memory.capture()
+        )
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back what `state_dict` returned, before `open`."""
+        self._memory.restore(state)
+
+
+class SequenceStream(Stream):
+    """A list, tuple or range of ready batches."""
+
+    is_length_exact = True
+
+    def __init__(self, loader: Sequence[Any], sharing: Sharing) -> None:
+        super().__init__(())
+        self.loader = loader
+        rank, size = (sharing.rank, sharing.size) if sharing.divide else (0, 1)
+        self._positions = range(rank, len(loader), size)
+        self.length = len(self._positions)
+        self._consumed = 0
+        self._remaining: Iterator[int] = iter(())
+
+    def _open(self, saved: dict[str, Any] | None) -> None:
+        self._consumed = saved["consumed"] if saved else 0
+        self._remaining = iter(self._positions[self._consumed :])
+
+    def next(self) -> Fetched | None:
+        """The next batch, or `None` at the end of the epoch."""
+        for position in self._remaining:
+            self._consumed += 1
+            return self.loader[position], None
+        return None
+
+    def _place(self) -> dict[str, Any]:
+        return {"consumed": self._consumed}

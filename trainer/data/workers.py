@@ -1,0 +1,77 @@
+"""DataLoader workers whose random numbers can be reproduced, and that outlive a signal to their group."""
+
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from torch.utils.data import get_worker_info
+
+from ..randomness import derive_seed, seed_host
+from .memory import find_generators, reseed
+
+_STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
+
+
+@dataclass
+class Seeded:
+    """Indices that seed the worker which unpickles them, and arrive there as the plain indices.
+
+    A worker unpickles a task just before it fetches that batch. So each batch's random numbers follow
+    from `seed` alone, and neither the dataset nor the collate function needs a wrapper.
+    """
+
+    seed: int
+    indices: Any
+
+    def __reduce__(self) -> tuple[Callable[[int, Any], Any], tuple[int, Any]]:
+        return _seed_and_return, (self.seed, self.indices)
+
+
+def _seed_and_return(seed: int, indices: Any) -> Any:
+    seed_worker(seed)
+    return indices
+
+
+def seed_worker(seed: int) -> None:
+    """Seed this worker's global streams, and the generators that its dataset holds."""
+    seed_host(seed)
+    for path, generator in _dataset_generators().items():
+        reseed(generator, derive_seed(seed, path))
+
+
+@cache
+def _dataset_generators() -> dict[str, Any]:
+    info = get_worker_info()
+    return find_generators(info.dataset) if info else {}
+
+
+@dataclass
+class WorkerStart:
+    """A `worker_init_fn` that leaves stopping to the main process, then runs the user's own."""
+
+    users: Callable[[int], None] | None
+
+    def __call__(self, worker_id: int) -> None:
+        """Run in each new worker."""
+        for number in _STOP_SIGNALS:  # A handler, since a worker's own children would inherit SIG_IGN.
+            signal.signal(number, lambda *_: None)
+        if hasattr(signal, "pthread_sigmask"):
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+        if self.users is not None:
+            self.users(worker_id)
+
+
+@contextmanager
+def stop_signals_held() -> Iterator[None]:
+    """Workers started inside do not see SIGTERM or SIGINT before `WorkerStart` has run."""
+    if not hasattr(signal, "pthread_sigmask"):  # Windows.
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

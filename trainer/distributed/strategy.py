@@ -1,0 +1,162 @@
+"""Where a run's work happens. This is the case of one process; others override what differs."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .. import nested
+from ..state import Request
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+    from torch.distributed.device_mesh import DeviceMesh
+
+T = TypeVar("T")
+Weight = float | Tensor  # A tensor if it is on the accelerator, where reading it would stall.
+
+
+class Strategy:
+    """One process on one device."""
+
+    global_rank = local_rank = node_rank = 0
+    world_size = num_nodes = 1
+    device_mesh: DeviceMesh | None = None
+
+    def __init__(self, root_device: torch.device) -> None:
+        self.root_device = root_device
+
+    @contextmanager
+    def connected(self) -> Iterator[None]:
+        """Start or join the other processes, for the length of one run."""
+        if self.root_device.type == "cuda":
+            torch.cuda.set_device(self.root_device)
+            torch.cuda.init()
+        yield
+
+    # Collectives: every process calls each of these, in the same order.
+
+    def barrier(self, name: str | None = None) -> None:
+        """Wait for all processes. `name` labels the wait."""
+
+    def broadcast(self, obj: T, src: int = 0) -> T:
+        """The object that process `src` passed."""
+        return obj
+
+    def gather_objects(self, obj: T) -> list[T]:
+        """The object that each process passed, in the order of their ranks."""
+        return [obj]
+
+    def all_gather(self, data: Any, group: ProcessGroup | None = None, sync_grads: bool = False) -> Any:
+        """Each tensor or number in `data` from every process. With one process, no dimension is added."""
+
+        def gather(leaf: Any) -> Any:
+            if not isinstance(leaf, Tensor | numbers.Number):
+                return leaf
+            tensor = torch.as_tensor(leaf, device=self.root_device)
+            return self._gather_tensor(tensor if sync_grads else tensor.detach(), group)
+
+        return nested.map_leaves(data, gather)
+
+    def _gather_tensor(self, tensor: Tensor, group: ProcessGroup | None) -> Tensor:
+        return tensor
+
+    # Keeping in step.
+
+    def settle(self, requests: Request, everyone_asks: bool) -> Request:
+        """The requests that all processes carry out now.
+
+        Between two batches only a process that has requests asks, and it gets none back if others
+        have gone on to the next batch. Everywhere else, `everyone_asks`.
+        """
+        return requests
+
+    def begin_batch(self, has_batch: bool) -> bool:
+        """Whether any process has a batch. One that has a batch does not wait for the answer."""
+        return has_batch
+
+    def end_batch(self) -> Request | None:
+        """The requests that other processes had before this batch, for this process to make its own."""
+        return None
+
+    @contextmanager
+    def filling(self, module: nn.Module) -> Iterator[None]:
+        """A step runs inside only to keep other processes' collectives going, and must leave no trace."""
+        yield
+
+    # The model.
+
+    def place(self, module: nn.Module) -> None:
+        """Put the model where it runs, after `configure_model` and before any optimizer exists."""
+        module.to(self.root_device)
+
+    def release(self, module: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        """Give the accelerator's memory back, when a run ends."""
+        if self.root_device.type != "cpu":
+            module.cpu()
+            move_state(optimizers, torch.device("cpu"))
+
+    def model_state(self, module: nn.Module) -> dict[str, Any]:
+        """The whole model's `state_dict`, at least on the first process."""
+        return module.state_dict()
+
+    def load_model_state(self, module: nn.Module, state: dict[str, Any], strict: bool) -> None:
+        """Load what `model_state` returned under any strategy, after `place`."""
+        module.load_state_dict(state, strict=strict)
+
+    def optimizer_state(self, module: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
+        """The whole optimizer's `state_dict`, at least on the first process."""
+        return optimizer.state_dict()
+
+    def load_optimizer_state(self, module: nn.Module, optimizer: Optimizer, state: dict[str, Any]) -> None:
+        """Load what `optimizer_state` returned under any strategy."""
+        optimizer.load_state_dict(state)
+
+    # Gradients. Within a window they hold the sum of weight * gradient, divided by a `unit`.
+
+    def choose_unit(self, unit: Weight) -> Weight:
+        """The unit of a window that is beginning, given the one that suits this process."""
+        return unit
+
+    def before_backward(self, parameters: list[Tensor], is_final: bool) -> None:
+        """A backward pass into `parameters` begins; `is_final` if their update follows it."""
+
+    def finish_gradients(self, parameters: list[Tensor], unit: Weight, total: Weight | None) -> bool:
+        """Turn a window's gradients into their weighted mean, and return whether there is one.
+
+        `total` is the sum of this process's weights, or `None` if it ran no backward pass.
+        """
+        if total is None or (not isinstance(total, Tensor) and total == 0):
+            return False
+        factor = torch.where(total > 0, unit / total, 0) if isinstance(total, Tensor) else unit / total
+        if isinstance(factor, Tensor) or not math.isclose(factor, 1, rel_tol=1e-12):
+            for parameter in parameters:
+                if parameter.grad is not None:
+                    parameter.grad.mul_(factor)
+        return True
+
+    def after_manual_backward(self, module: nn.Module, weight: float) -> None:
+        """In manual mode, make the gradients the weighted mean over the processes."""
+
+    def mean_loss(self, loss: Tensor, weight: Weight) -> Tensor:
+        """The loss that a closure returns, which must lead all processes' optimizers the same way."""
+        return loss
+
+    def any_shard(self, flag: bool) -> bool:
+        """Whether `flag` holds for any shard of the gradients."""
+        return flag
+
+
+def move_state(optimizers: Sequence[Optimizer], device: torch.device) -> None:
+    """Move the optimizers' tensors, apart from step counts, which each optimizer places itself."""
+    for optimizer in optimizers:
+        for state in optimizer.state.values():
+            for name in state.keys() - {"step"}:
+                state[name] = nested.map_tensors(state[name], lambda tensor: tensor.to(device))

@@ -1,0 +1,74 @@
+"""The hooks that a run's module and callbacks override, found once and bound."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from .callback import Callback
+from .datamodule import DataModule
+from .module import Module
+from .profilers import Profiler
+
+
+class Hook(tuple[Callable[..., Any], ...]):
+    """A hook's listeners. It is false if there are none, so that a loop can skip preparing arguments."""
+
+    __slots__ = ()
+
+    def __call__(self, *args: Any) -> Any:
+        """Call every listener, and return what the last one did."""
+        answer = None
+        for listener in self:
+            answer = listener(*args)
+        return answer
+
+
+def overrides(owner: object, name: str) -> bool:
+    """Whether a Module, DataModule or Callback has its own version of a method of its base class."""
+    base = next((cls for cls in (Module, DataModule, Callback) if isinstance(owner, cls)), None)
+    if base is None or not hasattr(base, name):
+        return False
+    method = getattr(owner, name)
+    return method is not None and getattr(method, "__func__", method) is not getattr(base, name)
+
+
+class Hooks:
+    """Each attribute is a `Hook`, whose listeners are the callbacks and then the module.
+
+    `setup` and `teardown` reach the DataModule first, and `on_load_checkpoint` the module.
+    """
+
+    def __init__(
+        self,
+        trainer: object,
+        module: Module,
+        datamodule: DataModule | None,
+        callbacks: Sequence[Callback],
+        profiler: Profiler | None,
+    ) -> None:
+        self._trainer, self._module, self._datamodule = trainer, module, datamodule
+        self._callbacks, self._profiler = callbacks, profiler
+
+    def __getattr__(self, name: str) -> Hook:
+        """Bind a hook when it is first used. From then on it is a plain attribute."""
+        if name.startswith("_") or not (hasattr(Callback, name) or hasattr(Module, name)):
+            raise AttributeError(name)
+        owners: list[object] = [*self._callbacks, self._module]
+        if name == "on_load_checkpoint":
+            owners = [self._module, *self._callbacks]
+        if name in ("setup", "teardown", "on_exception", "on_save_checkpoint", "on_load_checkpoint"):
+            owners.insert(0, self._datamodule)
+        hook = Hook(self._bind(owner, name) for owner in owners if overrides(owner, name))
+        setattr(self, name, hook)
+        return hook
+
+    def of_data(self, name: str) -> Hook:
+        """A data hook: the DataModule's if it has one, or else the module's."""
+        owners = [owner for owner in (self._datamodule, self._module) if overrides(owner, name)]
+        return Hook(self._bind(owner, name) for owner in owners[:1])
+
+    def _bind(self, owner: object, name: str) -> Callable[..., Any]:
+        method: Callable[..., Any] = getattr(owner, name)
+        if isinstance(owner, Callback):
+            method = partial(method, self._trainer, self._module)
+        return self._profiler.wrap(f"{type(owner).__name__}.{name}", method) if self._profiler else method

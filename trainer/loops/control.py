@@ -1,0 +1,64 @@
+"""The boundary between two actions of a loop, where requests are settled and carried out."""
+
+from collections.abc import Callable
+
+from ..parts import Parts
+from ..state import Request, StopReason
+
+
+class Control:
+    """Turns each process's requests into decisions that all processes share."""
+
+    def __init__(self, parts: Parts) -> None:
+        self._state, self._strategy, self._hooks = parts.state, parts.strategy, parts.hooks
+        self.agreed = Request.NONE
+        """What has been settled and not yet carried out."""
+        self.halted = False
+        self.save_point: Callable[[], None] = lambda: None
+        """Runs for a request to save, and when the run stops."""
+
+    def settle(self, everyone_asks: bool = True, hold_signals: bool = False) -> Request:
+        """The requests to carry out now. See `Strategy.settle`."""
+        state = self._state
+        if everyone_asks or state.requests or state.signal:
+            asked = (state.requests | state.signal) & ~self.agreed
+            asked &= ~Request.SIGNAL if hold_signals else asked
+            is_decided = self.agreed & (Request.HALT | Request.END_EPOCH)
+            if everyone_asks or (asked and not is_decided):
+                self.agreed |= self._strategy.settle(asked, everyone_asks)
+            state.requests &= ~self.agreed
+        return self.agreed
+
+    def take(self, request: Request) -> bool:
+        """Whether `request` was agreed on. The caller carries it out."""
+        was_agreed = bool(self.agreed & request)
+        self.agreed &= ~request
+        return was_agreed
+
+    def carry_out(self) -> bool:
+        """Save or halt if that was agreed on, and return whether the run goes on."""
+        while not self.halted and self.agreed & (Request.HALT | Request.SAVE):
+            if self.agreed & Request.HALT:
+                self._halt()
+            elif self.take(Request.SAVE) and self._state.stop_reason is None:
+                self.save_point()
+                self.settle()
+        return not self.halted
+
+    def goes_on(self) -> bool:
+        """A boundary at which all processes stop to ask."""
+        if not self.halted:
+            self.settle()
+        return self.carry_out()
+
+    def stop(self, reason: StopReason) -> None:
+        """The run stops here. This is the place from which it can be resumed, whatever hooks follow."""
+        if self._state.stop_reason is None:
+            self._state.stop_reason = reason
+            self.save_point()
+
+    def _halt(self) -> None:
+        self._state.signal |= self.agreed & Request.SIGNAL
+        self.stop(StopReason.SIGNAL if self._state.signal else StopReason.TERMINATED)
+        self.halted = True
+        self._hooks.on_terminate()

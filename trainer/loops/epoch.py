@@ -1,0 +1,104 @@
+"""One epoch of one stage: what it has collected, and the order of events at its end."""
+
+from typing import Any
+
+from .. import nested
+from ..metrics.ledger import Ledger
+from ..parts import Parts
+from ..results import EpochResult, OutputStore
+from ..results.types import FrozenMetrics
+from ..state import Entry, Stage
+from .control import Control
+
+HOOK_NAMES = {
+    Stage.TRAINING: "train",
+    Stage.SANITY_CHECKING: "validation",
+    Stage.VALIDATING: "validation",
+    Stage.TESTING: "test",
+    Stage.PREDICTING: "predict",
+}
+_READERS = {"train": "training_epoch_end", "validation": "validation_epoch_end", "test": "test_epoch_end"}
+
+
+class Epoch:
+    """The outputs, logged values and carried `hiddens` of an epoch."""
+
+    def __init__(self, parts: Parts, ledger: Ledger, keep: bool | None = None) -> None:
+        self._parts, self.ledger, self.stage, self.number = parts, ledger, ledger.stage, parts.progress.epoch
+        name, hooks, settings = HOOK_NAMES[self.stage], parts.hooks, parts.settings.outputs
+        reader = getattr(hooks, _READERS[name]) if name in _READERS else ()
+        self._endings = (reader, getattr(hooks, f"on_{name}_epoch_end"), hooks.on_epoch_result)
+        has_reader = reader or hooks.on_epoch_result or parts.state.fn is not Entry.FITTING
+        keep = settings.keep if keep is None else keep
+        self.outputs = OutputStore(
+            settings.memory, True if has_reader and keep is None else keep, parts.strategy.root_device
+        )
+        self.hiddens: dict[int, Any] = {}
+        self.batches_done = 0
+        self.loader_idx = 0
+        self.is_complete = True
+        self.endings_done = 0
+        self._all_outputs: OutputStore | None = None
+
+    def open(self) -> None:
+        """Have what is logged from now on count toward this epoch."""
+        self._parts.book.tape.ledgers.append(self.ledger)
+        self.resume_logging()
+
+    def resume_logging(self) -> None:
+        """Return to this epoch, after a batch or after a validation within it."""
+        self._parts.state.stage = self.stage
+        self._parts.book.tape.enter(self.ledger, "epoch")
+
+    def end(self, control: Control, feeds_monitors: bool) -> bool:
+        """Run the epoch-end hooks that have not yet run, and return whether all of them did."""
+        book = self._parts.book
+        book.reduce(self.ledger, feeds_monitors)
+        for index, hook in enumerate(self._endings):
+            if hook and index >= self.endings_done:
+                if not control.goes_on():
+                    return False
+                self.endings_done = index + 1
+                book.tape.enter(self.ledger, "result" if index == 0 else "epoch")
+                hook(*(() if index == 1 else (self.result(),)))
+                book.reduce(self.ledger, feeds_monitors)
+        book.tape.enter(self.ledger, "closed")
+        return control.goes_on()
+
+    def close(self) -> EpochResult[Any]:
+        """Write what is still unwritten, however the epoch ended, and return its result."""
+        book = self._parts.book
+        if self.stage is not Stage.TRAINING:
+            book.write_points(self.ledger)
+        book.write_epoch(self.ledger)
+        book.reduce(self.ledger, monitor=False)  # Finds something only if the epoch was broken off.
+        book.tape.ledgers.remove(self.ledger)
+        book.tape.enter(self.ledger, "closed")
+        self.ledger.reset_metric_objects()
+        return self.result()
+
+    def result(self) -> EpochResult[Any]:
+        """The steps of all processes, and the metrics so far."""
+        strategy = self._parts.strategy
+        if strategy.world_size > 1 and self._all_outputs is None:
+            self._all_outputs = self.outputs.joined(
+                strategy.global_rank, strategy.world_size, strategy.broadcast
+            )
+        outputs = self.outputs if self._all_outputs is None else self._all_outputs
+        metrics = FrozenMetrics(self.ledger.metrics)
+        return EpochResult(self.stage, self.number, self.is_complete, metrics, outputs, outputs.rows())
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that the epoch holds, apart from its ledger."""
+        return {
+            "place": (self.number, self.batches_done, self.loader_idx, self.is_complete, self.endings_done),
+            "outputs": self.outputs.state_dict(),
+            "hiddens": dict(self.hiddens),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back what `state_dict` returned."""
+        self.number, self.batches_done, self.loader_idx, self.is_complete, self.endings_done = state["place"]
+        if len(self.outputs) == 0:
+            self.outputs.load_state_dict(state["outputs"])
+        self.hiddens = nested.map_tensors(state["hiddens"], lambda t: t.to(self._parts.strategy.root_device))

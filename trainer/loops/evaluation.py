@@ -1,0 +1,149 @@
+"""The loop of the sanity check, validation, testing and prediction."""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from .. import randomness
+from ..data.feed import Feed
+from ..data.source import Source
+from ..metrics import stateful
+from ..metrics.ledger import Ledger
+from ..parts import Parts
+from ..results import EpochResult
+from ..state import Entry, Request, Stage
+from .batches import BatchRunner, Outcome
+from .control import Control
+from .epoch import HOOK_NAMES, Epoch
+
+
+class EvaluationLoop:
+    """Runs one stage's loaders, one after another, without gradients."""
+
+    def __init__(
+        self, parts: Parts, control: Control, stage: Stage, source: Source, runner: BatchRunner
+    ) -> None:
+        self._parts, self._control, self._stage = parts, control, stage
+        self.source, self._runner = source, runner
+        self.epoch: Epoch | None = None
+        self._saved: dict[str, Any] | None = None
+
+    def run(
+        self,
+        at_most: int | float = math.inf,
+        keep: bool | None = None,
+        conclude: Callable[[Epoch], None] | None = None,
+    ) -> EpochResult[Any]:
+        """Evaluate, or go on from the place that was loaded. `conclude` runs once all epoch-end hooks have."""
+        parts, name = self._parts, HOOK_NAMES[self._stage]
+        feeds = self.source.load()
+        epoch = self.epoch = Epoch(parts, Ledger(self._stage, parts.module, self.source.names), keep)
+        if self._saved:
+            epoch.load_state_dict(self._saved["epoch"])
+        epoch.open()
+        modes = [(module, module.training) for module in parts.module.modules()]
+        try:
+            with self._without_gradients():
+                getattr(parts.module, f"on_{name}_model_eval")()
+                getattr(parts.hooks, f"on_{name}_start")()
+                if self._saved or self._control.goes_on():
+                    getattr(parts.hooks, f"on_{name}_epoch_start")()
+                self._put_back()
+                has_ended = self._run_loaders(epoch, feeds, at_most) and epoch.end(
+                    self._control, self._feeds_monitors(epoch)
+                )
+                epoch.is_complete &= has_ended or epoch.loader_idx == len(feeds)
+                self._control.take(Request.END_EPOCH)
+                result = epoch.close()
+                if has_ended and conclude is not None:
+                    conclude(epoch)
+                getattr(parts.hooks, f"on_{name}_end")()
+                parts.state.requests &= ~Request.END_EPOCH  # It came too late for the epoch that it meant.
+        finally:
+            for module, was_training in modes:
+                module.training = was_training
+        if self._stage is not Stage.PREDICTING:
+            getattr(parts.hooks, f"on_{name}_model_train")()
+        return result
+
+    def _run_loaders(self, epoch: Epoch, feeds: list[Feed], at_most: int | float) -> bool:
+        """Run the batches that are left, and return whether the run goes on."""
+        while epoch.loader_idx < len(feeds) and not self._control.halted:
+            feed = feeds[epoch.loader_idx]
+            feed.stream.set_epoch(epoch.number)
+            feed.open(epoch.number, at_most)
+            while (
+                self._goes_on(epoch, feed)
+                and (outcome := self._runner.run(epoch, feed)) is not Outcome.NO_MORE
+            ):
+                if outcome is Outcome.RAN:
+                    self._end_batch(epoch)
+            if self._control.halted:
+                break
+            self._leave(epoch, feed)
+        epoch.resume_logging()
+        return not self._control.halted
+
+    def _goes_on(self, epoch: Epoch, feed: Feed) -> bool:
+        control = self._control
+        if not control.settle(everyone_asks=feed.is_fresh):
+            return True
+        if control.take(Request.END_EPOCH):
+            epoch.is_complete = False
+            self._leave(epoch, feed)
+            epoch.resume_logging()
+            self._parts.hooks.on_terminate_epoch()
+        return control.carry_out() and epoch.is_complete
+
+    def _end_batch(self, epoch: Epoch) -> None:
+        self._runner.announce_end()
+        book = self._parts.book
+        if epoch.ledger.has_step_values:
+            book.add_point(epoch.ledger)
+        elif epoch.batches_done % 256 == 0:
+            book.tape.settle(wait=False)
+
+    def _leave(self, epoch: Epoch, feed: Feed) -> None:
+        if feed.stream.is_open:
+            feed.close()
+            epoch.hiddens.clear()
+            epoch.loader_idx = epoch.loader_idx + 1 if epoch.is_complete else len(self.source.feeds)
+
+    def _feeds_monitors(self, epoch: Epoch) -> bool:
+        return epoch.is_complete and self._stage is not Stage.SANITY_CHECKING
+
+    def _without_gradients(self) -> AbstractContextManager[Any]:
+        # Within a fit, a tensor that the model caches in inference mode would break the next backward pass.
+        is_safe = self._parts.state.fn is not Entry.FITTING and self._parts.strategy.world_size == 1
+        return (
+            torch.inference_mode()
+            if is_safe and self._parts.settings.torch.inference_mode
+            else torch.no_grad()
+        )
+
+    def _put_back(self) -> None:
+        """Undo what the start hooks did, in a resumed evaluation, to what the checkpoint holds."""
+        if (saved := self._saved) and self.epoch is not None:
+            self._parts.book.tape.settle()
+            self.epoch.ledger.load_state_dict(saved["ledger"])
+            stateful.restore(self._parts.module, saved["metrics"])
+            randomness.restore(saved["random"])
+        self._saved = None
+
+    def state_dict(self) -> dict[str, Any] | None:
+        """The evaluation that is under way, if one is."""
+        if self._saved or self.epoch is None or self.epoch.ledger not in self._parts.book.tape.ledgers:
+            return self._saved
+        return {
+            "epoch": self.epoch.state_dict(),
+            "ledger": self.epoch.ledger.state_dict(),
+            "metrics": stateful.capture(self._parts.module),
+            "random": self._runner.random_before_batch or randomness.capture(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        """Have the next `run` go on from where `state_dict` was called."""
+        self._saved = state

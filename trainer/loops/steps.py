@@ -1,0 +1,71 @@
+"""Calling a user's step with the arguments that it asks for."""
+
+import inspect
+from collections.abc import Callable
+from inspect import Parameter
+from operator import itemgetter
+from typing import Any
+
+from ..notices import did_you_mean
+
+Arguments = tuple[Any, int, int, Any, int]
+_NAMES = ("batch", "batch_idx", "optimizer_idx", "hiddens", "dataloader_idx")
+_BY_NAME = _NAMES[2:]
+
+
+class Step:
+    """A step method, whose signature is read once."""
+
+    def __init__(self, name: str, method: Callable[..., Any]) -> None:
+        self.name, self.method = name, method
+        parameters = list(inspect.signature(method).parameters.values())
+        self.names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        self.takes_only_varargs = not self.names
+        self._parameters = parameters
+        if "dataloader_iter" in self.names:
+            raise TypeError(f"Treadle leaves out Lightning's dataloader_iter. Have {name} take a batch.")
+        if not any(p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD) for p in parameters):
+            raise TypeError(f"{name} takes no batch. Define it as {name}(self, batch, batch_idx).")
+
+    def bind(self, several_loaders: bool) -> Callable[[Arguments], Any]:
+        """A function of all the `Arguments` that passes on those the method takes."""
+        unnamed = [0, 1, 4] if several_loaders and "dataloader_idx" not in self.names else [0, 1]
+        positions: list[int] = []
+        keywords: dict[str, int] = {}
+        has_gap = False
+        for parameter in self._parameters:
+            if parameter.kind is Parameter.VAR_POSITIONAL:
+                positions += [] if has_gap else unnamed
+            elif (source := self._source(parameter, unnamed)) is None:
+                has_gap = True
+            elif has_gap or parameter.kind is Parameter.KEYWORD_ONLY:
+                keywords[parameter.name] = source
+            else:
+                positions.append(source)
+        method = self.method
+        pick = (
+            itemgetter(*positions)
+            if len(positions) > 1
+            else itemgetter(slice(positions[0], positions[0] + 1))
+        )
+        if keywords:
+            return lambda given: method(
+                *pick(given), **{name: given[index] for name, index in keywords.items()}
+            )
+        return lambda given: method(*pick(given))
+
+    def _source(self, parameter: Parameter, unnamed: list[int]) -> int | None:
+        if parameter.name in _BY_NAME or (
+            parameter.name == "batch_idx" and parameter.kind is Parameter.KEYWORD_ONLY
+        ):
+            return _NAMES.index(parameter.name)
+        if parameter.kind is Parameter.VAR_KEYWORD:
+            return None
+        if unnamed and parameter.kind is not Parameter.KEYWORD_ONLY:
+            return unnamed.pop(0)
+        if parameter.default is Parameter.empty:
+            raise TypeError(
+                f"{self.name} takes {parameter.name!r}, which Treadle does not pass. After the batch and its index, "
+                f"a step can take {', '.join(_BY_NAME)}.{did_you_mean(parameter.name, _BY_NAME)}"
+            )
+        return None

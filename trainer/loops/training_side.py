@@ -1,0 +1,57 @@
+"""What belongs to training and must not be moved by a validation, or by a hook that a resume reruns."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from .. import randomness
+from ..data.memory import generator_states, restore_generators
+from ..data.source import Source
+from .batches import BatchRunner
+
+
+class TrainingSide:
+    """Training's random streams, and which parameters and submodules the run has frozen or thawed."""
+
+    def __init__(self, module: nn.Module, source: Source, runner: BatchRunner) -> None:
+        self._module, self._source, self._runner = module, source, runner
+        self._flags_at_start = self._flags()
+        self._set_aside: dict[str, Any] | None = None
+
+    @contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """An evaluation runs inside."""
+        state = self._set_aside = self.state_dict()
+        try:
+            yield
+        finally:
+            self._set_aside = None
+            self.load_state_dict(state | {"flags": {}})
+
+    def _flags(self) -> dict[str, bool]:
+        modes = {f"mode:{name}": module.training for name, module in self._module.named_modules()}
+        return modes | {name: parameter.requires_grad for name, parameter in self._module.named_parameters()}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Only flags that the run has changed are kept, so those that the user sets beforehand still hold."""
+        return self._set_aside or {
+            "random": self._runner.random_before_batch or randomness.capture(),
+            "generators": {}
+            if self._runner.random_before_batch
+            else generator_states(self._source.generators),
+            "flags": {
+                name: flag for name, flag in self._flags().items() if flag != self._flags_at_start.get(name)
+            },
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back what `state_dict` returned."""
+        randomness.restore(state["random"])
+        restore_generators(self._source.generators, state["generators"])
+        if flags := state["flags"]:
+            for name, module in self._module.named_modules():
+                module.training = flags.get(f"mode:{name}", module.training)
+            for name, parameter in self._module.named_parameters():
+                parameter.requires_grad = flags.get(name, parameter.requires_grad)

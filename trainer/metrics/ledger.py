@@ -1,0 +1,121 @@
+"""The names logged in one stage."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from ..notices import describe
+from ..state import Stage
+from . import stateful
+from .options import LogOptions
+from .series import Plan, Series
+from .tally import reduction_name
+
+# Where `log` is called from: a batch of the loader with this index; a hook between batches;
+# `*_epoch_end(result)`, which sees all processes' steps; or a hook that is too late for the epoch.
+Scope = int | Literal["epoch", "result", "closed"]
+
+
+class Ledger:
+    """A stage's series, and the metrics that this epoch has reduced from them."""
+
+    def __init__(self, stage: Stage, module: nn.Module, loader_names: Sequence[str] = ()) -> None:
+        self.stage, self.module, self._loader_names = stage, module, loader_names
+        self.scopes: dict[Scope, dict[str, Series]] = defaultdict(dict)
+        self.series: dict[tuple[str, str], Series] = {}
+        self.metrics: dict[str, float] = {}
+        self.unwritten: dict[str, float] = {}
+        self.metric_paths: set[str] = set()
+        self.saved_results: dict[str, float] = {}  # Stands in for a `reduce_fx` that a resume has lost.
+        self.has_step_values = False
+
+    def declare(self, scope: Scope, name: str, value: Any, options: tuple[Any, ...]) -> Series:
+        """Check a name's first `log` call in this scope, and return the series that it goes to."""
+        plan = self._plan(scope, name, value, LogOptions(*options))
+        series = self.series.setdefault(
+            ("batch" if isinstance(scope, int) else scope, name + plan.suffix), Series(plan)
+        )
+        if series.plan != plan:
+            changed = [field for field, value in vars(plan).items() if value != getattr(series.plan, field)]
+            raise ValueError(
+                f"self.log({name!r}) was called with other options earlier (they differ in "
+                f"{', '.join(changed)}). Use the same options each time, or another name."
+            )
+        series.bind(options)
+        self.has_step_values |= plan.on_step
+        self.scopes[scope][name] = series
+        return series
+
+    def _plan(self, scope: Scope, name: str, value: Any, options: LogOptions) -> Plan:
+        in_batch = isinstance(scope, int)
+        per_step = in_batch and self.stage is Stage.TRAINING
+        on_step = per_step if options.on_step is None else options.on_step
+        on_epoch = not per_step if options.on_epoch is None else options.on_epoch
+        problems = {
+            "cannot be called while predicting. Return the value from predict_step": self.stage
+            is Stage.PREDICTING,
+            "cannot be called from this hook, since no epoch is open. Log in a step, a batch hook or an epoch "
+            "hook, or call trainer.log_metrics": scope == "closed",
+            "expected a string as the name": not isinstance(name, str),
+            "has on_step=True outside a batch. Leave on_step out": on_step and not in_batch,
+            "has neither on_step nor on_epoch, so it would report nothing. Set one": not (
+                on_step or on_epoch
+            ),
+            "has window=True, which needs on_step=True": options.window and not on_step,
+            "has enable_graph=True, but a logged value holds no graph. Keep the tensor yourself": options.enable_graph,
+            "has a sync_dist_group, but all processes take part. Leave it out": options.sync_dist_group
+            is not None,
+            "received a complex value. Log its parts": isinstance(value, Tensor) and value.is_complex(),
+        }
+        for problem, applies in problems.items():
+            if applies:
+                raise ValueError(f"self.log({name!r}, {describe(value)}) {problem}.")
+        path = None
+        if stateful.is_metric(value):
+            path = options.metric_attribute or stateful.path_of(self.module, value, name)
+        several = len(self._loader_names) > 1 and options.add_dataloader_idx
+        return Plan(
+            name=name,
+            suffix=f"/{self._loader_names[scope]}" if several and isinstance(scope, int) else "",
+            on_step=on_step,
+            on_epoch=on_epoch,
+            how=reduction_name(options.reduce_fx, "reduce_fx"),
+            window=options.window,
+            to_logger=options.logger is not False,
+            to_bar=options.prog_bar,
+            is_agreed=options.rank_zero_only or scope == "result",
+            metric_path=path,
+        )
+
+    def reset_metric_objects(self) -> None:
+        """Clear the torchmetrics objects that were logged, for the next epoch."""
+        paths = {series.plan.metric_path for series in self.series.values()} | self.metric_paths
+        for path in paths - {None}:
+            self.module.get_submodule(str(path)).reset()  # type: ignore[operator]
+
+    def clear_epoch(self) -> None:
+        """Forget the epoch that has ended, and every series that has nothing left to report."""
+        self.metrics, self.unwritten = {}, {}
+        self.series = {key: series for key, series in self.series.items() if series.unwritten}
+        for scope in self.scopes.values():
+            scope.clear()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The tallies and metrics so far."""
+        return {
+            "series": {key: series.state_dict() for key, series in self.series.items()},
+            "metrics": dict(self.metrics),
+            "unwritten": dict(self.unwritten),
+            "metric_paths": sorted(self.metric_paths),
+            "saved_results": dict(self.saved_results),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Replace everything with what `state_dict` returned."""
+        for scope in self.scopes.values():
+            scope.clear()
+        self.series = {key: Series.from_state_dict(saved) for key, saved in state["series"].items()}
+        self.metrics, self.unwritten = dict(state["metrics"]), dict(state["unwritten"])
+        self.metric_paths, self.saved_results = set(state["metric_paths"]), dict(state["saved_results"])

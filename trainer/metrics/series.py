@@ -1,0 +1,182 @@
+"""The values logged under one name in one epoch."""
+
+from dataclasses import astuple, dataclass
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from ..notices import warn
+from .options import LogOptions, Reduce
+from .tally import Tally, reduction_name
+
+# When a value was logged: (batch number in the run, step it counts toward, batch size if known,
+# the split's length or 0). These are bare tuples, since one is built for every step.
+Moment = tuple[int, int, float | None, int]
+Entry = tuple[Any, Moment]
+
+
+class Share(NamedTuple):
+    """One process's part of a value that is about to be reported."""
+
+    tally: Tally
+    tick: int
+    step: int | None  # If set, the value is one step's, and shares of older steps are left out.
+    to_logger: bool
+    to_bar: bool
+    aliases: tuple[str, ...]
+    metric_path: str | None = None
+    is_agreed: bool = False  # The first process's share is the whole.
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What becomes of a name's values."""
+
+    name: str
+    suffix: str  # Tells loaders apart.
+    on_step: bool
+    on_epoch: bool
+    how: str
+    window: bool
+    to_logger: bool
+    to_bar: bool
+    is_agreed: bool
+    metric_path: str | None
+
+    @property
+    def step_name(self) -> str:
+        """The name of the per-step value."""
+        return self._forked("step")
+
+    @property
+    def epoch_name(self) -> str:
+        """The name of the per-epoch value."""
+        return self._forked("epoch")
+
+    def _forked(self, period: str) -> str:
+        return (
+            f"{self.name}_{period}{self.suffix}"
+            if self.on_step and self.on_epoch
+            else self.name + self.suffix
+        )
+
+
+class Series:
+    """A name's newest entries, and the tallies into which older ones were folded."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.entries: list[Entry] = []
+        self.options: tuple[Any, ...] = ()  # Empty, after a resume, until the name is logged again.
+        self.reduce_fx: Reduce = plan.how
+        self.tbptt_reduce_fx: Reduce = "mean"
+        self.step_tally, self.window_tally, self.epoch_tally = (
+            Tally(plan.how),
+            Tally(plan.how),
+            Tally(plan.how),
+        )
+        self.tick = self.step = -1
+        self.unwritten = False
+
+    def bind(self, options: tuple[Any, ...]) -> None:
+        """Take the options, and the user's functions among them, from a call of `log`."""
+        named = LogOptions(*options)
+        reduction_name(named.tbptt_reduce_fx, "tbptt_reduce_fx")
+        self.options, self.reduce_fx, self.tbptt_reduce_fx = options, named.reduce_fx, named.tbptt_reduce_fx
+
+    def take(self, running_tick: int | None) -> list[Entry]:
+        """Hand over the entries, except those of a split batch that is still running."""
+        taken, cut = self.entries, len(self.entries)
+        while cut and taken[cut - 1][1][0] == running_tick and taken[cut - 1][1][3]:
+            cut -= 1
+        self.entries = taken[cut:]
+        del taken[cut:]
+        return taken
+
+    def fold(self, entries: list[Entry], has_splits: bool) -> None:
+        """Reduce entries whose values are numbers."""
+        if has_splits:
+            entries = self._join_splits(entries)
+        plan = self.plan
+        self.tick, step, *_ = entries[-1][1]
+        if plan.on_epoch:
+            self._add(self.epoch_tally, entries)
+        if plan.on_step:
+            if plan.window:
+                self._add(self.window_tally, entries)
+            if step != self.step:
+                self.step, self.step_tally = step, Tally(plan.how)
+            first = len(entries) - 1
+            while first and entries[first - 1][1][1] == step:
+                first -= 1
+            self._add(self.step_tally, entries[first:])
+            self.unwritten = True
+
+    def _add(self, tally: Tally, entries: list[Entry]) -> None:
+        sizes: list[Any] = [moment[2] for _, moment in entries]
+        if None in sizes:
+            if (
+                tally.how == "mean"
+                and not self.plan.metric_path
+                and (tally is not self.step_tally or len(entries) + tally.count > 1)
+            ):
+                warn(
+                    f"The batch's size is not known, so each batch counts as 1 in the mean of "
+                    f"{self.plan.epoch_name!r}. Pass batch_size= to self.log."
+                )
+            sizes = [1 if size is None else size for size in sizes]
+        tally.add([value for value, _ in entries], sizes)
+
+    def _join_splits(self, entries: list[Entry]) -> list[Entry]:
+        how = reduction_name(self.tbptt_reduce_fx, "tbptt_reduce_fx")
+        joined: list[Entry] = []
+        for (_, is_split), group in groupby(entries, lambda entry: (entry[1][0], bool(entry[1][3]))):
+            batch = list(group)
+            if is_split:
+                tally = Tally(how)
+                tally.add([value for value, _ in batch], [moment[3] for _, moment in batch])
+                batch = [(tally.result(self.tbptt_reduce_fx), batch[0][1])]
+            joined += batch
+        return joined
+
+    def step_share(self) -> Share:
+        """The latest step's value."""
+        return self._share(self.step_tally, self.step)
+
+    def take_point(self) -> Share:
+        """What the loggers' next point holds of this name."""
+        share = self._share(self.window_tally, None) if self.plan.window else self.step_share()
+        self.window_tally, self.unwritten = Tally(self.plan.how), False
+        return share
+
+    def epoch_share(self) -> Share:
+        """The epoch's value so far."""
+        return self._share(self.epoch_tally, None)._replace(metric_path=self.plan.metric_path)
+
+    def _share(self, tally: Tally, step: int | None) -> Share:
+        plan = self.plan
+        aliases = (plan.name + plan.suffix,) if plan.on_step and plan.on_epoch else ()
+        copy = Tally(tally.how, tally.count, tally.total, tally.weight, tally.latest, list(tally.values))
+        return Share(copy, self.tick, step, plan.to_logger, plan.to_bar, aliases, None, plan.is_agreed)
+
+    @property
+    def tallies(self) -> tuple[Tally, Tally, Tally]:
+        """The step's, the window's and the epoch's."""
+        return self.step_tally, self.window_tally, self.epoch_tally
+
+    def state_dict(self) -> dict[str, Any]:
+        """The tallies. Entries must have been folded."""
+        return {
+            "plan": astuple(self.plan),
+            "tallies": [astuple(tally) for tally in self.tallies],
+            "place": (self.tick, self.step, self.unwritten),
+        }
+
+    @classmethod
+    def from_state_dict(cls, state: dict[str, Any]) -> "Series":
+        """The series that `state_dict` described."""
+        series = cls(Plan(*state["plan"]))
+        series.step_tally, series.window_tally, series.epoch_tally = (
+            Tally(*fields[:-1], list(fields[-1])) for fields in state["tallies"]
+        )
+        series.tick, series.step, series.unwritten = state["place"]
+        return series

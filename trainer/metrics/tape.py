@@ -1,0 +1,180 @@
+"""What `Module.log` does inside the step: append the value, and leave all else for later."""
+
+import math
+import numbers
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ..device import Download
+from ..notices import describe, warn
+from . import stateful
+from .ledger import Ledger, Scope
+from .series import Entry, Moment, Series
+
+
+@dataclass
+class _Page:
+    """Entries that were taken off the tape together, and what to do once they are folded."""
+
+    entries: list[tuple[Series, list[Entry]]]
+    losses: list[Entry]
+    download: Download | None
+    then: Callable[[], None] | None
+
+
+class Tape:
+    """Appends logged values to their series, and folds them a page at a time.
+
+    A value on the accelerator is cloned there. Its page is folded once a copy has reached the host,
+    so that nothing waits unless someone asks for the numbers.
+    """
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.tick = 0
+        self._given_size: float | None = None
+        self.pages: deque[_Page] = deque()
+        self.ledgers: list[Ledger] = []
+        self._losses: list[Entry] = []
+        self._running_tick: int | None = None
+        self._has_splits = self._has_tensors = False
+        self._moment: Moment = (0, 0, 1, 0)
+        self.enter(ledger, "closed")
+
+    def enter(self, ledger: Ledger, scope: Scope) -> None:
+        """Send what is logged from now on, outside a batch, to this scope."""
+        self.ledger, self._scope, self._series = ledger, scope, ledger.scopes[scope]
+        self._moment = (self.tick, self.tick, 1, 0)
+
+    def begin_batch(self, loader_idx: int, step: int | None, size: int | None) -> None:
+        """A batch begins. It counts toward `step`, or is a step of its own."""
+        self._scope, self._series = loader_idx, self.ledger.scopes[loader_idx]
+        self._running_tick = tick = self.tick = self.tick + 1
+        self._moment = (tick, tick if step is None else step, size, 0)
+        self._given_size = None
+
+    def known_size(self) -> int | None:
+        """The `batch_size` that `log` was last given in this batch, if that is on the host."""
+        return self._given_size if isinstance(self._given_size, int) else None
+
+    def forget_batch(self) -> None:
+        """Drop what was logged in the batch that had begun, since it will come again."""
+        for series in self.ledger.series.values():
+            series.entries = [entry for entry in series.entries if entry[1][0] != self.tick]
+        self.tick -= 1
+
+    def set_split(self, length: int) -> None:
+        """A split of this length begins; 0 ends the batch's splits."""
+        self._moment = (*self._moment[:3], length)
+        self._has_splits = True
+        self._running_tick = self.tick if length else None
+
+    def record(self, name: str, value: Any, batch_size: int | None, options: tuple[Any, ...]) -> None:
+        """Append one logged value."""
+        series = self._series.get(name)
+        if series is None or series.options != options:
+            series = self.ledger.declare(self._scope, name, value, options)
+        if type(value) is not float:
+            is_on_host = type(value) is Tensor and value.is_cpu and value.numel() == 1
+            value = value.item() if is_on_host else self._snapshot(series, name, value)
+        if batch_size is None:
+            series.entries.append((value, self._moment))
+        else:
+            tick, step, _, length = self._moment
+            self._given_size = (
+                batch_size if type(batch_size) is int else self._snapshot(series, name, batch_size)
+            )
+            series.entries.append((value, (tick, step, self._given_size, length)))
+
+    def watch(self, loss: Tensor) -> None:
+        """Have a training loss checked for NaN and infinity."""
+        if loss.is_cpu:
+            if not math.isfinite(value := loss.item()):
+                _warn_of_loss(value, self._moment)
+        else:
+            self._losses.append((loss.detach().reshape(()), self._moment))
+            self._has_tensors = True
+
+    def _snapshot(self, series: Series, name: str, value: Any) -> Any:
+        if series.plan.metric_path is not None and stateful.is_metric(value):
+            value = stateful.batch_value(value, name) if series.plan.on_step else math.nan
+        if isinstance(value, Tensor) and value.numel() == 1:
+            value = value.full_tensor() if hasattr(value, "full_tensor") else value  # Sharded, under FSDP.
+            if not value.is_cuda:
+                return value.item()
+            self._has_tensors = True
+            return (value.detach() if value.ndim == 0 else value.detach().reshape(())).clone()
+        if isinstance(value, np.ndarray | np.generic) and value.size == 1:
+            value = value.item()
+        if isinstance(value, numbers.Real):
+            return int(value) if isinstance(value, numbers.Integral) else float(value)
+        remedy = (
+            "Use self.log_dict" if isinstance(value, dict) else "Reduce it first, with .mean() for example"
+        )
+        raise ValueError(
+            f"self.log({name!r}) expected one number or a torchmetrics metric, received {describe(value)}. {remedy}."
+        )
+
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        """Whatever is logged inside counts nowhere."""
+        kept = self.ledger, self._series, self._losses
+        self.ledger = Ledger(self.ledger.stage, self.ledger.module)
+        self._series, self._losses = {}, []
+        try:
+            yield
+        finally:
+            self.ledger, self._series, self._losses = kept
+
+    def turn_page(self, then: Callable[[], None] | None = None) -> None:
+        """Take the entries off the tape. `then` runs once they, and none that came later, are folded."""
+        running = self._running_tick if self._has_splits else None
+        all_series = (series for ledger in self.ledgers for series in ledger.series.values())
+        entries = [
+            (series, taken) for series in all_series if series.entries and (taken := series.take(running))
+        ]
+        download = None
+        if self._has_tensors:
+            found = [entry for _, taken in entries for entry in taken] + self._losses
+            tensors = [
+                item for value, moment in found for item in (value, moment[2]) if isinstance(item, Tensor)
+            ]
+            download = Download(tensors)
+        self.pages.append(_Page(entries, self._losses, download, then))
+        self._losses = []
+
+    def fold(self, wait: bool) -> None:
+        """Fold the pages that have been turned: all of them, or those whose numbers are on the host."""
+        while self.pages and (wait or self.pages[0].download is None or self.pages[0].download.arrived()):
+            page = self.pages.popleft()
+            known = {} if page.download is None else page.download.numbers()
+            for series, entries in page.entries:
+                series.fold(_with_numbers(entries, known) if known else entries, self._has_splits)
+            for loss, moment in _with_numbers(page.losses, known):
+                if not math.isfinite(loss):
+                    _warn_of_loss(loss, moment)
+            if page.then is not None:
+                page.then()
+
+    def settle(self, wait: bool = True) -> None:
+        """Fold everything that has been logged."""
+        self.turn_page()
+        self.fold(wait)
+
+
+def _with_numbers(entries: list[Entry], known: dict[int, float]) -> list[Entry]:
+    return [
+        (known.get(id(value), value), (tick, step, known.get(id(size), size), length))
+        for value, (tick, step, size, length) in entries
+    ]
+
+
+def _warn_of_loss(loss: float, moment: Moment) -> None:
+    warn(
+        f"The training loss is {loss} at global step {moment[1]}. To stop there, add the TerminateOnNaN callback."
+    )

@@ -1,0 +1,266 @@
+"""Automatic mode: Treadle runs the backward pass and the updates."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.optim import LBFGS
+
+from .. import nested
+from ..distributed.strategy import Weight
+from ..notices import describe, warn
+from ..parts import Parts
+from ..torch_private import run_backward, version_of
+from .base import Optimization
+from .configuration import Configuration
+from .scheduling import Scheduling
+from .stepping import Stepper, parameters_of
+from .window import Window
+
+
+def loss_of(output: Any) -> Tensor | None:
+    """The loss in what `training_step` returned, checked."""
+    loss = output if isinstance(output, Tensor) else nested.field(output, "loss")
+    if isinstance(loss, Tensor) and loss.requires_grad and loss.numel() == 1:
+        return loss
+    if output is None:
+        return None
+    if loss is None:
+        problem, remedy = describe(output), "Return the loss, or None to skip the update"
+    elif isinstance(loss, Tensor) and loss.numel() != 1:
+        problem, remedy = f"a loss that is {describe(loss)}", "Reduce it, with .mean() for example"
+    else:
+        problem = f"a loss that is {describe(loss)} with no gradient"
+        remedy = "Compute it from trainable parameters, without .item(), .detach() or no_grad"
+    raise TypeError(
+        f"training_step returned {problem}. Expected a tensor of one element with a gradient, or a mapping, "
+        f'dataclass or named tuple that has one as "loss". {remedy}.'
+    )
+
+
+class AutomaticOptimization(Optimization):
+    """One window for each optimizer if the step takes `optimizer_idx`, and otherwise one for all."""
+
+    def __init__(self, parts: Parts, configuration: Configuration, takes_turns: bool) -> None:
+        super().__init__(parts, configuration)
+        if configuration.frequencies and not takes_turns and len(self.steppers) > 1:
+            raise TypeError(
+                'With "frequency" the optimizers take turns, so training_step must take optimizer_idx.'
+            )
+        if self._scaler is not None and any(isinstance(o, LBFGS) for o in configuration.optimizers):
+            raise ValueError(
+                'LBFGS cannot work with the loss scaling of "16-mixed". Use precision="bf16-mixed".'
+            )
+        groups = [[stepper] for stepper in self.steppers] if takes_turns else [self.steppers]
+        self.windows = [Window(steppers, self._strategy) for steppers in groups]
+        self._all_turns = tuple(range(len(self.windows)))
+        cycle = configuration.frequencies if takes_turns else []
+        self._cycle = [(index,) for index, count in enumerate(cycle) for _ in range(count)]
+        counts = Counter(parameter for window in self.windows for parameter in window.parameters())
+        self._shared = [parameter for parameter, count in counts.items() if count > 1]
+        self._holder = self.windows[0]  # Whose gradients the shared parameters hold.
+        self._is_unscaled = False
+        self._last_total: Weight = 1
+        self._scheduling = Scheduling(
+            configuration.schedulers, self.steppers, parts.book, self._module.lr_scheduler_step
+        )
+        self._watch = parts.book.tape.watch
+        self._run_backward = parts.profiled("backward", self._backward_into)
+        self._run_step = parts.profiled("optimizer", self._step)
+
+    def turns(self) -> Sequence[int]:
+        """The `optimizer_idx` of each call of the step, for one split of the batch that begins."""
+        cycle = self._cycle
+        return cycle[self._parts.progress.total_batches % len(cycle)] if cycle else self._all_turns
+
+    def backward(
+        self, optimizer_idx: int, output: Any, weight: float | None, share: float, is_final: bool
+    ) -> None:
+        """Add the step's gradient to its window."""
+        if (loss := loss_of(output)) is None:
+            return
+        self._watch(loss)
+        window, hooks = self.windows[optimizer_idx], self._hooks
+        if self._shared:
+            self._hand_shared_to(window)
+        if window.total is None:
+            self._zero_grad(window)
+        window.loss, accumulate = loss, self._settings.accumulate
+        if accumulate > 1 or self._strategy.world_size > 1:
+            counted = _weight_of(output, weight)
+            loss = window.weigh(loss, counted, accumulate * share if accumulate > 1 else 1)
+            if self._strategy.world_size > 1:
+                self._strategy.before_backward(window.parameters(), is_final)
+            elif not isinstance(counted, Tensor) and counted == 0:  # Its mean over nothing may well be NaN.
+                return
+        else:
+            window.unit = window.total = 1
+        if hooks.on_before_backward:
+            hooks.on_before_backward(loss)
+        self._run_backward(loss if self._scaler is None else self._scaler.scale(loss), window)
+        if hooks.on_after_backward:
+            hooks.on_after_backward()
+
+    def _hand_shared_to(self, window: Window) -> None:
+        if window is not self._holder:
+            for parameter in self._shared:
+                self._holder.set_aside[parameter] = parameter.grad
+                parameter.grad = window.set_aside.pop(parameter, None)
+            self._holder = window
+
+    def _zero_grad(self, window: Window) -> None:
+        hooks = self._hooks
+        for stepper in window.steppers:
+            if hooks.on_before_zero_grad:
+                hooks.on_before_zero_grad(stepper.optimizer)
+            if hooks.optimizer_zero_grad:
+                hooks.optimizer_zero_grad(
+                    self._parts.progress.epoch, self._parts.progress.batch_idx, stepper.optimizer
+                )
+            else:
+                stepper.zero_grad()
+
+    def _backward_into(self, loss: Tensor, window: Window) -> None:
+        if len(self.windows) == 1:
+            (self._hooks.backward or run_backward)(loss)
+        elif self._hooks.backward:  # Autograd passes over what is frozen by the time that it gets there.
+            frozen = self._freeze_all_but(window.parameters())
+            try:
+                self._hooks.backward(loss)
+            finally:
+                for parameter in frozen:
+                    parameter.requires_grad = True
+        elif own := [parameter for parameter in window.parameters() if parameter.requires_grad]:
+            run_backward(loss, own)
+
+    def update(self, optimizer_idx: int, again: Callable[[], Any] | None) -> None:
+        """Apply the turn's window."""
+        window = self.windows[optimizer_idx]
+        ready = self._prepare(window)
+        loss, window.loss = window.loss, None
+        for stepper in ready:
+            closure = None
+            if stepper.wants_closure or self._hooks.optimizer_step:
+                closure = self._closure(optimizer_idx, stepper, loss, again)
+            self._run_step(stepper, closure)
+
+    def _prepare(self, window: Window) -> list[Stepper]:
+        """Make the window's gradients final, and return the optimizers that can step on them."""
+        total, window.total = window.total, None
+        if self._shared:
+            self._hand_shared_to(window)
+        if total is not window.unit or self._strategy.world_size > 1:
+            for stepper in window.steppers if total is None else ():
+                stepper.zero_grad()
+            self._last_total = 0 if total is None else total
+            if not self._strategy.finish_gradients(window.parameters(), window.unit, total):
+                return []
+        ready, hooks = window.steppers, self._hooks
+        if self._scaler is not None:
+            ready = [stepper for stepper in ready if self._unscale(stepper)]
+        for stepper in window.steppers if hooks.on_before_optimizer_step else ():
+            hooks.on_before_optimizer_step(stepper.optimizer)
+        value, algorithm = self._settings.clip_value, self._settings.clip_algorithm
+        if hooks.configure_gradient_clipping:
+            for stepper in window.steppers:
+                hooks.configure_gradient_clipping(stepper.optimizer, value, algorithm)
+        elif value:
+            self._clip(window.parameters(), value, algorithm)
+        return ready
+
+    def _unscale(self, stepper: Stepper) -> bool:
+        if all(parameter.grad is None for parameter in parameters_of(stepper.optimizer)):
+            return False
+        self._is_unscaled = True
+        return not self._strategy.any_shard(self._parts.precision.unscale(stepper.optimizer))
+
+    def _step(self, stepper: Stepper, closure: Callable[[], Any] | None) -> None:
+        if self._hooks.optimizer_step:
+            progress = self._parts.progress
+            self._hooks.optimizer_step(progress.epoch, progress.batch_idx, stepper.optimizer, closure)
+            stepper.has_stepped = True
+        else:
+            stepper.step(closure)
+
+    def _closure(
+        self, optimizer_idx: int, stepper: Stepper, loss: Tensor | None, again: Callable[[], Any] | None
+    ) -> Callable[[], Tensor | None]:
+        """Its first call is answered by the step that has just run, if the parameters have not moved."""
+        window = self.windows[optimizer_idx]
+        version: int | None = version_of(parameters_of(stepper.optimizer))
+
+        def closure() -> Tensor | None:
+            nonlocal loss, version
+            if version != version_of(parameters_of(stepper.optimizer)):
+                if again is None or self._settings.accumulate > 1 or self._scaler is not None:
+                    raise RuntimeError(
+                        f"{type(stepper.optimizer).__name__} evaluates the loss several times in an update, which "
+                        'cannot be done with accumulate_grad_batches > 1 or precision="16-mixed". Leave those out.'
+                    )
+                again()
+                self._prepare(window)
+                loss, window.loss = window.loss, None
+            version = None
+            return None if loss is None else self._strategy.mean_loss(loss.detach(), self._last_total)
+
+        return closure
+
+    def end_split(self) -> None:
+        """Adjust the loss scale, once no window holds gradients at the present one."""
+        if self._is_unscaled and self._scaler is not None and all(w.total is None for w in self.windows):
+            self._scaler.update()
+            self._is_unscaled = False
+
+    def close_window(self, is_applied: bool) -> None:
+        """`global_step` is about to advance: apply whatever is still pending, and advance the schedulers."""
+        if not is_applied or (self._cycle and self._settings.accumulate > 1):
+            for optimizer_idx in self._all_turns:
+                self.update(optimizer_idx, None)
+            self.end_split()
+        self._scheduling.after_update()
+
+    def after_batches(self) -> None:
+        """An epoch's batches have run, and its validation has not."""
+        self._scheduling.after_batches(self._parts.progress.epoch)
+
+    def after_validation(self, names: set[str], ends_epoch: bool) -> None:
+        """A whole validation has ended, which logged these names."""
+        self._scheduling.after_validation(self._parts.progress.epoch, names, ends_epoch)
+
+    def after_epoch(self) -> None:
+        """An epoch's hooks have run."""
+        self._scheduling.after_epoch(self._parts.progress.epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Also the pending gradients, and the schedulers' clocks."""
+        windows = [window.state_dict() for window in self.windows]
+        return super().state_dict() | {"windows": windows, "clocks": self._scheduling.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any], with_gradients: bool) -> None:
+        """Take back what `state_dict` returned."""
+        super().load_state_dict(state, with_gradients)
+        self._scheduling.load_state_dict(state["clocks"])
+        for window, saved in zip(self.windows, state["windows"], strict=True):
+            self._hand_shared_to(window)
+            window.load_state_dict(saved if with_gradients else None)
+
+
+def _weight_of(output: Any, weight: float | None) -> Weight:
+    """How much a loss counts: nothing for a filler, else its `loss_weight`, else its samples."""
+    given = None if weight == 0 else nested.field(output, "loss_weight")
+    if given is None:
+        if weight is None:
+            warn(
+                'The batch\'s size is not known, so each loss counts as 1 in its update. Return "loss_weight" too.'
+            )
+        return 1 if weight is None else weight
+    if isinstance(given, Tensor) and given.numel() == 1 and not given.is_cpu:
+        return given.detach().reshape(()).double()
+    number = given.item() if hasattr(given, "item") and math.prod(given.shape) == 1 else given
+    if not isinstance(number, int | float) or not number >= 0:
+        raise TypeError(
+            f"training_step returned a loss_weight that is {describe(number)}. Expected one number, 0 or more."
+        )
+    return number

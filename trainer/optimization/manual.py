@@ -1,0 +1,130 @@
+"""Manual mode: the module calls backward and step itself."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..parts import Parts
+from .base import Optimization, restore_gradients
+from .configuration import Configuration
+from .stepping import Stepper, parameters_of
+
+
+class ManualOptimization(Optimization):
+    """Applies the precision, the processes and the hooks to the module's own calls."""
+
+    def __init__(self, parts: Parts, configuration: Configuration) -> None:
+        super().__init__(parts, configuration)
+        refused = {
+            "gradient_clip_val": (self._settings.clip_value, "Call self.clip_gradients in training_step"),
+            "accumulate_grad_batches": (self._settings.accumulate > 1, "Step every so many batches yourself"),
+            "an optimizer's frequency": (configuration.frequencies, "Choose the optimizer in training_step"),
+        }
+        for name, (is_set, remedy) in refused.items():
+            if is_set:
+                raise ValueError(f"With automatic_optimization = False, {name} would do nothing. {remedy}.")
+        self.handles = [OptimizerHandle(stepper, self) for stepper in self.steppers]
+        self._backward = parts.profiled("backward", self._module.backward)
+        self._weight = 1.0
+        self._overflowed: dict[int, bool] = {}  # By optimizer, once its gradients have been unscaled.
+
+    def before_step(self, weight: float) -> None:
+        """Note how much this process's gradients count."""
+        self._weight = weight
+
+    def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        """See `Module.manual_backward`."""
+        if self._overflowed and any(stepper.has_stepped for stepper in self.steppers):
+            self.end_split()
+        with self._parts.precision.outside_forward():
+            self._hooks.on_before_backward(loss)
+            self._backward(loss if self._scaler is None else self._scaler.scale(loss), *args, **kwargs)
+            self._strategy.after_manual_backward(self._module, self._weight)
+            self._hooks.on_after_backward()
+
+    def clip(self, optimizer: Optimizer, value: float | None, algorithm: str | None) -> None:
+        """See `Module.clip_gradients`."""
+        self._unscale(optimizer.optimizer if type(optimizer) is OptimizerHandle else optimizer)  # type: ignore[attr-defined,comparison-overlap]
+        super().clip(optimizer, value, algorithm)
+
+    def _unscale(self, optimizer: Optimizer) -> bool:
+        if self._scaler is None or all(parameter.grad is None for parameter in parameters_of(optimizer)):
+            return False
+        if id(optimizer) not in self._overflowed:
+            self._overflowed[id(optimizer)] = self._strategy.any_shard(
+                self._parts.precision.unscale(optimizer)
+            )
+        return self._overflowed[id(optimizer)]
+
+    def step(self, stepper: Stepper, closure: Callable[[], Any] | None, options: dict[str, Any]) -> Any:
+        """Step one optimizer, unless its gradients overflowed."""
+        loss = None
+        if closure is not None and (self._scaler is not None or not stepper.wants_closure):
+            loss, closure = closure(), None
+        if closure is not None:
+            return stepper.step(lambda: self._evaluate(stepper, closure), **options)
+        with self._parts.precision.outside_forward():
+            overflowed = self._unscale(stepper.optimizer)
+            self._hooks.on_before_optimizer_step(stepper.optimizer)
+            if not overflowed:
+                self._parts.profiled("optimizer", stepper.step)(**options)
+            stepper.has_stepped = True
+        return loss
+
+    def _evaluate(self, stepper: Stepper, closure: Callable[[], Any]) -> Any:
+        loss = closure()
+        self._hooks.on_before_optimizer_step(stepper.optimizer)
+        return self._strategy.mean_loss(loss, self._weight) if isinstance(loss, Tensor) else loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """Also the gradients: only the module knows whether it is accumulating them."""
+        return super().state_dict() | {"gradients": [parameter.grad for parameter in self._all_parameters()]}
+
+    def load_state_dict(self, state: dict[str, Any], with_gradients: bool) -> None:
+        """Take back what `state_dict` returned."""
+        super().load_state_dict(state, with_gradients)
+        if with_gradients:
+            restore_gradients(self._all_parameters(), state["gradients"])
+
+    def end_split(self) -> None:
+        """Adjust the loss scale, once the optimizers that share a backward pass have stepped."""
+        if self._scaler is not None and self._overflowed:
+            self._scaler.update()
+            self._overflowed.clear()
+        for stepper in self.steppers:
+            stepper.has_stepped = False
+
+
+class OptimizerHandle:
+    """An optimizer as `Module.optimizers` returns it in manual mode. All else passes through to it."""
+
+    def __init__(self, stepper: Stepper, optimization: ManualOptimization) -> None:
+        vars(self).update(optimizer=stepper.optimizer, _stepper=stepper, _optimization=optimization)
+
+    def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
+        """`optimizer.step`, with the Trainer's precision and hooks."""
+        return self._optimization.step(self._stepper, closure, options)
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        """`optimizer.zero_grad`."""
+        (self.optimizer if args or kwargs else self._stepper).zero_grad(*args, **kwargs)
+
+    def toggle_model(self) -> AbstractContextManager[None]:
+        """`Module.toggled_optimizer` for this optimizer."""
+        return self._optimization._module.toggled_optimizer(self.optimizer)  # type: ignore[no-any-return]
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # So that `isinstance` sees the optimizer.
+        return type(self.optimizer)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.optimizer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.optimizer, name, value)
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        return self.optimizer.__reduce_ex__(protocol)

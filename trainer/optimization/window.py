@@ -1,0 +1,63 @@
+"""The gradients that several losses add up before one update."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..distributed.strategy import Strategy, Weight
+from .base import restore_gradients
+from .stepping import Stepper, parameters_of
+
+
+class Window:
+    """The accumulation window of the optimizers that share a loss.
+
+    Its gradients are the sum of weight * gradient, divided by `unit`. The unit is the total weight that
+    the first loss suggests, so equal batches are scaled exactly as `loss / N` would scale them.
+    """
+
+    def __init__(self, steppers: list[Stepper], strategy: Strategy) -> None:
+        self.steppers, self._strategy = steppers, strategy
+        self.unit: Weight = 1
+        self.total: Weight | None = None
+        """The sum of the weights so far; `None` before the first backward pass."""
+        self.loss: Tensor | None = None
+        self.set_aside: dict[Tensor, Tensor | None] = {}
+        """Its gradients of parameters that another window trains too, while that one has its turn."""
+
+    def parameters(self) -> list[Tensor]:
+        """What the window's optimizers train."""
+        if len(self.steppers) == 1:
+            return parameters_of(self.steppers[0].optimizer)
+        return list(
+            {id(p): p for stepper in self.steppers for p in parameters_of(stepper.optimizer)}.values()
+        )
+
+    def weigh(self, loss: Tensor, weight: Weight, expected_losses: float) -> Tensor:
+        """Count a loss in, and return it scaled for the backward pass."""
+        if self.total is None:
+            unit = weight * expected_losses
+            unit = torch.where(unit > 0, unit, 1) if isinstance(unit, Tensor) else unit or 1
+            self.unit, self.total = self._strategy.choose_unit(unit), 0
+        self.total = self.total + weight
+        if isinstance(weight, Tensor) or isinstance(self.unit, Tensor) or weight == 0:
+            return loss * (weight / self.unit)
+        return loss if weight == self.unit else loss / (self.unit / weight)
+
+    def state_dict(self) -> dict[str, Any] | None:
+        """The pending gradients, if there are any."""
+        if self.total is None:
+            return None
+        gradients = [self.set_aside.get(parameter, parameter.grad) for parameter in self.parameters()]
+        return {"unit": self.unit, "total": self.total, "gradients": gradients}
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        """Take back what `state_dict` returned."""
+        self.total = None
+        if state is not None:
+            device = self._strategy.root_device
+            self.unit, self.total = (
+                w.to(device) if isinstance(w, Tensor) else w for w in (state["unit"], state["total"])
+            )
+            restore_gradients(self.parameters(), state["gradients"])

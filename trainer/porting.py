@@ -1,0 +1,112 @@
+"""What Lightning has and Treadle leaves out: each is refused with the nearest thing, never ignored."""
+
+import inspect
+import re
+from collections.abc import Mapping
+from difflib import SequenceMatcher
+from functools import lru_cache
+from typing import Any
+
+from .callback import Callback
+from .datamodule import DataModule
+from .hooks import overrides
+from .module import Module
+from .notices import did_you_mean, warn
+
+# Each argument's default, which is accepted, and the remedy.
+LEFT_OUT_ARGUMENTS: dict[str, tuple[Any, str]] = {
+    "plugins": (None, "Use precision=, strategy= or a callback"),
+    "barebones": (False, "Pass logger=False, enable_checkpointing=False and enable_progress_bar=False"),
+    "model_registry": (None, "Use a logger's log_model=, or a callback"),
+    "gpus": (None, 'Use accelerator="gpu" and devices='),
+    "num_processes": (None, 'Use accelerator="cpu" and devices='),
+    "resume_from_checkpoint": (None, "Pass ckpt_path= to fit"),
+    "auto_lr_find": (False, "Use Tuner(trainer).lr_find"),
+    "truncated_bptt_steps": (None, "Set self.truncated_bptt_steps in the module"),
+    "terminate_on_nan": (False, "Add the TerminateOnNaN callback"),
+    "track_grad_norm": (-1, "Log the norm in on_before_optimizer_step"),
+    "replace_sampler_ddp": (True, "Use use_distributed_sampler="),
+    "multiple_trainloader_mode": ("max_size_cycle", "Pass CombinedLoader(loaders, mode)"),
+    "progress_bar_refresh_rate": (None, "Use enable_progress_bar="),
+    "checkpoint_callback": (True, "Use enable_checkpointing="),
+}
+
+_LEFT_OUT_HOOKS = {
+    "on_epoch_start": "on_train_epoch_start, on_validation_epoch_start or on_test_epoch_start",
+    "on_epoch_end": "on_train_epoch_end, on_validation_epoch_end or on_test_epoch_end",
+    "on_batch_start": "on_train_batch_start",
+    "on_batch_end": "on_train_batch_end",
+    "training_step_end": "training_step itself, or on_train_batch_end",
+    "validation_step_end": "validation_step itself, or on_validation_batch_end",
+    "test_step_end": "test_step itself, or on_test_batch_end",
+    "predict_epoch_end": "the result of Trainer.predict, or Callback.on_epoch_result",
+    "on_pretrain_routine_start": "on_fit_start",
+    "on_pretrain_routine_end": "on_fit_start",
+    "on_init_start": "setup",
+    "on_init_end": "setup",
+    "on_before_accelerator_backend_setup": "setup",
+    "on_post_move_to_device": "on_fit_start",
+    "on_keyboard_interrupt": "on_terminate",
+    "on_configure_sharded_model": "setup",
+    "configure_sharded_model": "configure_model",
+    "on_hpc_save": "on_save_checkpoint",
+    "on_hpc_load": "on_load_checkpoint",
+    "get_progress_bar_dict": "self.log(..., prog_bar=True)",
+    **{f"on_{stage}_dataloader": f"{stage}_dataloader" for stage in ("train", "val", "test", "predict")},
+}
+
+
+def check_arguments(given: Mapping[str, Any], valid: list[str]) -> None:
+    """Refuse keyword arguments that the Trainer does not have, unless they ask for nothing."""
+    for name, value in given.items():
+        if name not in LEFT_OUT_ARGUMENTS:
+            raise TypeError(f"Trainer has no argument {name!r}.{did_you_mean(name, valid)}")
+        default, remedy = LEFT_OUT_ARGUMENTS[name]
+        if value is not None and value != default:
+            raise TypeError(f"Treadle leaves out Lightning's {name}={value!r}. {remedy}.")
+
+
+def check_base_class(value: object, base: type, argument: str) -> None:
+    """Refuse an object that is not a Module, DataModule, Callback or Logger, as the case may be."""
+    if not isinstance(value, base):
+        is_class = isinstance(value, type)
+        remedy = "Pass an instance" if is_class else f"Derive it from Treadle's {base.__name__}"
+        found = (
+            f"the class {value.__name__}"
+            if isinstance(value, type)
+            else f"a {type(value).__module__}.{type(value).__name__}"
+        )
+        raise TypeError(f"{argument} expected a treadle {base.__name__}, received {found}. {remedy}.")
+
+
+def check_hooks(owner: Module | DataModule | Callback) -> None:
+    """Refuse hooks that would never be called, and warn of names that are one slip from a hook's."""
+    base = next(cls for cls in (Module, DataModule, Callback) if isinstance(owner, cls))
+    classes = [cls for cls in type(owner).__mro__ if cls not in base.__mro__]
+    names = {name for cls in classes for name, value in vars(cls).items() if inspect.isfunction(value)}
+    for name in sorted(name for name in names if not name.startswith("_") and not hasattr(base, name)):
+        where = f"{type(owner).__name__}.{name}"
+        if name in _LEFT_OUT_HOOKS:
+            raise TypeError(
+                f"{where} is a Lightning hook that Treadle never calls. Use {_LEFT_OUT_HOOKS[name]}."
+            )
+        meant = _hook_meant(name, base)
+        if meant is not None and not overrides(owner, meant):
+            warn(f"{where} is not a hook, so Treadle never calls it. Did you mean {meant}?")
+
+
+@lru_cache(maxsize=1024)
+def _hook_meant(name: str, base: type) -> str | None:
+    pattern = re.compile(r"^(on|configure)_|_(step|dataloader|epoch_end)$|^(setup|teardown|prepare_data)$")
+    return next((hook for hook in dir(base) if pattern.search(hook) and _is_one_slip(name, hook)), None)
+
+
+def _is_one_slip(name: str, hook: str) -> bool:
+    """Whether a letter is wrong, missing, extra or swapped, or a stage goes by its other name."""
+    first, second = (re.sub(r"(?<=train)ing|(?<=val)id(ation|ate)?", "", text) for text in (name, hook))
+    if first == second:
+        return True
+    if abs(len(name) - len(hook)) > 1:
+        return False
+    matched = sum(block.size for block in SequenceMatcher(None, name, hook).get_matching_blocks())
+    return matched >= max(len(name), len(hook)) - 1

@@ -1,0 +1,87 @@
+"""The floating-point types in which a model is kept and run."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from . import nested
+from .notices import did_you_mean
+from .torch_private import found_overflow
+
+A = TypeVar("A")
+
+# The type of the weights and inputs, and the type that autocast computes in.
+_TYPES: dict[str, tuple[torch.dtype | None, torch.dtype | None]] = {
+    "32-true": (None, None),
+    "64-true": (torch.float64, None),
+    "bf16-true": (torch.bfloat16, None),
+    "16-true": (torch.float16, None),
+    "bf16-mixed": (None, torch.bfloat16),
+    "16-mixed": (None, torch.float16),
+}
+_SHORT_NAMES = {"None": "32-true", "32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
+
+
+class Precision:
+    """One of Lightning's precision settings, on one kind of device."""
+
+    def __init__(self, name: int | str | None, device: torch.device) -> None:
+        self.name = _SHORT_NAMES.get(str(name), str(name))
+        if self.name not in _TYPES:
+            raise ValueError(
+                f"precision expected one of {list(_TYPES)}, received {name!r}.{did_you_mean(self.name, _TYPES)}"
+            )
+        self.stored_type, self._computed_type = _TYPES[self.name]
+        self._device_type = device.type
+        self.scaler = torch.amp.GradScaler(device.type) if self._computed_type is torch.float16 else None
+
+    def convert_module(self, module: nn.Module) -> None:
+        """Convert the weights, for a "true" precision."""
+        if self.stored_type is not None:
+            module.to(self.stored_type)
+
+    def convert_batch(self, batch: Any) -> Any:
+        """Convert the batch's floating-point tensors, for a "true" precision."""
+        return nested.map_tensors(batch, lambda t: t.to(self.stored_type) if t.is_floating_point() else t)
+
+    def wrap(self, step: Callable[[A], Any], cache_casts: bool) -> Callable[[A], Any]:
+        """`step`, run in this precision. Cached casts would go stale if the step updates the weights."""
+        if self.stored_type is None and self._computed_type is None:
+            return step
+
+        def in_precision(arguments: A) -> Any:
+            with self._forward(cache_casts):
+                return step(arguments)
+
+        return in_precision
+
+    def _forward(self, cache_casts: bool) -> AbstractContextManager[Any]:
+        if self._computed_type is None:
+            return self.default_type()
+        return torch.autocast(self._device_type, self._computed_type, cache_enabled=cache_casts)
+
+    @contextmanager
+    def default_type(self) -> Iterator[None]:
+        """Tensors made inside have the weights' type."""
+        before = torch.get_default_dtype()
+        torch.set_default_dtype(self.stored_type or before)
+        try:
+            yield
+        finally:
+            torch.set_default_dtype(before)
+
+    def outside_forward(self) -> AbstractContextManager[Any]:
+        """Suspend autocast, for a backward pass or an update that is called from within a step."""
+        return (
+            nullcontext() if self._computed_type is None else torch.autocast(self._device_type, enabled=False)
+        )
+
+    def unscale(self, optimizer: Optimizer) -> bool:
+        """Undo the loss scale in the optimizer's gradients, and return whether they overflowed."""
+        assert self.scaler is not None
+        self.scaler.unscale_(optimizer)
+        return found_overflow(self.scaler, optimizer)

@@ -1,0 +1,143 @@
+"""The random streams of torch, numpy and `random`: seeding, capturing and restoring them."""
+
+import hashlib
+import os
+import random
+import struct
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from .notices import notice
+
+# Each stream's state by the stream's name, as values that compare with == and fit in a checkpoint.
+RandomState = dict[str, Any]
+HOST_STREAMS = ("torch", "numpy", "random")
+_TWISTER = struct.Struct("625I")
+
+
+def seed_everything(seed: int | None = None, workers: bool = False, verbose: bool = True) -> int:
+    """Seed torch, numpy and `random`, and return the seed.
+
+    Args:
+        seed: From 0 to 2**32 - 1. By default `PL_GLOBAL_SEED` from the environment, or else 0.
+        workers: Either way, loader workers get streams of their own that follow from the seed.
+        verbose: Print the seed.
+    """
+    seed = int(os.environ.get("PL_GLOBAL_SEED", 0) if seed is None else seed)
+    if not 0 <= seed < 2**32:
+        raise ValueError(f"seed_everything expected a seed from 0 to 2**32 - 1, received {seed}.")
+    if verbose and os.environ.get("RANK", "0") == "0":
+        notice(f"Seed set to {seed}")
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+    return seed
+
+
+def derive_seed(*sources: object) -> int:
+    """A 63-bit seed that follows from `sources`, without drawing from any stream."""
+    digest = hashlib.blake2b(digest_size=8)
+    for source in sources:
+        digest.update(source if isinstance(source, bytes) else repr(source).encode())
+    return int.from_bytes(digest.digest()) >> 1
+
+
+def seed_host(seed: int) -> None:
+    """Seed the host's streams, each differently: numpy and `random` would otherwise draw alike."""
+    torch.default_generator.manual_seed(seed)
+    np.random.seed([seed & 0xFFFFFFFF, seed >> 32, 1])
+    random.seed(seed)
+
+
+def diverge(rank: int) -> None:
+    """Give each process but the first streams of its own, which follow from the present ones."""
+    if rank:
+        seed = derive_seed(_get_torch(), rank)
+        seed_host(seed)
+        if torch.cuda.is_initialized():
+            torch.cuda.manual_seed(seed)
+
+
+def _get_torch() -> bytes:
+    return torch.get_rng_state().numpy().tobytes()
+
+
+def _get_cuda() -> bytes:
+    return torch.cuda.get_rng_state().numpy().tobytes()
+
+
+def _get_numpy() -> tuple[Any, ...]:
+    name, keys, *rest = np.random.get_state()
+    return name, np.asarray(keys).tobytes(), *rest
+
+
+def _get_python() -> tuple[Any, ...]:
+    version, words, gauss = random.getstate()
+    return version, _TWISTER.pack(*words), gauss
+
+
+def _tensor(state: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(state), dtype=torch.uint8)
+
+
+_STREAMS: dict[str, tuple[Callable[[], Any], Callable[[Any], None]]] = {
+    "torch": (_get_torch, lambda state: torch.set_rng_state(_tensor(state))),
+    "cuda": (_get_cuda, lambda state: torch.cuda.set_rng_state(_tensor(state))),
+    "numpy": (_get_numpy, lambda s: np.random.set_state((s[0], np.frombuffer(s[1], np.uint32), *s[2:]))),
+    "random": (_get_python, lambda state: random.setstate((state[0], _TWISTER.unpack(state[1]), state[2]))),
+}
+
+
+def capture(names: Iterable[str] | None = None) -> RandomState:
+    """The state of the named streams; by default the host's, and the GPU's once it is in use."""
+    if names is None:
+        names = _STREAMS if torch.cuda.is_initialized() else HOST_STREAMS
+    return {name: _STREAMS[name][0]() for name in names}
+
+
+def restore(state: RandomState) -> None:
+    """Put captured streams back."""
+    for name, value in state.items():
+        if name != "cuda" or torch.cuda.is_initialized():
+            _STREAMS[name][1](value)
+
+
+@contextmanager
+def preserved() -> Iterator[None]:
+    """Whatever is drawn inside leaves the streams as they were."""
+    before = capture()
+    try:
+        yield
+    finally:
+        restore(before)
+
+
+class SideStreams:
+    """A second set of the host's streams, which stands in for the global ones inside `with`.
+
+    Processes keep one in common, so that they shuffle alike while their dropout differs.
+    """
+
+    def __init__(self, state: RandomState) -> None:
+        self.state = state
+        self._outside: list[RandomState | None] = []
+
+    def __enter__(self) -> None:
+        self._outside.append(None if self._outside else capture(HOST_STREAMS))
+        if len(self._outside) == 1:
+            restore(self.state)
+
+    def __exit__(self, *exception: object) -> None:
+        if (outside := self._outside.pop()) is not None:
+            self.state = capture(HOST_STREAMS)
+            restore(outside)
+
+    def branch(self, salt: object) -> "SideStreams":
+        """Streams that follow from these, and draw other numbers."""
+        with SideStreams(self.state):
+            seed_host(derive_seed(self.state["torch"], salt))
+            return SideStreams(capture(HOST_STREAMS))

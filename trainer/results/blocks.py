@@ -1,0 +1,126 @@
+"""Append-only bytes in a few large allocations, which can move to disk.
+
+A clone of each output would leave small, long-lived allocations between a step's large temporaries,
+and the heap could never shrink.
+"""
+
+import ctypes
+import mmap
+import tempfile
+import weakref
+from typing import IO
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..device import mark
+
+OFFSET_BITS = 40  # An address is a block's number, then an offset of this many bits.
+OFFSET_MASK = (1 << OFFSET_BITS) - 1
+ALIGNMENT = 16
+_SMALLEST, _LARGEST = 2**12, 2**24
+
+
+class Blocks:
+    """Records of bytes, each within one block."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.nbytes = 0
+        self._device = device
+        self._blocks: list[Tensor | tuple[int, int]] = []  # In memory, or (position, size) in the file.
+        self._copied: dict[int, torch.cuda.Event] = {}  # When each full block's last copy has landed.
+        self._file: IO[bytes] | None = None
+        self._first_in_memory = 0
+        self._open = torch.empty(0, dtype=torch.uint8)
+        self._pointer = self._base = self._used = self._capacity = self._record = 0
+
+    def __len__(self) -> int:
+        return len(self._blocks)
+
+    def reserve(self, nbytes: int) -> int:
+        """Begin a record of `nbytes`, a multiple of the alignment, and return its address."""
+        if self._used + nbytes > self._capacity:
+            self._grow(nbytes)
+        self._record = self._used
+        self._used += nbytes
+        self.nbytes += nbytes
+        return self._base | self._record
+
+    def write(self, offset: int, tensor: Tensor, nbytes: int) -> None:
+        """Copy a tensor into the newest record. A copy from the accelerator is only queued."""
+        start = self._record + offset
+        if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+            ctypes.memmove(self._pointer + start, tensor.data_ptr(), nbytes)
+        else:
+            place = self._open[start : start + nbytes].view(tensor.dtype).view(tensor.shape)
+            place.copy_(tensor.detach(), non_blocking=True)
+
+    def write_bytes(self, offset: int, data: bytes) -> None:
+        """Copy bytes into the newest record."""
+        ctypes.memmove(self._pointer + self._record + offset, data, len(data))
+
+    def read(self, number: int) -> NDArray[np.uint8]:
+        """A block's bytes, not to be changed."""
+        block = self._blocks[number]
+        if isinstance(block, Tensor):
+            self._await_copies(number)
+            return block[: self._used].numpy() if block is self._open else block.numpy()
+        assert self._file is not None
+        position, size = block
+        return np.frombuffer(mmap.mmap(self._file.fileno(), size, offset=position), np.uint8)
+
+    def adopt(self, block: Tensor) -> None:
+        """Append a full block, of another process or an earlier run."""
+        self._close()
+        self._blocks.append(block)
+        self.nbytes += len(block)
+
+    def spill(self, budget: int) -> None:
+        """Move the oldest blocks to a temporary file, until the rest fit in `budget` bytes."""
+        # The GPU may still be copying into the last full block.
+        newest = len(self._blocks) - (2 if self._device.type == "cuda" else 1)
+        while self.nbytes > budget and self._first_in_memory < newest:
+            if self._file is None:
+                self._file = tempfile.TemporaryFile(prefix="treadle-outputs-")  # noqa: SIM115
+                weakref.finalize(self, self._file.close)
+            data = self.read(self._first_in_memory)
+            position = self._file.seek(-self._file.tell() % mmap.ALLOCATIONGRANULARITY, 1)
+            self._file.write(data.data)
+            self._file.flush()
+            self._blocks[self._first_in_memory] = (position, len(data))
+            self._first_in_memory += 1
+            self.nbytes -= len(data)
+
+    def _grow(self, nbytes: int) -> None:
+        size = max(nbytes, min(max(2 * self._capacity, 8 * nbytes, _SMALLEST), _LARGEST))
+        self._close()
+        with torch.inference_mode(False):
+            self._open = torch.empty(
+                size, dtype=torch.uint8, device="cpu", pin_memory=self._device.type == "cuda"
+            )
+        self._pointer, self._capacity = self._open.data_ptr(), size
+        self._base = len(self._blocks) << OFFSET_BITS
+        self._blocks.append(self._open)
+
+    def _close(self) -> None:
+        if self._capacity:
+            self._blocks[-1] = self._open[: self._used]
+            if self._device.type == "cuda":
+                self._copied[len(self._blocks) - 1] = mark(self._device)
+        self._used = self._capacity = 0
+
+    def _await_copies(self, number: int) -> None:
+        if number in self._copied:
+            self._copied.pop(number).synchronize()
+        elif self._device.type == "cuda" and self._blocks[number] is self._open:
+            mark(self._device).synchronize()
+
+    def __getstate__(self) -> list[NDArray[np.uint8]]:
+        return [np.array(self.read(number)) for number in range(len(self))]
+
+    def __setstate__(self, blocks: list[NDArray[np.uint8]]) -> None:
+        Blocks.__init__(self, torch.device("cpu"))
+        for block in blocks:
+            self.adopt(torch.from_numpy(block))

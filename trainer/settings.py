@@ -1,0 +1,209 @@
+"""The Trainer's arguments, in small groups that check themselves when they are built."""
+
+import math
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from .durations import Duration, to_seconds
+from .notices import describe, warn
+
+
+def check_count(name: str, value: Any, least: int, optional: bool = False) -> None:
+    """Refuse anything but a whole number of at least `least`."""
+    is_whole = hasattr(value, "__index__") and not isinstance(value, bool)
+    if not (optional and value is None) and not (is_whole and value >= least):
+        raise ValueError(f"{name} expected a whole number of at least {least}, received {describe(value)}.")
+
+
+def check_flag(name: str, value: Any, *others: Any) -> None:
+    """Refuse anything but `True`, `False` and the other values given."""
+    if not isinstance(value, bool) and value not in others:
+        raise ValueError(f"{name} expected one of {[True, False, *others]}, received {describe(value)}.")
+
+
+def batches_or_fraction(name: str, value: Any, default: float = 1.0) -> int | float:
+    """A number of batches, or a fraction of them, checked."""
+    if value is None:
+        return default
+    if isinstance(value, float) and 0 <= value <= 1:
+        return value
+    if isinstance(value, bool) or not isinstance(value, int | float) or value < 0 or value % 1:
+        raise ValueError(
+            f"{name} expected a number of batches, or a fraction from 0.0 to 1.0, received {describe(value)}."
+        )
+    return int(value)
+
+
+@dataclass
+class Limits:
+    """When a fit ends. A maximum of -1 is none."""
+
+    max_epochs: int
+    max_steps: int
+    max_seconds: float
+    min_epochs: int | None
+    min_steps: int | None
+
+    @classmethod
+    def parse(
+        cls,
+        max_epochs: int | None,
+        max_steps: int | None,
+        max_time: Duration | None,
+        min_epochs: int | None,
+        min_steps: int | None,
+    ) -> "Limits":
+        """The limits that these arguments of the Trainer ask for."""
+        check_count("max_epochs", max_epochs, -1, optional=True)
+        check_count("max_steps", max_steps, -1, optional=True)
+        check_count("min_epochs", min_epochs, 0, optional=True)
+        check_count("min_steps", min_steps, 0, optional=True)
+        max_steps = -1 if max_steps is None else max_steps
+        if max_epochs is None:
+            max_epochs = 1000 if max_steps == -1 and max_time is None else -1
+        seconds = math.inf if max_time is None else to_seconds(max_time, "max_time")
+        return cls(max_epochs, max_steps, seconds, min_epochs, min_steps)
+
+    def minimum_met(self, epochs: int, steps: int) -> bool:
+        """Whether a fit that has come this far may stop early."""
+        return epochs >= (self.min_epochs or 0) and steps >= (self.min_steps or 0)
+
+
+@dataclass
+class ValidationSchedule:
+    """When a fit validates."""
+
+    interval: int | float
+    """Every so many batches, or as a float after this fraction of an epoch."""
+    seconds: float
+    """Or every so many seconds."""
+    every_n_epochs: int | None
+    sanity_batches: int | float
+
+    @classmethod
+    def parse(
+        cls, interval: int | float | Duration | None, every_n_epochs: int | None, sanity_batches: int | None
+    ) -> "ValidationSchedule":
+        """The schedule that these arguments of the Trainer ask for."""
+        check_count("check_val_every_n_epoch", every_n_epochs, 1, optional=True)
+        check_count("num_sanity_val_steps", sanity_batches, -1, optional=True)
+        sanity = 2 if sanity_batches is None else math.inf if sanity_batches == -1 else sanity_batches
+        if isinstance(interval, str | timedelta | dict):
+            return cls(1.0, to_seconds(interval, "val_check_interval"), every_n_epochs, sanity)
+        batches = batches_or_fraction("val_check_interval", interval)
+        if batches == 0:
+            raise ValueError(
+                "val_check_interval must be above 0. To skip validation, pass limit_val_batches=0."
+            )
+        if every_n_epochs is None and isinstance(batches, float) and interval is not None:
+            raise ValueError(
+                f"With check_val_every_n_epoch=None, val_check_interval counts batches across epochs, so it "
+                f"expected a whole number, and received {interval}."
+            )
+        return cls(batches, math.inf, every_n_epochs, sanity)
+
+    def batches_between(self, epoch_length: int | float) -> int | None:
+        """The batches from one validation to the next, or `None` if they go by epochs or time."""
+        if isinstance(self.interval, int):
+            if self.every_n_epochs is not None and self.interval > epoch_length:
+                raise ValueError(
+                    f"val_check_interval={self.interval} is more than an epoch's {epoch_length} batches. Lower "
+                    "it, or pass check_val_every_n_epoch=None to count batches across epochs."
+                )
+            return self.interval
+        if self.interval < 1 and epoch_length == math.inf:
+            raise ValueError(
+                f"val_check_interval={self.interval} is a fraction, but the training loader has no length. "
+                "Give a number of batches."
+            )
+        return max(1, int(epoch_length * self.interval)) if self.interval < 1 else None
+
+    def covers(self, epoch: int) -> bool:
+        """Whether there is validation in this epoch."""
+        return self.every_n_epochs is None or (epoch + 1) % self.every_n_epochs == 0
+
+
+@dataclass
+class UpdateSettings:
+    """How gradients become an update."""
+
+    accumulate: int
+    clip_value: float | None
+    clip_algorithm: str | None
+
+    def __post_init__(self) -> None:
+        check_count("accumulate_grad_batches", self.accumulate, 1)
+        value = self.clip_value
+        if value is not None and (
+            isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0
+        ):
+            raise ValueError(
+                f"gradient_clip_val expected a number of at least 0, received {describe(value)}."
+            )
+        if self.clip_algorithm not in (None, "norm", "value"):
+            raise ValueError(
+                f"gradient_clip_algorithm expected 'norm' or 'value', received {self.clip_algorithm!r}."
+            )
+
+
+@dataclass(frozen=True)
+class OutputSettings:
+    """How much of the steps' outputs is kept, and how often logged values are written."""
+
+    memory: int
+    keep: bool | None
+    log_every_n_steps: int
+
+    def __post_init__(self) -> None:
+        check_count("output_memory", self.memory, 0)
+        check_flag("keep_outputs", self.keep, None)
+        check_count("log_every_n_steps", self.log_every_n_steps, 0)
+
+
+@dataclass(frozen=True)
+class TorchSettings:
+    """The switches of torch that hold for the length of a run."""
+
+    deterministic: bool | str | None
+    benchmark: bool | None
+    detect_anomaly: bool
+    inference_mode: bool
+    compile: bool | str
+
+    def __post_init__(self) -> None:
+        check_flag("deterministic", self.deterministic, "warn", None)
+        check_flag("benchmark", self.benchmark, None)
+        check_flag("detect_anomaly", self.detect_anomaly)
+        check_flag("inference_mode", self.inference_mode)
+        check_flag("compile", self.compile, "static")
+        if self.deterministic and self.benchmark:
+            warn(
+                "benchmark=True lets cuDNN choose kernels by timing them, which deterministic=True cannot repeat."
+            )
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    """How the stages' loaders are used."""
+
+    limits: dict[str, int | float]
+    reload_every: int
+    unshuffle: bool
+    divide: bool
+
+    def __post_init__(self) -> None:
+        check_count("reload_dataloaders_every_n_epochs", self.reload_every, 0)
+        check_flag("use_distributed_sampler", self.divide)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All of the groups."""
+
+    limits: Limits
+    validation: ValidationSchedule
+    updates: UpdateSettings
+    outputs: OutputSettings
+    torch: TorchSettings
+    data: DataSettings

@@ -1,0 +1,143 @@
+"""Every use of torch's private API. Each has a test that fails if torch changes it."""
+
+import copy
+import gc
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import _engine_run_backward
+from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils.data import DataLoader
+from torch.utils.data._utils import pin_memory as _pin_memory
+from torch.utils.data._utils import signal_handling
+
+_WORKER_GRACE_SECONDS = 0.2
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
+
+
+def copy_loader(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
+    """A DataLoader like this one, with no workers yet and with attributes changed that torch locks."""
+    changed = copy.copy(loader)
+    vars(changed).update(changes, _iterator=None)
+    return changed
+
+
+def pin(batch: Any) -> Any:
+    """The batch in pinned memory, as `DataLoader(pin_memory=True)` would deliver it."""
+    return _pin_memory.pin_memory(batch)
+
+
+def find_worker_pools(iterator: object, depth: int = 5) -> list[Any]:
+    """The DataLoader iterators with workers that `iterator` is, or holds within a few references."""
+    level, seen, pools = [iterator], {id(iterator)}, []
+    for _ in range(depth):
+        pools += [found for found in level if hasattr(type(found), "_shutdown_workers")]
+        small = [found for found in level if not isinstance(found, list | tuple | dict) or len(found) < 64]
+        holders = [found for found in small if not callable(found) and found not in pools]
+        level = [found for found in gc.get_referents(*holders) if id(found) not in seen]
+        seen.update(map(id, level))
+    return pools
+
+
+def stop_workers(pool: Any) -> None:
+    """End a DataLoader iterator's workers now. torch would wait five seconds for each busy one."""
+    if pool._shutdown:
+        return
+    if hasattr(pool, "_pin_memory_thread"):  # It reads from the workers, so it ends first.
+        pool._pin_memory_thread_done_event.set()
+        pool._worker_result_queue.put((None, None))
+        pool._pin_memory_thread.join()
+    if pool._worker_pids_set:  # Or torch's SIGCHLD handler would raise.
+        signal_handling._remove_worker_pids(id(pool))
+        pool._worker_pids_set = False
+    pool._shutdown = True
+    pool._workers_done_event.set()
+    for queue in pool._index_queues:
+        queue.put(None)
+    deadline = time.monotonic() + _WORKER_GRACE_SECONDS
+    for worker in pool._workers:
+        worker.join(max(0.0, deadline - time.monotonic()))
+        worker.kill()
+    for worker in pool._workers:
+        worker.join()
+    for queue in (*pool._index_queues, pool._worker_result_queue):
+        queue._ignore_epipe = True  # With its reader closed, a feeder thread stuck on a full pipe ends.
+        queue.cancel_join_thread()
+        queue.close()
+        if queue._thread is None or len(queue._buffer) > 1:
+            queue._reader.close()
+    pool._task_info.clear()
+
+
+def run_backward(loss: Tensor, inputs: Sequence[Tensor] = ()) -> None:
+    """`loss.backward(inputs=inputs)` for a loss of one element, less its checks of the arguments."""
+    if type(loss) is not Tensor or not loss.is_floating_point() or torch._C._is_torch_function_mode_enabled():
+        loss.backward(inputs=inputs or None)
+    else:
+        _engine_run_backward(
+            (loss,),
+            (torch.ones_like(loss),),
+            False,
+            False,
+            tuple(inputs),
+            allow_unreachable=True,
+            accumulate_grad=True,
+        )
+
+
+def is_step_plain(optimizer: Optimizer) -> bool:
+    """Whether nothing listens to the optimizer's `step`: no hook, no profiler, no patch but a scheduler's."""
+    patched = optimizer.__dict__.get("step")
+    return not (
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or torch.autograd.profiler._is_profiler_enabled
+        or (patched is not None and getattr(patched, "__wrapped__", None) is not type(optimizer).step)
+    )
+
+
+def bare_step(optimizer: Optimizer) -> Callable[[Optimizer], Any] | None:
+    """The class's `step` without the wrapper that runs hooks and the profiler."""
+    step = type(optimizer).step
+    return getattr(step, "__wrapped__", None) if getattr(step, "hooked", False) else None
+
+
+def note_stepped(optimizer: Optimizer) -> None:
+    """Tell the optimizer's schedulers that it has stepped, as their wrapper around `step` would."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether the tensor's elements fill their memory, in some order, with no gap or overlap."""
+    return tensor.is_contiguous() or bool(torch.ops.aten.is_non_overlapping_and_dense(tensor))
+
+
+def fused_adam(lists: list[list[Tensor]], steps: list[Tensor], group: dict[str, Any]) -> None:
+    """One fused update of a group. `lists` are the parameters, gradients, and three kinds of moments."""
+    if steps[0].is_cpu:
+        torch._foreach_add_(steps, _ONE, alpha=1.0)  # A Python number would be wrapped once per tensor.
+    else:
+        torch._foreach_add_(steps, 1)
+    kernel: Any = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+    beta1, beta2 = group["betas"]
+    with torch.no_grad():
+        kernel(
+            *lists, steps, lr=group["lr"], beta1=beta1, beta2=beta2, weight_decay=group["weight_decay"],
+            eps=group["eps"], amsgrad=group["amsgrad"], maximize=group["maximize"],
+        )  # fmt: skip
+
+
+def found_overflow(scaler: torch.amp.GradScaler, optimizer: Optimizer) -> bool:
+    """Whether unscaling this optimizer's gradients met an infinity or NaN."""
+    return any(found.item() for found in scaler._found_inf_per_device(optimizer).values())
+
+
+def version_of(tensors: Iterable[Tensor]) -> int:
+    """A number that grows whenever one of the tensors is changed in place."""
+    return sum(tensor._version for tensor in tensors)
