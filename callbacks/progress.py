@@ -82,8 +82,6 @@ class ProgressBar(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: Module) -> None:
         """Leave the last state on show."""
-        if self._epoch and not self._epoch_ended and trainer.batches_done:
-            self._epoch.advance(trainer.batches_done)
         self._finish(trainer, pl_module, self._epoch)
 
     def on_validation_start(self, trainer: Trainer, pl_module: Module) -> None:
@@ -127,6 +125,13 @@ class ProgressBar(Callback):
 
     on_test_end = on_predict_end = on_validation_end
 
+    def on_terminate(self, trainer: Trainer, pl_module: Module) -> None:
+        """Leave the place of the stop on show."""
+        task = self._epoch if trainer.training else self._evaluation
+        if task and trainer.batches_done:
+            task.advance(trainer.batches_done)
+        self._finish(trainer, pl_module, task)
+
     def on_exception(self, trainer: Trainer, pl_module: Module, exception: BaseException) -> None:
         """Make way for the traceback."""
         self._close()
@@ -136,7 +141,10 @@ class ProgressBar(Callback):
         self._close()
 
     def _begin_evaluation(self, trainer: Trainer, pl_module: Module, label: str, totals: list[Any]) -> None:
-        self._evaluation, self._batches_left = Task(label, sum(totals), 0), self.lines_every_n_steps
+        self._evaluation, self._batches_left = (
+            Task(label, sum(totals), trainer.batches_done),
+            self.lines_every_n_steps,
+        )
         self._begin(trainer, pl_module, self._evaluation)
 
     def _begin(self, trainer: Trainer, pl_module: Module, task: Task) -> None:

@@ -89,6 +89,8 @@ class CSVLogger(FolderLogger):
         if not self._writes:
             return
         row = {_text(name): _cell(name, value) for name, value in prefixed(metrics, self._prefix).items()}
+        if self._file is None:
+            self._start_writing()
         file = self._file or self._begin()
         row["step"] = step = self._own_rows if step is None else int(step)
         if row.keys() <= self._columns.keys():
@@ -111,7 +113,6 @@ class CSVLogger(FolderLogger):
 
     def _begin(self, own_rows: int | None = None) -> files.LocalFile | files.RemoteFile:
         """Take the table over, with all rows of other runs and the first `own_rows` of this one."""
-        self.open()
         marks_url = os.path.join(self.log_dir, MARKS_FILE)
         starts = {start: mark for mark, start in json.loads(files.read(marks_url) or b"[]")}
         rows, marks, mark, self._own_rows = [], [], None, 0

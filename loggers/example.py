@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
+from treadle import randomness
 from treadle.nested import map_tensors
 
 if TYPE_CHECKING:
@@ -28,15 +27,16 @@ def rehearsal(module: Module, example: Any) -> Iterator[Any]:
     """Yields the example as a step would receive it. Modes, buffers and random streams are put back."""
     modes = [(layer, layer.training) for layer in module.modules()]
     buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
-    python_stream, numpy_stream = random.getstate(), np.random.get_state()
-    gpus = [module.device] if module.device.type == "cuda" else []
-    with torch.random.fork_rng(gpus), torch.no_grad(), torch.compiler.set_stance("force_eager"):
+    with randomness.preserved(), torch.no_grad(), torch.compiler.set_stance("force_eager"):
         try:
             module.eval()
             yield _transferred(module, example)
+        except Exception as error:
+            error.add_note(
+                "This was a forward pass on `example_input_array`. Correct that, or set it to None."
+            )
+            raise
         finally:
-            random.setstate(python_stream)
-            np.random.set_state(numpy_stream)
             for layer, training in modes:
                 layer.training = training
             for buffer, saved in buffers:

@@ -33,6 +33,7 @@ class FolderLogger(Logger):
         self._claimed = version is not None
         self._prefix = prefix
         self._mark: str | None = None
+        self._resumed_at: Any = None
         self.hparams: dict[str, Any] = {}
 
     @property
@@ -73,6 +74,7 @@ class FolderLogger(Logger):
 
     def open(self) -> dict[str, Any]:
         """Claim the folder. No other run gets it, even one that starts in the same instant."""
+        self._follows = False
         while not (self._claimed or self._claim()):
             self._version = int(self.version) + 1
         fs, path = files.locate(self.log_dir)
@@ -94,7 +96,7 @@ class FolderLogger(Logger):
     def follow(self, identity: dict[str, Any]) -> None:
         """Name the first process's folder, and write nothing."""
         super().follow(identity)
-        self._version = identity["version"]
+        self._version = identity.get("version", self._version)
 
     def log_hyperparams(self, params: Params) -> None:
         """Add to `hparams.yaml`."""
@@ -110,25 +112,31 @@ class FolderLogger(Logger):
     def finalize(self, status: str) -> None:
         """Close the files. Later logging goes on in the same folder."""
         self._close()
-        self._mark = None
+        self._mark = self._resumed_at = None
 
     def state_dict(self) -> dict[str, Any]:
         """The folder's name, and how much this run has written there."""
-        self.open()
+        if not self._writes:
+            return {}
+        self._start_writing()
         self.save()
         place = {"name": self.name, "version": self.version, "mark": self._mark}
         return place | {"hparams": self.hparams, "written": self._written()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue that folder from that place, unless this logger was given another name or version."""
-        if state["name"] != self.name or self._given_version not in (None, state["version"]):
+        if state.get("name") != self.name or self._given_version not in (None, state["version"]):
             return
         self._close()
         self._version, self._mark, self._claimed = state["version"], state["mark"], True
-        self.hparams = state["hparams"]
-        if self._writes:
-            self.open()
-            self._take_back(state["written"])
+        self.hparams, self._resumed_at = state["hparams"], state["written"]
+
+    def _start_writing(self) -> None:
+        """Take back no sooner than this: a resume with nothing left to do would not log its end again."""
+        self.open()
+        written, self._resumed_at = self._resumed_at, None
+        if written is not None:
+            self._take_back(written)
 
     @abstractmethod
     def _written(self) -> Any:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-import random
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
+from treadle import randomness
 from treadle.notices import notice
 
 from .logger import Silent
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 STATUSES = {"success": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
+VERSION_TAG = "treadle.version"
 REFUSALS = (400, 401, 403, 404)
 LONGEST_NAME, LONGEST_PARAM = 250, 6000
 # Both draw from Python's `random` in the background, which would move training's stream.
@@ -122,11 +123,11 @@ class MLFlowLogger(RemoteLogger):
             os.environ.setdefault(name, value)
         from mlflow import MlflowClient
 
-        stream = random.getstate()
-        self._client = self._client or MlflowClient(self._tracking_uri or self._store)
-        if self._run_id is None and (self._tracking_uri or self._store).partition(":")[0] == "file":
-            self._find_experiment()  # Here, because the file store draws a new one's id from `random`.
-        random.setstate(stream)
+        uri = self._tracking_uri or self._store
+        with randomness.preserved():  # The file store draws a new experiment's id from `random`.
+            self._client = self._client or MlflowClient(uri)
+            if self._run_id is None and uri.startswith("file:"):
+                self._find_experiment()
 
     def _may_pass(self, error: Exception) -> bool:
         from mlflow.exceptions import MlflowException
@@ -150,8 +151,12 @@ class MLFlowLogger(RemoteLogger):
     def _connect(self) -> None:
         from mlflow.tracking.context.registry import resolve_tags
 
+        if self._run_id is None and self._resumed_at is not None:  # The checkpoint beat the server's answer.
+            same_version = f"tags.`{VERSION_TAG}` = '{self.version}'"
+            for run in self._client.search_runs([self._find_experiment()], same_version):
+                self._run_id = run.info.run_id
         if self._run_id is None:
-            tags = resolve_tags(self.tags)
+            tags = resolve_tags(self.tags) | {VERSION_TAG: self.version}
             name = self._run_name or tags.get("mlflow.runName") or self.version
             run = self._client.create_run(self._find_experiment(), tags=tags | {"mlflow.runName": name})
         else:

@@ -58,6 +58,7 @@ class RemoteLogger(Logger):
 
     def open(self) -> dict[str, Any]:
         """Begin to connect, in the background."""
+        self._follows = False
         if self._sender is None:
             self._prepare()
             self._connected = False
@@ -71,7 +72,7 @@ class RemoteLogger(Logger):
     def follow(self, identity: dict[str, Any]) -> None:
         """Name the first process's run, and send nothing."""
         super().follow(identity)
-        self._version = identity["version"]
+        self._version = identity.get("version", self._version)
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         """Queue a point."""

@@ -119,7 +119,7 @@ class TensorBoardLogger(FolderLogger):
 
     def log_graph(self, model: Module, input_array: Any = None) -> None:
         """With `log_graph=True`, trace the model on `input_array` or its `example_input_array`."""
-        if not (self._log_graph and self._writes):
+        if not (self._log_graph and self._writes) or self._resumed_at is not None:
             return
         example = model.example_input_array if input_array is None else input_array
         if example is None or isinstance(example, Mapping) or has_lazy_layers(model):
@@ -145,7 +145,7 @@ class TensorBoardLogger(FolderLogger):
         if self._events is None:
             from .events import EventFile
 
-            self.open()
+            self._start_writing()
             self._events = EventFile(self.log_dir, self._suffix, self._options["flush_secs"])
         return self._events
 

@@ -96,6 +96,16 @@ class WandbLogger(RemoteLogger):
         return str(self._options["dir"])
 
     @property
+    def root_dir(self) -> str:
+        """The folder that holds this project's checkpoints."""
+        return os.path.join(self.save_dir, self.name)
+
+    @property
+    def log_dir(self) -> str:
+        """The folder for this run's checkpoints."""
+        return os.path.join(self.root_dir, self.version)
+
+    @property
     def experiment(self) -> Run:
         """The W&B run. This waits until it has started."""
         if not self._writes:

@@ -340,6 +340,8 @@ def test_a_live_reader_sees_points_and_images_and_both_are_resumed(tmp_path):
     assert ([e.step for e in live.Scalars("loss")], len(live.Images("digit"))) == ([0, 1, 2], 2)
     logger.finalize("failed")
     logger.load_state_dict(state)
+    log_steps(logger, [2])
+    logger.finalize("success")
     assert [e.step for e in board(logger.log_dir).Images("digit")] == [1]
     assert [e.step for e in board(f"{logger.log_dir}/pair_a").Scalars("pair")] == [1]
 

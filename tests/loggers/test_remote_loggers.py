@@ -134,11 +134,12 @@ def test_mlflow_gets_points_parameters_checkpoints_and_the_status(tmp_path, caps
     assert random.getstate() == stream
 
 
-def test_mlflow_continues_its_run_with_each_point_once(tmp_path):
+@pytest.mark.parametrize("saved_before_the_answer", [False, True])
+def test_mlflow_continues_its_run_with_each_point_once(saved_before_the_answer, tmp_path):
     first = MLFlowLogger(save_dir=tmp_path / "runs")
     log_steps(first, [1, 2])
     first.save()
-    state = first.state_dict()
+    state = first.state_dict() | ({"run_id": None} if saved_before_the_answer else {})
     log_steps(first, [3, 4])
     first.finalize("interrupted")
     assert first.experiment.get_run(first.run_id).info.status == "KILLED"
