@@ -54,16 +54,23 @@ class Task:
         return f"{self.done:>{len(str(self.total))}}/{self.total}" if self.has_total else str(self.done)
 
     @property
+    def pace(self) -> float:
+        """Seconds a batch, or 0 before the first."""
+        return self.seconds / (self.done - self.began_at) if self.done > self.began_at else 0
+
+    @property
+    def clock(self) -> str:
+        """The time gone and the time left, such as `0:04<0:06`."""
+        left = (self.total - self.done) * self.pace if self.has_total else 0
+        return _clock(self.seconds) + (f"<{_clock(left)}" if left else "")
+
+    @property
     def timing(self) -> str:
-        """The time gone, the time left and the rate, such as `0:04<0:06 512 it/s`."""
-        if self.done <= self.began_at or not self.seconds:
-            return _clock(self.seconds)
-        rate = (self.done - self.began_at) / self.seconds
-        left = (
-            f"<{_clock((self.total - self.done) / rate)}" if self.has_total and self.done < self.total else ""
-        )
-        speed = f"{format_number(rate, 3)} it/s" if rate >= 1 else f"{format_number(1 / rate, 3)} s/it"
-        return f"{_clock(self.seconds)}{left} {speed}"
+        """The clock and the rate, such as `0:04<0:06 512 it/s`."""
+        if not self.pace:
+            return self.clock
+        rate, unit = (1 / self.pace, "it/s") if self.pace <= 1 else (self.pace, "s/it")
+        return f"{self.clock} {format_number(rate, 3)} {unit}"
 
 
 def _clock(seconds: float) -> str:
@@ -79,22 +86,26 @@ def _values(metrics: Mapping[str, Any]) -> list[str]:
 
 
 def _bar_line(task: Task, metrics: Mapping[str, Any], width: int) -> Text:
-    """One line. Where room is short the timing goes first, then the bar, then the last values."""
+    """One line. Where room is short the rate goes first, then the bar, the clock and the last values."""
     from rich.cells import cell_len
     from rich.text import Text
 
-    values, timing = "  ".join(_values(metrics)), task.timing
+    values = "  ".join(_values(metrics))
     room = width - cell_len(f"{task.label}  {task.count}  {values}")
-    timing_room = max(len(timing), 20) + 2  # A fixed allowance keeps the layout from flickering.
-    timed = room >= timing_room + SHORTEST_BAR * task.has_total
-    length = min((room - timed * timing_room) // 10 * 10, LONGEST_BAR)
+    # Fixed allowances keep the layout from flickering as the numbers change.
+    for_clock, for_timing = max(len(task.clock), 9) + 2, max(len(task.timing), 20) + 2
+    if room >= for_timing + SHORTEST_BAR * task.has_total:
+        timing, room = f"  {task.timing}", room - for_timing
+    else:
+        timing, room = f"  {task.clock}" * (room >= for_clock), room - for_clock
+    length = min(room // SHORTEST_BAR * SHORTEST_BAR, LONGEST_BAR)
     line = Text.assemble((task.label, "bold"), " ", no_wrap=True, end="")
     if task.has_total and length >= SHORTEST_BAR:
         full = int(length * task.done / task.total)
         line.append("━" * full, "green" if full == length else "cyan").append(
             "─" * (length - full) + " ", "dim"
         )
-    line.append(task.count).append(f"  {timing}" * timed, "dim").append(f"  {values}".rstrip())
+    line.append(task.count).append(timing, "dim").append(f"  {values}".rstrip())
     line.truncate(width, overflow="ellipsis")
     return line
 

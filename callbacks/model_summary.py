@@ -52,7 +52,9 @@ class ModelSummary(Callback):
             for name, layer in layers.items()
         ]
         header = ("Layer", "Type", "Params", "Mode") + (("In", "Out") if shapes else ())
-        print_table(header, rows, right=["Params"], footer=_totals(pl_module))
+        print_table(
+            header, rows, right=["Params"], spare=["Mode", "In", "Out", "Type"], footer=_totals(pl_module)
+        )
 
 
 def _count(layer: nn.Module) -> str:

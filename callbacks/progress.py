@@ -48,7 +48,7 @@ class ProgressBar(Callback):
 
     def get_metrics(self, trainer: Trainer, pl_module: Module) -> dict[str, Any]:
         """The values to show. Override it to add or hide some."""
-        return dict(trainer.progress_bar_metrics)
+        return dict(sorted(trainer.progress_bar_metrics.items()))
 
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
         """Let lines fall on round steps, after a resume too."""

@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Mapping, Sequence
+from typing import Literal
 
 from treadle.notices import printable
 
@@ -26,31 +27,50 @@ def format_number(value: float, digits: int) -> str:
 
 
 def print_table(
-    header: Sequence[str], rows: Sequence[Sequence[str]], right: Sequence[str] = (), footer: str = ""
+    header: Sequence[str],
+    rows: Sequence[Sequence[str]],
+    right: Sequence[str] = (),
+    spare: Sequence[str] = (),
+    footer: str = "",
 ) -> None:
-    """Print rows of text, with the columns named in `right` aligned to the right."""
-    cells = [[printable(cell) for cell in row] for row in (header, *rows)]
-    flush_right = [name in right for name in header]
+    """Print rows of text, with the columns named in `right` aligned to the right.
+
+    In a narrow window the table loses its frame, and then the `spare` columns, in their order.
+    """
+    columns = {
+        name: [printable(cell) for cell in (name, *cells)] for name, *cells in zip(header, *rows, strict=True)
+    }
     if in_terminal() or in_notebook():
-        _print_rich(cells, flush_right, footer)
+        _print_rich(columns, right, spare, footer)
         return
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    layout = "  ".join(f"{{:{'>' if r else '<'}{w}}}" for r, w in zip(flush_right, widths, strict=True))
-    print(*(layout.format(*row).rstrip() for row in cells), *footer.splitlines(), sep="\n", flush=True)
+    padded = []
+    for name, cells in columns.items():
+        width, pad = max(map(len, cells)), str.rjust if name in right else str.ljust
+        padded.append([pad(cell, width) for cell in (cells[0], "-" * width, *cells[1:])])
+    lines = ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
+    print(*lines, *footer.splitlines(), sep="\n", flush=True)
 
 
-def _print_rich(cells: list[list[str]], flush_right: list[bool], footer: str) -> None:
+def _print_rich(
+    columns: dict[str, list[str]], right: Sequence[str], spare: Sequence[str], footer: str
+) -> None:
     from rich import box
+    from rich.cells import cell_len
     from rich.console import Console, Group
     from rich.table import Table
 
-    table = Table(box=box.ROUNDED, border_style="dim")
-    for name, right in zip(cells[0], flush_right, strict=True):
-        table.add_column(name, justify="right" if right else "left", overflow="fold", no_wrap=right)
-    for row in cells[1:]:
-        table.add_row(*row)
     console = Console(markup=False, emoji=False, highlight=False, force_jupyter=in_notebook())
+    widths = {name: max(map(cell_len, cells)) for name, cells in columns.items()}
+    framed = sum(widths.values()) + 3 * len(widths) + 1 <= console.width
+    for name in spare:
+        if sum(widths.values()) + 2 * (len(widths) - 1) > console.width:
+            widths.pop(name, None)
+    table = Table(box=box.ROUNDED if framed else None, border_style="dim", pad_edge=framed)
+    for name in widths:
+        justify: Literal["left", "right"] = "right" if name in right else "left"
+        table.add_column(columns[name][0], justify=justify, overflow="fold", no_wrap=name in right)
+    for row in zip(*(columns[name][1:] for name in widths), strict=True):
+        table.add_row(*row)
     console.print(Group(table, *footer.splitlines()))
 
 

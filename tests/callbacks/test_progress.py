@@ -13,7 +13,7 @@ import torch
 
 import treadle
 from treadle.callbacks import ProgressBar, displays, progress
-from treadle.callbacks.tables import print_metrics
+from treadle.callbacks.tables import print_metrics, print_table
 
 
 class Counter(treadle.Module):
@@ -221,3 +221,13 @@ def test_the_metrics_table_shows_markup_as_text(terminal):
     screen = terminal()
     print_metrics({"[/red]:smile:": 1.0}, "[bold]")
     assert "[/red]:smile:" in screen.getvalue() and "[bold]" in screen.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("columns", "row"),
+    [(40, "│ encoder │ Sequential │ 12 │"), (23, "encoder  Sequential  12"), (22, "encoder  12")],
+)
+def test_a_narrow_table_loses_its_frame_and_then_spare_columns(terminal, columns, row):
+    screen = terminal(columns)
+    print_table(["Layer", "Type", "N"], [["encoder", "Sequential", "12"]], spare=["Type"])
+    assert row in screen.lines()
