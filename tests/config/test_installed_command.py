@@ -1,0 +1,94 @@
+"""The installed command, run in a user's folder. Each process is dear, so each run covers many cases."""
+
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from treadle import load_config
+
+TREADLE = str(Path(sysconfig.get_path("scripts"), "treadle"))
+
+AS_PEOPLE_WRITE = """\
+# Größe: 寸法
+x-shared: &shared
+  note: no
+model:
+  init_args:
+    <<: *shared
+data:
+trainer:
+  max_steps: 1_000
+  max_time: 00:12:00:00
+  logger: {init_args: {name: 1.10}}
+  callbacks:
+    - class_path: EarlyStopping
+      init_args: {min_delta: 5e-4}
+    - callbacks.Mine
+"""
+
+
+def run(*words):
+    return subprocess.run(words, capture_output=True, text=True, encoding="utf-8", timeout=120)
+
+
+def test_a_second_file_as_windows_saves_it_gives_the_same_run(write):
+    later = write(AS_PEOPLE_WRITE.replace("\n", "\r\n").encode("utf-8-sig"))
+    done = run(TREADLE, "fit", "--config", "base.yaml", "--config", later)
+    assert done.returncode == 0, done.stderr
+
+    (path,) = Path().rglob("1.10/version_0/config.yaml")
+    saved = yaml.safe_load(path.read_text())
+    stopping, checkpoint, mine = saved["trainer"]["callbacks"]
+    assert (saved["trainer"]["max_steps"], saved["trainer"]["max_time"]) == (1000, "00:12:00:00")
+    assert saved["model"]["init_args"]["note"] == "no"
+    assert (stopping["init_args"]["min_delta"], stopping["init_args"]["patience"]) == (0.0005, 9)
+    assert (checkpoint["init_args"]["monitor"], mine) == ("val/loss", {"class_path": "callbacks.Mine"})
+
+    clean = load_config("base.yaml")
+    clean.fit()
+    weights = torch.load(path.parent / "checkpoints/last.ckpt")["state_dict"]
+    torch.testing.assert_close(dict(weights), dict(clean.model.state_dict()), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("text", "parts"),
+    [
+        ("trainer:\n  max_epoch: 3", ["more.yaml:2", "'max_epochs'"]),
+        ("model: {}\nmodel: {}", ["more.yaml:2", "more.yaml:1"]),
+        ("model: !!python/object/apply:os.mkdir [made]", ["more.yaml:1", "tag"]),
+    ],
+    ids=["misspelt", "twice", "tag"],
+)
+def test_bad_input_is_two_lines(text, parts, write):
+    done = run(TREADLE, "fit", "--config", "base.yaml", "--config", write(text))
+    assert (done.returncode, len(done.stderr.splitlines())) == (2, 2)
+    assert all(part in done.stderr for part in parts)
+    assert [path.name for path in Path().iterdir() if path.is_dir()] in ([], ["__pycache__"])
+
+
+def test_the_module_form_keeps_the_traceback_of_the_users_code():
+    done = run(sys.executable, "-m", "treadle", "fit", "-c", "base.yaml", "--model.fail=true")
+    assert done.returncode == 1
+    assert 'toy.py", line' in done.stderr and done.stderr.endswith("ValueError: the model's own complaint\n")
+
+
+def test_a_scripts_checkpoint_can_be_evaluated_without_the_script_running(command, write):
+    script = Path("toy.py").read_text() + "\nif __name__ == '__main__':\n    treadle.CLI(Line, Points)\n"
+    write(script, "scripts/train_toy.py")
+    done = run(sys.executable, "scripts/train_toy.py", "fit", "--optimizer=SGD", "--trainer.max_steps=1")
+    assert done.returncode == 0, done.stderr
+    assert "test/loss" in command("test", "--ckpt_path", "treadle_logs/version_0/checkpoints/last.ckpt").out
+
+
+def test_two_processes_write_one_file_of_predictions_in_order():
+    done = run(TREADLE, "predict", "-c", "base.yaml", "--trainer.devices=2", "--data.batch_size=2")
+    assert done.returncode == 0, done.stderr
+    (path,) = Path().rglob("predictions*.pt")
+    assert len(list(Path().rglob("config*.yaml"))) == 1
+    inputs = load_config("base.yaml").datamodule.points.tensors[0][:, 0]
+    assert torch.equal(torch.cat([batch["first_input"] for batch in torch.load(path)]), inputs)

@@ -1,0 +1,186 @@
+"""The `treadle` command, and the same command line for a user's own script."""
+
+import linecache
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from treadle.callbacks.prediction_writer import plain_data
+
+from ..datamodule import DataModule
+from ..metrics.logbook import MonitorError
+from ..module import Module
+from ..notices import notice, printable
+from ..results import EpochResult, FitResult
+from ..state import Entry
+from ..storage import files
+from ..storage.atomic import publish
+from ..trainer import Trainer
+from .arguments import Arguments, class_help, help_text, parse
+from .experiment import Experiment
+from .recipes import passed_through_user_code
+from .record import numbered_paths
+from .sections import Options, Plan, plan
+from .sources import Defaults, gather
+from .tree import ConfigError, Section, Where, scalars
+
+
+class CLI(Experiment):
+    """Gives a script the command line of `treadle`, with its own classes filled in.
+
+    Example:
+        >>> if __name__ == "__main__":
+        ...     CLI(Classifier, Digits)  # python train.py fit --model.width 64
+
+    Args:
+        model_class: The model's class, unless the config names another.
+        datamodule_class: The same for the data.
+        args: The command line, without the program's name. `sys.argv` by default.
+        run: `False` takes no command and only builds the objects.
+        seed_everything_default: The seed, unless the config has one.
+        trainer_class: A subclass of `Trainer`.
+        trainer_defaults: As for `load_config`.
+        subclass_mode_model: `model_class` is only a base, so the config must name a class.
+        subclass_mode_data: The same for the data.
+    """
+
+    result: FitResult | EpochResult | None = None
+    """What the command returned."""
+
+    def __init__(
+        self,
+        model_class: Callable[..., Module] | None = None,
+        datamodule_class: Callable[..., DataModule] | None = None,
+        *,
+        args: Sequence[str] | None = None,
+        run: bool = True,
+        seed_everything_default: bool | int = True,
+        trainer_class: type[Trainer] = Trainer,
+        trainer_defaults: Mapping[str, Any] | None = None,
+        subclass_mode_model: bool = False,
+        subclass_mode_data: bool = False,
+    ) -> None:
+        model, data = (
+            None if subclass_mode_model else model_class,
+            None if subclass_mode_data else datamodule_class,
+        )
+        defaults = Defaults(model, data, trainer_class, trainer_defaults or {}, seed_everything_default)
+        config: Section = {}
+        with _brief_errors(config):
+            arguments = parse(sys.argv[1:] if args is None else args)
+            _offer_help(arguments, defaults)
+            if run != (arguments.command is not None):
+                expected = "a command: fit, validate, test or predict" if run else "no command"
+                raise ConfigError(f"Expected {expected}. --help lists the options.")
+            config |= gather(
+                arguments.command or Entry.FITTING, arguments.paths, arguments.overrides, defaults
+            )
+            checked = plan(config, trainer_class)
+            if arguments.print_config:
+                _finish(checked.text)
+            super().__init__(checked, defaults)
+            if arguments.command is not None:
+                self.result = self._run(arguments.command, checked)
+
+    def __init_subclass__(cls) -> None:
+        for name in vars(cls):
+            if name.startswith(("before_", "after_", "instantiate_")) or name in _LIGHTNING_HOOKS:
+                raise TypeError(
+                    f"{cls.__name__}.{name} is a hook of LightningCLI, and would never be called. Link "
+                    "arguments with ${data.key} in the config, and put code around a run with run=False."
+                )
+
+    def _run(self, command: Entry, checked: Plan) -> FitResult | EpochResult:
+        options = checked.options
+        writes = command is Entry.PREDICTING and options.return_predictions is not False
+        if command is not Entry.FITTING and options.ckpt_path is None:
+            notice("There is no --ckpt_path, so the model keeps the weights that it was built with.")
+        if writes and options.output is not None:
+            _check_output(options.output, (Where() / "output").at(checked.tree["output"]))
+        result: FitResult | EpochResult = getattr(self, command)()
+        if writes and isinstance(result, EpochResult) and self.trainer.is_global_zero:
+            _write_predictions(result, options, self.trainer)
+        return result
+
+
+_LIGHTNING_HOOKS = ("add_arguments_to_parser", "add_default_arguments_to_parser", "configure_optimizers")
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    """The `treadle` command."""
+    CLI(args=args)
+
+
+def _offer_help(arguments: Arguments, defaults: Defaults) -> None:
+    if arguments.help_on:
+        folders = [os.path.abspath(folder) for folder in [".", *map(os.path.dirname, arguments.paths)]]
+        _finish(class_help(*arguments.help_on, folders))
+    if arguments.help:
+        _finish(help_text(os.path.basename(sys.argv[0]).replace("__main__.py", "treadle"), defaults))
+
+
+def _finish(text: str) -> None:
+    print(text, end="")
+    raise SystemExit(0)
+
+
+def _check_output(path: str, where: Where) -> None:
+    """Refuse now, not after all the work, a path that cannot be written."""
+    path = files.resolve(path)
+    if os.path.isdir(path):
+        raise where.error(f"Expected a file, but {path} is a folder.")
+    if not files.is_url(path):
+        folder = os.path.dirname(path)
+        while not os.path.exists(folder):
+            folder = os.path.dirname(folder)
+        if not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
+            raise where.error(f"Cannot write into {folder}.")
+
+
+def _write_predictions(result: EpochResult, options: Options, trainer: Trainer) -> None:
+    """Write each batch's output in a list; with several loaders, a list for each."""
+    loaders = [
+        [plain_data(step.output) for step in result.select(dataloader_idx=index)]
+        for index in range(len(trainer.num_predict_batches))
+    ]
+    unused = (path for path in numbered_paths(trainer.log_dir, "predictions.pt") if not files.exists(path))
+    path = next(unused) if options.output is None else files.resolve(options.output)
+    publish(partial(torch.save, loaders[0] if len(loaders) == 1 else loaders), [path])
+    notice(f"Wrote the predictions to {printable(path)}")
+
+
+@contextmanager
+def _brief_errors(config: Section) -> Iterator[None]:
+    """End on a few lines where the input is at fault. An error in the user's code keeps its traceback."""
+    try:
+        yield
+    except ConfigError as error:
+        _fail(str(error))
+    except Exception as error:
+        if isinstance(error, MonitorError):
+            for path, scalar in scalars(config):
+                if path[-1] == "monitor" and scalar == error.name:
+                    _fail(str(Where(scalar.place, path).error(str(error))))
+        if passed_through_user_code(error) or not _is_refusal(error):
+            raise
+        _fail(str(error))
+
+
+def _is_refusal(error: Exception) -> bool:
+    """Whether Treadle raised `error` on purpose, as for a missing checkpoint, so its message says all."""
+    *_, (frame, line) = traceback.walk_tb(error.__traceback__)
+    statement = linecache.getline(frame.f_code.co_filename, line)
+    return str(frame.f_globals.get("__name__")).startswith("treadle.") and statement.lstrip().startswith(
+        "raise "
+    )
+
+
+def _fail(message: str) -> None:
+    print(f"Error: {message}", file=sys.stderr)
+    raise SystemExit(2)

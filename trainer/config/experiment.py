@@ -1,0 +1,153 @@
+"""The objects that a config describes, built and ready to run."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..datamodule import DataModule
+from ..module import Module
+from ..notices import notice
+from ..randomness import seed_everything
+from ..results import EpochResult, FitResult
+from ..state import Entry
+from ..trainer import Trainer
+from .recipes import Recipe, is_library
+from .record import ConfigRecord
+from .sections import Plan, Scheduling, plan
+from .sources import Defaults, gather, settings_from
+from .tree import ConfigError, Where, to_python
+
+ConfigPath = str | os.PathLike[str]
+
+
+class Experiment:
+    """A model, its data and a Trainer, built from a config. `load_config` returns one.
+
+    `fit`, `validate`, `test` and `predict` call the Trainer's method with the model, the data and the
+    config's `ckpt_path`. Their keyword arguments go to that method, and win over the config.
+    """
+
+    model: Module
+    datamodule: DataModule | None
+    trainer: Trainer
+    config: dict[str, Any]
+    """The config in full, with its references resolved."""
+
+    def __init__(self, plan: Plan, defaults: Defaults) -> None:
+        if "model" not in plan.objects:
+            raise ConfigError(
+                "There is no model. Give --config FILE with 'model: {class_path: module.Class}'."
+            )
+        self.config = to_python(plan.tree)
+        self._plan, self._options = plan, plan.options
+        _seed(plan)
+        self.model = _built(plan.objects["model"])
+        self.datamodule = _built(plan.objects.get("data"))
+        if "optimizer" in plan.objects:
+            _set_optimizers(self.model, plan)
+        self.trainer = _trainer(plan, defaults)
+
+    def fit(self, **arguments: Any) -> FitResult:
+        """Train the model."""
+        _try_optimizer(self._plan)
+        result = self.trainer.fit(self.model, **self._arguments(arguments))
+        self._options = replace(self._options, ckpt_path=None)  # What follows is about the trained model.
+        return result
+
+    def validate(self, **arguments: Any) -> EpochResult:
+        """Run the validation data."""
+        return self.trainer.validate(self.model, **self._arguments(arguments, "verbose"))
+
+    def test(self, **arguments: Any) -> EpochResult:
+        """Run the test data."""
+        return self.trainer.test(self.model, **self._arguments(arguments, "verbose"))
+
+    def predict(self, **arguments: Any) -> EpochResult:
+        """Run the prediction data."""
+        return self.trainer.predict(self.model, **self._arguments(arguments, "return_predictions"))
+
+    def _arguments(self, given: dict[str, Any], *more: str) -> dict[str, Any]:
+        options = {name: getattr(self._options, name) for name in ("ckpt_path", "weights_only", *more)}
+        if not any(name.endswith("dataloaders") for name in given):
+            options["datamodule"] = self.datamodule
+        return {name: value for name, value in options.items() if value is not None} | given
+
+
+def load_config(
+    path: ConfigPath | Sequence[ConfigPath],
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    trainer_defaults: Mapping[str, Any] | None = None,
+) -> Experiment:
+    """Set the seed and build what a YAML file describes.
+
+    Args:
+        path: A file, or several that are layered in order.
+        overrides: Values by their dotted keys, as on the command line: `{"trainer.max_epochs": 3}`.
+        trainer_defaults: Arguments of the Trainer that the config leaves unset. They may be objects,
+            which the saved config then lacks. Callback objects are added to the config's.
+
+    Raises:
+        ConfigError: The config is wrong. The message names the file, the line and the key.
+    """
+    paths = [path] if isinstance(path, str | os.PathLike) else path
+    defaults = Defaults(trainer=trainer_defaults or {})
+    config = gather(Entry.FITTING, paths, settings_from(overrides or {}, "overrides"), defaults)
+    return Experiment(plan(config, Trainer), defaults)
+
+
+def _seed(plan: Plan) -> None:
+    seed = plan.options.seed_everything
+    if seed is not None and seed is not False:
+        where = (Where() / "seed_everything").at(plan.tree["seed_everything"])
+        Recipe(seed_everything, where, [0 if seed is True else seed])()
+
+
+def _built(value: Any) -> Any:
+    return value() if isinstance(value, Recipe) else value
+
+
+def _trainer(plan: Plan, defaults: Defaults) -> Trainer:
+    arguments = defaults.trainer_objects | plan.trainer.kwargs
+    groups = [plan.trainer.kwargs.get("callbacks"), defaults.trainer_objects.get("callbacks")]
+    callbacks = [
+        c for group in groups if group for c in (group if isinstance(group, list | tuple) else [group])
+    ]
+    arguments["callbacks"] = [*callbacks, ConfigRecord(plan.text)]
+    trainer: Trainer = replace(plan.trainer, kwargs=arguments)()
+    return trainer
+
+
+def _set_optimizers(model: Module, plan: Plan) -> None:
+    if type(model).configure_optimizers is not Module.configure_optimizers:
+        notice(f"The config's optimizer replaces {type(model).__name__}.configure_optimizers.")
+    # Unlike a closure, a partial follows its model through pickling and deep copies.
+    vars(model)["configure_optimizers"] = partial(
+        _configure_optimizers,
+        model,
+        plan.objects["optimizer"],
+        plan.objects.get("lr_scheduler"),
+        plan.scheduling,
+    )
+
+
+def _try_optimizer(plan: Plan) -> None:
+    """Let torch refuse a value, such as a negative rate, before the run writes anything."""
+    made: Any = [torch.zeros(1, 1, requires_grad=True)]
+    for recipe in map(plan.objects.get, ("optimizer", "lr_scheduler")):
+        if not isinstance(recipe, Recipe) or not is_library(recipe.target.__module__):
+            return
+        made = recipe(made)
+
+
+def _configure_optimizers(
+    model: Module, make: Recipe, make_scheduler: Recipe | None, when: Scheduling
+) -> Any:
+    optimizer = make(model.parameters())
+    if make_scheduler is None:
+        return optimizer
+    return {"optimizer": optimizer, "lr_scheduler": {"scheduler": make_scheduler(optimizer), **asdict(when)}}

@@ -1,0 +1,64 @@
+"""A checked description of an object, and building the object from it."""
+
+import re
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from .tree import Where
+
+
+@dataclass
+class Recipe:
+    """A constructor with its arguments, among which there may be other recipes. Call it to build."""
+
+    target: Callable[..., Any]
+    where: Where = field(repr=False)
+    args: list[Any] = field(default_factory=list)
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    places: dict[str, Where] = field(default_factory=dict, repr=False)
+    leading: int = 0
+    """How many arguments come first, from the caller: an optimizer's parameters, a scheduler's optimizer."""
+    deferred: bool = False
+    """Its owner takes a `Callable`, so gets the recipe itself."""
+
+    def __call__(self, *leading: Any, **more: Any) -> Any:
+        """A new object."""
+        args, kwargs = _build(self.args, leading), _build(self.kwargs, leading) | more
+        if not is_library(getattr(self.target, "__module__", None) or ""):
+            return self.target(*leading, *args, **kwargs)
+        try:
+            return self.target(*leading, *args, **kwargs)
+        except (ValueError, TypeError, ImportError) as error:
+            if passed_through_user_code(error):
+                raise
+            raise self._blame(str(error)).error(str(error)) from error
+
+    def _blame(self, message: str) -> Where:
+        """The place of the argument that an error mentions, by its name or else by its value."""
+        by_name = [word for word in re.findall(r"\w+", message) if word in self.places]
+        by_value = [name for name in self.places if str(self.kwargs.get(name)) in message.split()]
+        return next((self.places[name] for name in by_name + by_value), self.where)
+
+
+def is_library(module: str) -> bool:
+    """Whether a module is Treadle's or torch's."""
+    return module.partition(".")[0] in ("treadle", "torch")
+
+
+def passed_through_user_code(error: BaseException) -> bool:
+    """Whether the traceback has a frame from outside Treadle, torch and the standard library."""
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return not all(is_library(name) or name.partition(".")[0] in sys.stdlib_module_names for name in modules)
+
+
+def _build(value: Any, leading: tuple[Any, ...]) -> Any:
+    if isinstance(value, Recipe):
+        return value if value.deferred else value(*leading[: value.leading])
+    if type(value) is list:
+        return [_build(item, leading) for item in value]
+    if type(value) is dict:
+        return {key: _build(item, leading) for key, item in value.items()}
+    return value

@@ -1,0 +1,161 @@
+"""A config as it was written: mappings, lists and scalars that remember their text and their line."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+from collections.abc import Iterator, Mapping
+from enum import Enum
+from typing import Any, Self, TypeAlias, TypeGuard
+
+import numpy as np
+
+from ..notices import describe, printable
+
+MAX_VALUES = 50_000
+MAX_DEPTH = 50
+
+_WORDS = {
+    **dict.fromkeys(["", "~", "null", "Null", "NULL", "None"]),
+    **dict.fromkeys(["true", "True", "TRUE", "yes", "Yes", "YES", "on", "On", "ON"], True),
+    **dict.fromkeys(["false", "False", "FALSE", "no", "No", "NO", "off", "Off", "OFF"], False),
+}
+_DIGITS = r"[0-9]+(_[0-9]+)*"
+
+
+class ConfigError(ValueError):
+    """A config or a command line is wrong. The message says where, and what was expected."""
+
+
+def usual_reading(text: str) -> Any:
+    """What unquoted text means when no type hint says otherwise.
+
+    PyYAML follows YAML 1.1, where `5e-4` is text, `010` is 8 and `12:30` is 750. Nobody means that.
+    """
+    if text in _WORDS:
+        return _WORDS[text]
+    if re.fullmatch(rf"[-+]?{_DIGITS}", text) and len(text) < 100:
+        return int(text)
+    if re.fullmatch(r"0x[0-9a-fA-F]+|0o[0-7]+", text):
+        return int(text, 0)
+    if re.fullmatch(rf"[-+]?({_DIGITS}\.?({_DIGITS})?|\.{_DIGITS})([eE][-+]?[0-9]+)?", text[:100]):
+        return float(text) if len(text) < 100 else text
+    if re.fullmatch(r"[-+]?\.inf|\.nan", text, re.IGNORECASE):
+        return float(text.replace(".", ""))
+    return text
+
+
+class Scalar(str):
+    """A key or a value, as text. `value` is its usual reading, until a type hint picks another."""
+
+    place: str
+    value: Any
+
+    def __new__(cls, text: str, place: str = "", quoted: bool = False) -> Self:
+        """`place` is a file and a line, or what stands for them."""
+        scalar = super().__new__(cls, text)
+        scalar.place = place
+        scalar.value = str(text) if quoted else usual_reading(str(text))
+        return scalar
+
+
+Tree: TypeAlias = Scalar | list["Tree"] | dict[Any, "Tree"]
+Section: TypeAlias = dict[Any, Tree]
+"""Its keys are scalars too, so any string finds one."""
+KeyPath: TypeAlias = tuple[str | int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Where:
+    """The place and the key that an error is about."""
+
+    place: str = ""
+    path: KeyPath = ()
+
+    def __truediv__(self, key: str | int) -> Where:
+        return Where(getattr(key, "place", "") or self.place, (*self.path, key))
+
+    def at(self, tree: Tree) -> Where:
+        """The same key, on the line where `tree` begins."""
+        first = tree if isinstance(tree, Scalar) else next(iter(tree), "")
+        return Where(getattr(first, "place", "") or self.place, self.path)
+
+    def error(self, message: str) -> ConfigError:
+        """An error that is led by the place and the key."""
+        heading = ": ".join(filter(None, [self.place, dotted(self.path)]))
+        lines = [f"{heading}:", *(f"  {line}" for line in message.splitlines())] if heading else [message]
+        return ConfigError("\n".join(map(printable, lines)))
+
+
+def dotted(path: KeyPath) -> str:
+    """A key as it is written on the command line."""
+    return ".".join(map(str, path))
+
+
+def is_spec(tree: object) -> TypeGuard[Section]:
+    """Whether `tree` describes an object by its `class_path`."""
+    return isinstance(tree, dict) and "class_path" in tree
+
+
+def is_null(tree: Tree | None) -> bool:
+    """Whether `tree` is absent, empty or `null`."""
+    return tree is None or (isinstance(tree, Scalar) and tree.value is None)
+
+
+def is_reference(tree: object) -> TypeGuard[Scalar]:
+    """Whether `tree` is text with a `${...}` in it."""
+    return isinstance(tree, Scalar) and "${" in tree
+
+
+def scalars(tree: Tree, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Scalar]]:
+    """Every scalar value in `tree`, with its key."""
+    if isinstance(tree, Scalar):
+        yield path, tree
+    else:
+        for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from scalars(child, (*path, key))
+
+
+def put(tree: Any, path: KeyPath, value: object) -> None:
+    """Replace what `tree` holds at `path`."""
+    for key in path[:-1]:
+        tree = tree[key]
+    tree[path[-1]] = value
+
+
+def to_python(tree: Tree) -> Any:
+    """`tree` as plain data."""
+    if isinstance(tree, dict):
+        return {getattr(key, "value", key): to_python(child) for key, child in tree.items()}
+    return [to_python(child) for child in tree] if isinstance(tree, list) else tree.value
+
+
+def from_python(value: object, where: Where) -> Tree:
+    """The tree that a file would hold for `value`."""
+    match value:
+        case Scalar():
+            return Scalar(value, value.place, quoted=isinstance(value.value, str))
+        case Enum():
+            return Scalar(value.name, where.place, quoted=True)
+        case np.generic():
+            return from_python(value.item(), where)
+        case str() | os.PathLike():
+            return Scalar(str(os.fspath(value)), where.place, quoted=True)
+        case None | bool() | int() | float():
+            scalar = Scalar("null" if value is None else repr(value).lower(), where.place)
+            scalar.value = value
+            return scalar
+        case list() | tuple():
+            return [from_python(item, where / index) for index, item in enumerate(value)]
+        case Mapping():
+            return {from_python(key, where): from_python(item, where / key) for key, item in value.items()}
+    raise where.error(f"A config cannot hold {describe(value)}. Describe it with class_path and init_args.")
+
+
+def as_tree(value: object) -> Tree | None:
+    """As `from_python`, or `None` for what a file cannot hold."""
+    try:
+        return from_python(value, Where())
+    except ConfigError:
+        return None
