@@ -46,7 +46,7 @@ class DeviceStatsMonitor(Callback):
 
     def on_after_update(self, trainer: Trainer, pl_module: Module) -> None:
         """Log a point, if one is due."""
-        if trainer.global_step % trainer.log_every_n_steps == 0:
+        if (every := trainer.log_every_n_steps) and trainer.global_step % every == 0:
             self._write(trainer, "DeviceStatsMonitor")
 
     def on_validation_end(self, trainer: Trainer, pl_module: Module) -> None:

@@ -124,7 +124,8 @@ class EarlyStopping(Callback):
         self.wait_count += 1
         if self.wait_count < self.patience:
             return None
-        return f"has not improved on {best:.6g} in {self.wait_count} checks"
+        margin = f" by more than {self.min_delta}" if self.min_delta else ""
+        return f"has not improved on {best:.6g}{margin} in {self.wait_count} checks"
 
     def _say(self, trainer: Trainer, message: str) -> None:
         if self.verbose and (trainer.is_global_zero or not self.log_rank_zero_only):

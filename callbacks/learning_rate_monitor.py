@@ -45,47 +45,60 @@ class LearningRateMonitor(Callback):
         self.log_momentum = log_momentum
         self.log_weight_decay = log_weight_decay
         self.lrs: dict[str, list[float]] = {}
-        self._seen = {"step": -1, "epoch": -1}
+        self._epoch = -1
+        self._coming: dict[str, dict[str, float]] = {}
 
     def state_dict(self) -> dict[str, Any]:
-        """The step and epoch that have had their turn, so that a resumed run repeats no point."""
-        return dict(self._seen)
+        """The epoch that has had its point, so that a resumed run does not repeat it."""
+        return {"epoch": self._epoch}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Take back the step and epoch."""
-        self._seen = dict(state_dict)
+        """Take back the epoch."""
+        self._epoch = state_dict["epoch"]
+
+    def on_fit_start(self, trainer: Trainer, pl_module: Module) -> None:
+        """A new run begins a new record."""
+        if trainer.global_step == 0:
+            self.lrs, self._epoch, self._coming = {}, -1, {}
 
     def on_before_backward(self, trainer: Trainer, pl_module: Module, loss: Tensor) -> None:
-        """Log the rates that the coming update will use, if a point is due."""
-        step, seen = trainer.global_step, self._seen
-        if step == seen["step"]:
-            return
-        self._seen = {"step": step, "epoch": trainer.current_epoch}
-        due = {
-            "step": step % trainer.log_every_n_steps == 0,
-            "epoch": trainer.current_epoch != seen["epoch"],
+        """Read the rates now: the user's hooks have set them, and no scheduler has moved them on."""
+        if trainer.current_epoch != self._epoch:
+            self._epoch = trainer.current_epoch
+            self._write(trainer, self._read(trainer, "epoch"))
+        if (every := trainer.log_every_n_steps) and (trainer.global_step + 1) % every == 0:
+            self._coming = self._read(trainer, "step")
+
+    def on_after_update(self, trainer: Trainer, pl_module: Module) -> None:
+        """Log the rates that the update used, at the same step as its loss."""
+        if self._coming:
+            self._write(trainer, self._coming)
+            self._coming = {}
+
+    def _read(self, trainer: Trainer, interval: str) -> dict[str, dict[str, float]]:
+        """The values of each group that is logged at this interval, by the ending of their names."""
+        return {
+            label: self._values(group)
+            for name, optimizer, own_interval in _named_optimizers(trainer)
+            if (self.logging_interval or own_interval or interval) == interval
+            for label, group in _named_groups(name, optimizer).items()
         }
-        if not any(due.values()):
-            return
+
+    def _values(self, group: dict[str, Any]) -> dict[str, float]:
+        values = {"": float(group["lr"])}
+        if self.log_momentum:
+            values["-momentum"] = float(group["betas"][0] if "betas" in group else group.get("momentum", 0))
+        if self.log_weight_decay:
+            values["-weight_decay"] = float(group.get("weight_decay", 0))
+        return values
+
+    def _write(self, trainer: Trainer, groups: dict[str, dict[str, float]]) -> None:
         point: dict[str, float] = {}
-        for name, optimizer, interval in _named_optimizers(trainer):
-            interval = self.logging_interval or interval
-            if interval is None or due[interval]:
-                point |= self._read(name, optimizer)
+        for label, values in groups.items():
+            self.lrs.setdefault(label, []).append(values[""])
+            point |= {label + ending: value for ending, value in values.items()}
         if point:
             trainer.log_metrics(point)
-
-    def _read(self, name: str, optimizer: Optimizer) -> dict[str, float]:
-        values = {}
-        for label, group in _named_groups(name, optimizer).items():
-            values[label] = float(group["lr"])
-            self.lrs.setdefault(label, []).append(values[label])
-            if self.log_momentum:
-                momentum = group["betas"][0] if "betas" in group else group.get("momentum", 0.0)
-                values[f"{label}-momentum"] = float(momentum)
-            if self.log_weight_decay:
-                values[f"{label}-weight_decay"] = float(group.get("weight_decay", 0.0))
-        return values
 
 
 def _named_optimizers(trainer: Trainer) -> Iterator[tuple[str, Optimizer, str | None]]:

@@ -59,7 +59,8 @@ class ThroughputMonitor(Callback):
     ) -> None:
         """Count the batch, and log a point if one is due."""
         self._count(self._training, trainer, pl_module, batch)
-        if (step := trainer.global_step) != self._written_step and step % trainer.log_every_n_steps == 0:
+        step, every = trainer.global_step, trainer.log_every_n_steps
+        if every and step % every == 0 and step != self._written_step:
             self._written_step = step
             self._write(self._training, trainer, "train")
 

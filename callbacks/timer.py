@@ -28,7 +28,7 @@ class Timer(Callback):
 
     def __init__(
         self,
-        duration: str | timedelta | dict[str, int] | None = None,
+        duration: str | timedelta | dict[str, float] | None = None,
         interval: Literal["step", "epoch"] = "step",
         verbose: bool = True,
     ) -> None:

@@ -174,13 +174,13 @@ class PyTorchProfiler(Profiler):
         """Start torch's profiler."""
         super().start(log_dir, stage, rank)
         self.traces, self._table = [], ""
-        defaults: dict[str, Any] = {
+        arguments: dict[str, Any] = {
             "schedule": torch.profiler.schedule(wait=2, warmup=2, active=5, repeat=1),
             "record_shapes": self.group_by_input_shapes,
+            **self.profiler_kwargs,
+            "on_trace_ready": self._collect,
         }
-        self._profiler = torch.profiler.profile(
-            **defaults | self.profiler_kwargs | {"on_trace_ready": self._collect}
-        )
+        self._profiler = torch.profiler.profile(**arguments)
         self._profiler.start()
 
     def profile(self, name: str) -> AbstractContextManager[object]:

@@ -8,6 +8,7 @@ import math
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import chain, zip_longest
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import numpy as np
@@ -17,7 +18,9 @@ from treadle.loggers.logger import Logger, Params, Silent
 
 from . import nested, randomness
 from .callback import Callback
+from .data.memory import find_generators, generator_states, restore_generators
 from .notices import notice, warn
+from .optimization.configuration import read_configuration
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -30,7 +33,7 @@ if TYPE_CHECKING:
 _SMOOTHING = 0.98
 
 # The sweep's Trainer computes as the user's does, but has no other limit, output or side effect.
-_SWEEP_ARGUMENTS = {
+_SWEEP_ARGUMENTS: dict[str, Any] = {
     "max_epochs": -1,
     "max_time": None,
     "min_epochs": None,
@@ -41,6 +44,7 @@ _SWEEP_ARGUMENTS = {
     "enable_model_summary": False,
     "keep_outputs": False,
     "profiler": None,
+    "compile": False,
 }
 
 
@@ -135,8 +139,7 @@ class Tuner:
         if method != "fit" or dataloaders is not None:
             raise ValueError("lr_find only trains. Pass train_dataloaders or datamodule, and no method.")
         name = _rate_attribute(model, attr_name) if update_attr else ""
-        count = 2 if self.trainer.fast_dev_run else num_training
-        sweep = _Sweep(_rates(min_lr, max_lr, count, mode), early_stop_threshold)
+        sweep = _Sweep(_rates(min_lr, max_lr, num_training, mode), early_stop_threshold)
         self._run(sweep, model, train_dataloaders, val_dataloaders, datamodule)
         result = LearningRateSweep(tuple(sweep.rates[: len(sweep.losses)]), tuple(sweep.losses), mode)
         if (rate := result.suggestion()) is None:
@@ -145,12 +148,7 @@ class Tuner:
                 "first 10. Try a larger num_training, or another min_lr and max_lr."
             )
         elif update_attr:
-            if name in model.hparams:
-                model.hparams[name] = rate
-            if hasattr(model, name):
-                setattr(model, name, rate)
-            if self.trainer.is_global_zero:
-                notice(f"lr_find set {name} to {rate:.3g}.")
+            self._adopt(model, name, rate)
         return result
 
     def scale_batch_size(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -160,12 +158,26 @@ class Tuner:
             "DeviceStatsMonitor, and make up the rest with accumulate_grad_batches."
         )
 
+    def _adopt(self, model: Module, name: str, rate: float) -> None:
+        if name in model.hparams:
+            model.hparams[name] = rate
+        if hasattr(model, name):
+            setattr(model, name, rate)
+        if self.trainer.optimizers and self.trainer.module is model:  # Another `fit` goes on with these.
+            for group in self.trainer.optimizers[0].param_groups:
+                group["lr"] = rate
+        if self.trainer.is_global_zero:
+            notice(f"lr_find set {name} to {rate:.3g}.")
+
     def _run(self, sweep: _Sweep, model: Module, train: Any, val: Any, data: DataModule | None) -> None:
-        own = {"max_steps": len(sweep.rates), "callbacks": [sweep], "logger": _NoLogger()}
+        own: dict[str, Any] = {"max_steps": len(sweep.rates), "callbacks": [sweep], "logger": _NoLogger()}
         with randomness.preserved(), sweep.undo:
             scratch = type(self.trainer)(**self.trainer.arguments | _SWEEP_ARGUMENTS | own)
             twin = copy.deepcopy(model)
-            twin.configure_callbacks = list  # type: ignore[method-assign]
+            vars(twin)["configure_callbacks"] = list
+            if twin.automatic_optimization:  # A manual step needs its schedulers to be there.
+                configure = twin.configure_optimizers
+                vars(twin)["configure_optimizers"] = lambda: read_configuration(configure(), True).optimizers
             scratch.fit(twin, train, val, datamodule=data)
 
 
@@ -177,14 +189,11 @@ class _Sweep(Callback):
         self.threshold = threshold
         self.losses: list[float] = []
         self.undo = ExitStack()
-        self._window: list[float] = []
-        self._sum = self._weight = 0.0
+        self._seen: list[list[float]] = [[]]  # This process's losses, by update. The last is under way.
 
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
         if len(trainer.optimizers) != 1:
             raise ValueError(f"lr_find needs one optimizer, and the module has {len(trainer.optimizers)}.")
-        if pl_module.automatic_optimization:
-            trainer.lr_scheduler_configs.clear()
 
         def set_rate(optimizer: torch.optim.Optimizer, *_: object) -> None:
             for group in optimizer.param_groups:
@@ -193,30 +202,41 @@ class _Sweep(Callback):
         # The last word on the rate, also against a warm-up in `optimizer_step` or a manual scheduler.
         trainer.optimizers[0].register_step_pre_hook(set_rate)
         for _, loader in nested.named_leaves(trainer.train_dataloader, ""):
-            for owner in (loader, getattr(loader, "sampler", None)):
-                if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
-                    self.undo.callback(generator.set_state, generator.get_state())
+            generators = find_generators(loader)
+            self.undo.callback(restore_generators, generators, generator_states(generators))
+
+    def on_before_backward(self, trainer: Trainer, pl_module: Module, loss: torch.Tensor) -> None:
+        if not pl_module.automatic_optimization:  # There, the step need not return its loss.
+            self._seen[-1].append(loss.item())
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if (loss := trainer.last_batch.loss) is not None:
-            self._window.append(float(loss))
-        if trainer.global_step > len(self.losses):
-            self._record(trainer)
-
-    def _record(self, trainer: Trainer) -> None:
-        window, self._window = self._window, []
-        if not window:
-            self.losses.append(math.nan)
-            return
-        self._sum = _SMOOTHING * self._sum + sum(window) / len(window)
-        self._weight = _SMOOTHING * self._weight + 1
-        self.losses.append(loss := self._sum / self._weight)
-        best = min(filter(math.isfinite, self.losses), default=math.nan)
-        # By the distance from the best, since a likelihood's loss may be negative.
-        if self.threshold is not None and not loss - best <= (self.threshold - 1) * abs(best):
+        if pl_module.automatic_optimization and (loss := trainer.last_batch.loss) is not None:
+            self._seen[-1].append(float(loss))
+        self._seen += [[] for _ in range(trainer.global_step + 1 - len(self._seen))]
+        if self.threshold is not None and _has_diverged(self._seen[:-1], self.threshold):
             trainer.terminate()
+
+    def on_train_end(self, trainer: Trainer, pl_module: Module) -> None:
+        by_update = zip_longest(*trainer.strategy.gather_objects(self._seen), fillvalue=())
+        self.losses = _smoothed([list(chain(*parts)) for parts in by_update][: trainer.global_step])
+
+
+def _smoothed(updates: list[list[float]]) -> list[float]:
+    """A moving average of each update's mean loss. An update that was skipped has NaN."""
+    curve, total, weight = [], 0.0, 0.0
+    for losses in updates:
+        if losses:
+            total, weight = _SMOOTHING * total + sum(losses) / len(losses), _SMOOTHING * weight + 1
+        curve.append(total / weight if losses else math.nan)
+    return curve
+
+
+def _has_diverged(updates: list[list[float]], threshold: float) -> bool:
+    """Judged by the distance from the best, since a likelihood's loss may be negative."""
+    curve = _smoothed([losses for losses in updates if losses])
+    return bool(curve) and not curve[-1] - min(curve) <= (threshold - 1) * abs(min(curve))
 
 
 class _NoLogger(Logger):
