@@ -1,8 +1,9 @@
 """A checkpoint's content: gathering it from a run's parts, and giving it back to them."""
 
 import copy
+import inspect
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch.optim import Optimizer
@@ -50,26 +51,34 @@ class Checkpointing:
             **(checkpoint_entries(self._datamodule, "datamodule_") if self._datamodule else {}),
         }
         if configuration is not None and place is not None:
-            names = {id(parameter): name for name, parameter in self._module.named_parameters()}
-            is_alone = strategy.world_size == 1
-            checkpoint |= {
-                "optimizer_states": [
-                    strategy.optimizer_state(self._module, o) for o in configuration.optimizers
-                ],
-                "parameter_names": [
-                    [[names.get(id(p)) for p in group["params"]] for group in optimizer.param_groups]
-                    for optimizer in configuration.optimizers
-                ],
-                "lr_schedulers": [config.scheduler.state_dict() for config in configuration.schedulers],
-                "callbacks": {
-                    key: state for key, one in self._callbacks.items() if (state := one.state_dict())
-                },
-                "datamodule": self._datamodule.state_dict() if self._datamodule else {},
-                "loggers": self.logger_states(),
-                "loop": [place] if is_alone else portable.decode(strategy.gather_objects(_on_host(place))),
-            }
+            checkpoint |= self._optimization_entries(configuration) | self._run_entries(place)
         self._parts.hooks.on_save_checkpoint(checkpoint)
         return checkpoint
+
+    def _optimization_entries(self, configuration: Configuration) -> Checkpoint:
+        module, optimizers = self._module, configuration.optimizers
+        names = {id(parameter): name for name, parameter in module.named_parameters()}
+        return {
+            "optimizer_states": [self._strategy.optimizer_state(module, one) for one in optimizers],
+            "parameter_names": [
+                [[names.get(id(parameter)) for parameter in group["params"]] for group in one.param_groups]
+                for one in optimizers
+            ],
+            "lr_schedulers": [_scheduler_state(config.scheduler) for config in configuration.schedulers],
+        }
+
+    def _run_entries(self, place: dict[str, Any]) -> Checkpoint:
+        states = {key: callback.state_dict() for key, callback in self._callbacks.items()}
+        places = [place]
+        if self._strategy.world_size > 1:
+            on_host = portable.encode(place, tensor=lambda tensor: tensor.detach().to("cpu", copy=True))
+            places = portable.decode(self._strategy.gather_objects(on_host))
+        return {
+            "callbacks": {key: state for key, state in states.items() if state},
+            "datamodule": self._datamodule.state_dict() if self._datamodule else {},
+            "loggers": self.logger_states(),
+            "loop": places,
+        }
 
     def logger_states(self) -> list[tuple[str, dict[str, Any]]]:
         """Where each log stands."""
@@ -97,6 +106,8 @@ class Checkpointing:
 
     def load_model(self, checkpoint: Checkpoint, path: str, is_fit: bool) -> None:
         """Load the weights and the DataModule; in a fit, also the callbacks."""
+        used = [key for key in checkpoint if "hyper_parameters" not in key and "hparams" not in key]
+        _require_classes(checkpoint, path, used if is_fit else ["state_dict", "datamodule"])
         if self._datamodule is not None:
             state = checkpoint.get("datamodule", checkpoint.get(type(self._datamodule).__qualname__))
             if state:
@@ -126,19 +137,17 @@ class Checkpointing:
         if (len(states), len(schedulers)) != (len(configuration.optimizers), len(configuration.schedulers)):
             raise CheckpointError(
                 path,
-                f"it has {len(states)} optimizers and {len(schedulers)} schedulers, and configure_optimizers returned "
-                f"{len(configuration.optimizers)} and {len(configuration.schedulers)}. To start from its weights "
-                "alone, use load_from_checkpoint.",
+                f"it has {len(states)} optimizers and {len(schedulers)} schedulers, and configure_optimizers "
+                f"returned {len(configuration.optimizers)} and {len(configuration.schedulers)}. "
+                "To start from its weights alone, use load_from_checkpoint.",
             )
-        for index, (optimizer, state) in enumerate(zip(configuration.optimizers, states, strict=True)):
-            if state.get("state") is not None and (
-                again or len(optimizer.param_groups) >= len(state["param_groups"])
-            ):
-                self._add_missing_groups(optimizer, checkpoint.get("parameter_names", {index: []})[index])
-                self._strategy.load_optimizer_state(self._module, optimizer, state)
-                states[index] = {
-                    "param_groups": state["param_groups"]
-                }  # Frees the file's copy of the moments.
+        names = checkpoint.get("parameter_names") or [[]] * len(states)
+        for optimizer, state, groups in zip(configuration.optimizers, states, names, strict=True):
+            has_all_groups = len(optimizer.param_groups) >= len(state["param_groups"])
+            if "state" in state and (again or has_all_groups):
+                self._add_missing_groups(optimizer, groups)
+                self._strategy.load_optimizer_state(self._module, optimizer, dict(state))
+                del state["state"]  # Frees the file's copy of the moments.
             for group, saved in zip(optimizer.param_groups, state["param_groups"], strict=False):
                 group.update({key: copy.deepcopy(value) for key, value in saved.items() if key != "params"})
         for config, state in zip(configuration.schedulers, schedulers, strict=True):
@@ -158,12 +167,19 @@ def is_last_file(path: str) -> bool:
 def announce_resume(checkpoint: Checkpoint, path: str) -> None:
     """Say what a fit takes from the file."""
     if "optimizer_states" in checkpoint:
-        notice(
-            f"Resuming from {path}, at epoch {checkpoint.get('epoch')} and step {checkpoint.get('global_step')}."
-        )
+        place = f"epoch {checkpoint.get('epoch')} and step {checkpoint.get('global_step')}"
+        notice(f"Resuming from {path}, at {place}.")
     else:
         notice(f"{path} holds only weights, so training starts from them at step 0.")
 
 
-def _on_host(place: dict[str, Any]) -> Any:
-    return portable.encode(place, tensor=lambda tensor: tensor.detach().to("cpu", copy=True))
+def _scheduler_state(scheduler: Any) -> dict[str, Any]:
+    """Some schedulers' states hold their functions, which `configure_optimizers` makes again anyway."""
+    return {name: value for name, value in scheduler.state_dict().items() if not inspect.isroutine(value)}
+
+
+def _require_classes(checkpoint: Checkpoint, path: str, keys: Iterable[str]) -> None:
+    if missing := sorted({name for key in keys for name in portable.unavailable(checkpoint.get(key))}):
+        raise CheckpointError(
+            path, f"it holds values of {', '.join(missing)}, which is not defined here. Import that first."
+        )

@@ -109,8 +109,8 @@ class Hyperparameters:
         built: Any = cls(**_arguments_for(cls, checkpoint, prefix, kwargs, checkpoint_path))
         if isinstance(built, nn.Module):
             _load_module(built, checkpoint, strict, move=map_location is not None)
-        elif cls.__qualname__ in checkpoint:
-            built.load_state_dict(checkpoint[cls.__qualname__])
+        elif state := checkpoint.get("datamodule", checkpoint.get(cls.__qualname__)):
+            built.load_state_dict(state)
         return built  # type: ignore[no-any-return]
 
 

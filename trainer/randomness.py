@@ -48,9 +48,16 @@ def derive_seed(*sources: object) -> int:
 
 def seed_host(seed: int) -> None:
     """Seed the host's streams, each differently: numpy and `random` would otherwise draw alike."""
-    torch.default_generator.manual_seed(seed)
-    np.random.seed([seed & 0xFFFFFFFF, seed >> 32, 1])
-    random.seed(seed)
+    for name in HOST_STREAMS:
+        seed_stream(name, seed)
+
+
+def seed_stream(name: str, seed: int) -> None:
+    """Seed one of the host's streams."""
+    if name == "numpy":
+        np.random.seed([seed & 0xFFFFFFFF, seed >> 32, 1])
+    else:
+        (random.seed if name == "random" else torch.default_generator.manual_seed)(seed)
 
 
 def diverge(rank: int) -> None:
@@ -80,13 +87,14 @@ def _get_python() -> tuple[Any, ...]:
     return version, _TWISTER.pack(*words), gauss
 
 
-def _tensor(state: bytes) -> torch.Tensor:
+def as_tensor(state: bytes) -> torch.Tensor:
+    """A torch generator's state, from its bytes."""
     return torch.frombuffer(bytearray(state), dtype=torch.uint8)
 
 
 _STREAMS: dict[str, tuple[Callable[[], Any], Callable[[Any], None]]] = {
-    "torch": (_get_torch, lambda state: torch.set_rng_state(_tensor(state))),
-    "cuda": (_get_cuda, lambda state: torch.cuda.set_rng_state(_tensor(state))),
+    "torch": (_get_torch, lambda state: torch.set_rng_state(as_tensor(state))),
+    "cuda": (_get_cuda, lambda state: torch.cuda.set_rng_state(as_tensor(state))),
     "numpy": (_get_numpy, lambda s: np.random.set_state((s[0], np.frombuffer(s[1], np.uint32), *s[2:]))),
     "random": (_get_python, lambda state: random.setstate((state[0], _TWISTER.unpack(state[1]), state[2]))),
 }

@@ -84,14 +84,17 @@ class Feed:
     def _place(self) -> dict[str, Any]:
         return {"position": self.position, "stream": self.stream.place()}
 
+    def _signature(self) -> dict[str, Any]:
+        return self.stream.signature() | {"loader's kind": type(self.stream).__name__}
+
     def state_dict(self) -> dict[str, Any]:
         """The loader's memory, and the place in its epoch if one is open."""
         place = self._bookmark or (self._place() if self.stream.is_open else self._saved)
-        return {"signature": self.stream.signature(), "memory": self.stream.state_dict(), "place": place}
+        return {"signature": self._signature(), "memory": self.stream.state_dict(), "place": place}
 
     def changes_since(self, state: dict[str, Any]) -> list[str]:
         """How the loader differs from the one whose state this is."""
-        then, now = state["signature"], self.stream.signature()
+        then, now = state["signature"], self._signature()
         return [
             f"the {self._name} {name} was {then.get(name)} and is {now.get(name)}"
             for name in then | now

@@ -1,19 +1,20 @@
 """Streams over what can only be iterated: generators, iterable datasets, other libraries' loaders."""
 
 import copy
-import multiprocessing
 from collections.abc import Callable, Iterator, Sized
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from .. import randomness
-from ..torch_private import copy_loader, find_worker_pools, stop_workers
-from .replay import END, Replayable
-from .streams import Fetched, Stream
-from .workers import WorkerStart, stop_signals_held
+from ..torch_private import copy_loader
+from .memory import restore_generators
+from .order import Fresh, Share, samplers_of
+from .passes import Passes, has_state
+from .replay import END, Replayable, replayed
+from .streams import Fetched, Sharing, Stream
 
 
 @dataclass
@@ -29,19 +30,18 @@ class _Counting:
 class IterableStream(Stream):
     """Any iterable. It is resumed by running it again up to its place."""
 
-    def __init__(self, loader: Any) -> None:
-        is_plain_loader = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
-        super().__init__(loader, [loader.dataset if isinstance(loader, DataLoader) else loader])
-        self.length = _length_hint(loader)
+    def __init__(self, loader: Any, sharing: Sharing) -> None:
+        is_loader = isinstance(loader, DataLoader)
+        is_batched = is_loader and loader.batch_sampler is not None
+        self._counts = is_batched and type(loader).__iter__ is DataLoader.__iter__
+        changes: dict[str, Any] = {"collate_fn": _Counting(loader.collate_fn)} if self._counts else {}
+        if sharing.streams:
+            changes["batch_sampler" if is_batched else "sampler"] = Share(samplers_of(loader)[0], sharing)
+        source = copy_loader(loader, **changes) if is_loader else loader
+        super().__init__(loader, [source, *_orderers_within(loader)], sharing)
+        self.length = _length_hint(source)
         self.is_one_shot = isinstance(loader, Iterator) and not isinstance(loader, Sized)
-        self._counts = is_plain_loader and loader.batch_sampler is not None
-        self._has_own_workers = isinstance(loader, DataLoader) and loader.num_workers > 0
-        self._source = loader
-        if isinstance(loader, DataLoader):
-            collate = _Counting(loader.collate_fn) if self._counts else loader.collate_fn
-            self._source = copy_loader(
-                loader, collate_fn=collate, worker_init_fn=WorkerStart(loader.worker_init_fn)
-            )
+        self._passes = Passes(source)
         self._batches: Replayable | None = None
         self._latest: Any = END
         self._put_back = False
@@ -49,9 +49,8 @@ class IterableStream(Stream):
     def _open(self, saved: dict[str, Any] | None) -> None:
         if self.is_one_shot and self._batches is not None:  # It cannot start again, and need not.
             self._put_back = saved is not None and saved["count"] < self._batches.count
-            return
-        with stop_signals_held() if self._has_own_workers else nullcontext():
-            self._batches = Replayable(self._source, saved)
+        else:
+            self._batches = replayed(Fresh(self._passes.begin), saved)
 
     def next(self) -> Fetched | None:
         """The next batch, or `None` at the end of the epoch."""
@@ -66,56 +65,107 @@ class IterableStream(Stream):
     def close(self, for_good: bool = False) -> None:
         """End the epoch and release its workers; persistent ones only `for_good`."""
         super().close()
-        if self._batches is not None and not self.is_one_shot:
-            _release(self._batches.iterator, for_good and self._source is not self.loader)
-            if for_good or not getattr(self.loader, "persistent_workers", False):
-                self._batches = None
+        if not self.is_one_shot:
+            self._batches = None
+            self._passes.end(for_good)
 
     def _place(self) -> dict[str, Any]:
         assert self._batches is not None
-        return {"count": self._batches.count - self._put_back, "marks": self._batches.marks}
+        return self._batches.place() | {"count": self._batches.count - self._put_back}
 
-    def state_dict(self) -> dict[str, Any]:
-        """What the loader remembers; for a generator that spans epochs, also how far it has come."""
+    def _carried(self) -> Any:
+        """For a generator that spans epochs, this includes how far it has come."""
         spans_epochs = self.is_one_shot and self._batches is not None and not self.is_open
-        return super().state_dict() | {"spent": self._place() if spans_epochs else None}
+        return self._passes.state_dict(), self._place() if spans_epochs else None
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take back what `state_dict` returned, before `open`."""
-        super().load_state_dict(state)
-        if state.get("spent") and self.is_one_shot and self._batches is None:
-            self._batches = Replayable(self._source, state["spent"])
+    def _load_carried(self, carried: Any) -> None:
+        passes, spent = carried
+        self._passes.load_state_dict(passes)
+        if spent and self.is_one_shot and self._batches is None:
+            self._batches = replayed(self.loader, spent)
 
 
 class StatefulStream(Stream):
     """A loader with `state_dict` and `load_state_dict`, such as torchdata's."""
 
     def __init__(self, loader: Any) -> None:
-        super().__init__(loader)
+        super().__init__(loader, [loader, *_orderers_within(loader)])
         self.length = _length_hint(loader)
-        self._iterator: Iterator[Any] | None = None
-        self._finished: dict[str, Any] | None = None
+        self._passes = Passes(loader)
+        self._batches: Iterator[Any] = iter(())
+        self._streams_at_start: randomness.RandomState = {}
+        self._has_ended = False
+        self._left_off: dict[str, Any] | None = None  # The loader's state after the epoch before a resume.
 
     def _open(self, saved: dict[str, Any] | None) -> None:
+        self._has_ended = bool(saved and saved["has_ended"])
+        self._streams_at_start = saved["streams"] if saved else randomness.capture(randomness.HOST_STREAMS)
+        left_off, self._left_off = self._left_off, None
         if saved is not None:
             self.loader.load_state_dict(saved["loader"])
-        with randomness.preserved() if saved is not None else nullcontext():
-            self._iterator = iter(self.loader)
+            with randomness.preserved():  # A sampler without a state of its own draws its order again.
+                randomness.restore(self._streams_at_start)
+                self._batches = iter(()) if self._has_ended else self._passes.begin()
+        elif left_off is not None:
+            self._keeper.load_state_dict(left_off)
+            self._batches = self._or_next_pass(self._passes.begin())
+        else:
+            if self._passes.lacks_warm_workers:  # Starting them draws an order, which warm ones would not.
+                self._passes.begin(counts=False)
+                self._undo_draws()
+            self._batches = self._passes.begin()
+
+    def _undo_draws(self) -> None:
+        randomness.restore(self._streams_at_start)
+        restore_generators(self.generators, self._at_start["memory"]["generators"])
+
+    def _or_next_pass(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """Given the state of an epoch's end, some loaders begin the next one and others give nothing."""
+        if (batch := next(batches, END)) is END:
+            self._undo_draws()
+            batches = self._passes.begin()
+            batch = next(batches, END)
+        while batch is not END:
+            yield batch
+            batch = next(batches, END)
 
     def next(self) -> Fetched | None:
         """The next batch, or `None` at the end of the epoch."""
-        assert self._iterator is not None
-        batch = next(self._iterator, END)
-        return None if batch is END else (batch, None)
+        batch = next(self._batches, END)
+        self._has_ended = batch is END
+        return None if self._has_ended else (batch, None)
 
     def close(self, for_good: bool = False) -> None:
-        """End the epoch and release its workers."""
+        """End the epoch and release its workers; persistent ones only `for_good`."""
         super().close()
-        if self._iterator is not None:
-            _release(self._iterator, persistent_too=False)
+        self._batches = iter(())
+        self._passes.end(for_good)
 
     def _place(self) -> dict[str, Any]:
-        return {"loader": copy.deepcopy(self.loader.state_dict())}
+        state = copy.deepcopy(self.loader.state_dict())
+        return {"loader": state, "streams": self._streams_at_start, "has_ended": self._has_ended}
+
+    @property
+    def _keeper(self) -> Any:
+        """What holds state between epochs. That of torchdata's loader is only a place within one."""
+        return self.loader.dataset if isinstance(self.loader, DataLoader) else self.loader
+
+    def _carried(self) -> Any:
+        is_between_passes = self._has_ended or (self.length is None and self._keeper is self.loader)
+        is_here = self._keeper is self.loader or not self.loader.num_workers
+        if self._left_off is None and is_between_passes and is_here and has_state(self._keeper):
+            return self._passes.state_dict(), copy.deepcopy(self._keeper.state_dict())
+        return self._passes.state_dict(), self._left_off
+
+    def _load_carried(self, carried: Any) -> None:
+        passes, self._left_off = carried
+        self._passes.load_state_dict(passes)
+
+
+def _orderers_within(loader: Any) -> list[Any]:
+    if not isinstance(loader, DataLoader):
+        return []
+    return [loader.dataset] if isinstance(loader.dataset, IterableDataset) else samplers_of(loader)
 
 
 def _length_hint(loader: Any) -> int | None:
@@ -123,9 +173,3 @@ def _length_hint(loader: Any) -> int | None:
         # A DataLoader that was asked for its length warns of every batch beyond it, so ask a copy.
         return len(copy_loader(loader) if isinstance(loader, DataLoader) else loader)
     return None
-
-
-def _release(iterator: object, persistent_too: bool) -> None:
-    for pool in find_worker_pools(iterator) if multiprocessing.active_children() else ():
-        if persistent_too or not getattr(pool, "_persistent_workers", False):
-            stop_workers(pool)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+_LONGEST_ORDER = 2**22  # Anything longer is taken for data, which is not worth copying in each epoch.
 
 
 def find_generators(root: object, path: str = "", depth: int = 5) -> dict[str, Any]:
@@ -106,13 +107,13 @@ class Memory:
                     yield (index, name), value
 
 
-def _is_counter_or_order(value: Any) -> bool:
-    if isinstance(value, np.ndarray):
-        return value.ndim == 1 and value.dtype.kind in "iu" and type(value) is np.ndarray
+def _is_counter_or_order(value: Any, most: int = _LONGEST_ORDER) -> bool:
+    if type(value) is np.ndarray:
+        return value.ndim == 1 and value.dtype.kind in "iu" and len(value) <= most
     if isinstance(value, Tensor):
-        return value.ndim == 1 and value.dtype is torch.int64
-    if type(value) is list:
-        return bool(value) and (isinstance(value[0], str) or _is_counter_or_order(value[0]))
+        return value.ndim == 1 and value.dtype is torch.int64 and len(value) <= most
+    if type(value) is list and 0 < len(value) <= most:
+        return isinstance(value[0], str) or _is_counter_or_order(value[0], most // len(value))
     return isinstance(value, int | float)
 
 

@@ -1,6 +1,8 @@
 """The order in which a map-style DataLoader reads its samples."""
 
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sized
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -16,6 +18,8 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from ..randomness import RandomState
+from .replay import END, Replayable
 from .streams import Sharing
 
 _TORCH_SAMPLERS = (
@@ -25,7 +29,7 @@ _TORCH_SAMPLERS = (
     WeightedRandomSampler,
     DistributedSampler,
 )
-_ROUNDS_PER_DRAW = 64
+_ROUNDS_PER_DRAW = 64  # Switching to the processes' common random streams is too slow for each batch.
 
 
 def samplers_of(loader: DataLoader[Any]) -> list[Any]:
@@ -35,22 +39,117 @@ def samplers_of(loader: DataLoader[Any]) -> list[Any]:
 
 
 def is_torchs_own(samplers: list[Any]) -> bool:
-    """Whether the samplers are torch's, whose length can be trusted."""
-    return type(samplers[-1]) in _TORCH_SAMPLERS and all(
-        type(outer) is BatchSampler for outer in samplers[:-1]
-    )
+    """Whether the samplers are torch's, which tell their true length and draw only for their first batch."""
+    *outer, inner = map(type, samplers)
+    return inner in _TORCH_SAMPLERS and outer in ([], [BatchSampler])
 
 
-def can_jump(samplers: list[Any]) -> bool:
-    """Whether this is the order of plain `shuffle=True` or `shuffle=False`, which `jump` knows."""
-    inner = samplers[-1]
-    is_permutation = (
-        type(inner) is RandomSampler and not inner.replacement and len(inner) == len(inner.data_source)
-    )
-    return type(samplers[0]) is BatchSampler and (is_permutation or type(inner) is SequentialSampler)
+def is_divided(loader: DataLoader[Any]) -> bool:
+    """Whether the loader gives each process its own samples already."""
+    return any(isinstance(sampler, DistributedSampler) for sampler in (loader.sampler, *samplers_of(loader)))
 
 
-def jump(batches: BatchSampler, skipped: int) -> Iterator[list[int]]:
+@dataclass
+class Fresh:
+    """An iterable that calls a function for each of its iterators."""
+
+    make: Callable[[], Iterator[Any]]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.make()
+
+
+@dataclass
+class Share:
+    """This process's batches: all processes draw the same order, and take its batches in turn."""
+
+    batches: Iterable[Any]
+    sharing: Sharing
+
+    def __iter__(self) -> Iterator[Any]:
+        rank, size, streams = self.sharing.rank, self.sharing.size, self.sharing.streams
+        assert streams is not None
+        with streams:
+            batches = iter(self.batches)
+        wanted = drawn = size * _ROUNDS_PER_DRAW
+        while drawn == wanted:
+            with streams:
+                chunk = list(islice(batches, wanted))
+            drawn = len(chunk)
+            yield from chunk[rank::size]
+
+    def __len__(self) -> int:
+        return len(range(self.sharing.rank, len(self.batches), self.sharing.size))  # type: ignore[arg-type]
+
+
+def length_of(samplers: list[Any], sharing: Sharing) -> int | None:
+    """This process's batches per epoch, if the samplers say."""
+    if not all(isinstance(sampler, Sized) for sampler in samplers):
+        return None
+    return len(Share(samplers[0], sharing) if sharing.streams else samplers[0])
+
+
+class Order:
+    """One epoch's batches of indices, from its beginning or from a saved place.
+
+    Args:
+        samplers: What `samplers_of` returned.
+        sharing: How the processes divide the batches.
+        starts: How often the DataLoader would call `iter` on its sampler, which may draw each time.
+        saved: What `place` returned.
+    """
+
+    def __init__(
+        self, samplers: list[Any], sharing: Sharing, starts: int, saved: dict[str, Any] | None
+    ) -> None:
+        self.unused: deque[Any] = deque(saved["unused"] if saved else ())
+        """Batches that were drawn for workers, and that no step has received."""
+        self._saved, self._draws_once = saved, is_torchs_own(samplers)
+        self._wanted_starts: list[RandomState | None] = saved["starts"] if saved else [None] * starts
+        self._starts: list[RandomState] = []
+        self._batches, self._skipped = samplers[0], 0
+        if _can_jump(samplers):
+            # The last batch that was drawn is drawn again, which makes the permutation.
+            last = min(saved["count"], length_of(samplers, sharing) or 0) - 1 if saved else 0
+            rounds, size = (_ROUNDS_PER_DRAW, sharing.size) if sharing.streams else (1, 1)
+            skipped = self._skipped = max(last, 0) // rounds * rounds
+            self._batches = Fresh(lambda: _jump(samplers[0], skipped * size))
+        if sharing.streams:
+            self._batches = Share(self._batches, sharing)
+
+    def start(self) -> None:
+        """Do what `iter(sampler)` does, if that is still to be done."""
+        for start in self._wanted_starts[len(self._starts) :][:1]:
+            self._drawn = Replayable(self._batches, start, self._draws_once)
+            self._starts.append(self._drawn.start)
+
+    def rest(self) -> Iterator[Any]:
+        """Go to the saved place now, and return the batches from there on that are not in `unused`."""
+        for _ in self._wanted_starts:
+            self.start()
+        if self._saved:
+            self._drawn.catch_up(self._saved, self._skipped)
+        return self._draw()
+
+    def _draw(self) -> Iterator[Any]:
+        draw = self._drawn.next
+        while (indices := draw()) is not END:
+            yield indices
+
+    def place(self) -> dict[str, Any]:
+        """Where the order stands."""
+        return self._drawn.place() | {"starts": self._starts, "unused": list(self.unused)}
+
+
+def _can_jump(samplers: list[Any]) -> bool:
+    """Whether this is the order of plain `shuffle=True` or `shuffle=False`, which `_jump` knows."""
+    outer, inner = samplers[0], samplers[-1]
+    if type(outer) is BatchSampler and type(inner) is RandomSampler:
+        return not inner.replacement and len(inner) == len(inner.data_source)
+    return type(outer) is BatchSampler and type(inner) is SequentialSampler
+
+
+def _jump(batches: BatchSampler, skipped: int) -> Iterator[list[int]]:
     """What iterating `batches` gives and draws, less the first batches, which cost nothing."""
     sampler: Any = batches.sampler
     count, size = len(sampler), batches.batch_size
@@ -58,9 +157,7 @@ def jump(batches: BatchSampler, skipped: int) -> Iterator[list[int]]:
     if type(sampler) is SequentialSampler:
         order = np.arange(count)
     else:
-        seeded = generator or torch.Generator().manual_seed(
-            int(torch.empty((), dtype=torch.int64).random_().item())
-        )
+        seeded = generator or torch.Generator().manual_seed(int(torch.empty((), dtype=torch.int64).random_()))
         order = torch.randperm(count, generator=seeded).numpy()
     for start in range(skipped * size, count - size + 1, size):
         yield order[start : start + size].tolist()
@@ -68,16 +165,3 @@ def jump(batches: BatchSampler, skipped: int) -> Iterator[list[int]]:
         torch.randperm(count, generator=generator)
     if not batches.drop_last and skipped * size < count and count % size:
         yield order[count - count % size :].tolist()
-
-
-def share(sampler: Iterable[Any], sharing: Sharing) -> Iterator[Any]:
-    """This process's batches: all processes draw the same order, and take its batches in turn."""
-    assert sharing.streams is not None
-    with sharing.streams:
-        batches = iter(sampler)
-    wanted = drawn = sharing.size * _ROUNDS_PER_DRAW
-    while drawn == wanted:
-        with sharing.streams:
-            chunk = list(islice(batches, wanted))
-        drawn = len(chunk)
-        yield from chunk[sharing.rank :: sharing.size]

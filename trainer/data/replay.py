@@ -1,40 +1,45 @@
 """Running an iterator again, so that it makes the same random choices as the first time."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from typing import Any
 
 from .. import randomness
+from ..notices import warn
 from ..randomness import HOST_STREAMS, RandomState
 
 END: Any = object()
-_PROBATION = 16  # A stream that the iterator has not drawn from by then is no longer watched.
+_PROBATION = 16  # A stream that the iterator has not drawn from within this many items is left alone.
 _MOST_MARKS = 1024  # Each holds a few kilobytes.
 
 
 class Replayable:
-    """An iterator that notes where the global random streams stood whenever it drew from them.
+    """An iterator that marks where the global random streams stood whenever it drew from them.
 
     The steps draw from the same streams between its items, and a replay has no steps.
+
+    Args:
+        iterable: What to iterate.
+        start: The `start` of the iteration that this one repeats.
+        draws_once: It is known to draw only from torch's stream, and only for its first item.
     """
 
-    def __init__(self, iterable: Iterable[Any], saved: dict[str, Any] | None = None) -> None:
-        """Begin to iterate; with `saved`, at the place that `place` and `marks` described."""
-        self.marks: dict[int, RandomState] = dict(saved["marks"]) if saved else {}
+    def __init__(
+        self, iterable: Iterable[Any], start: RandomState | None = None, draws_once: bool = False
+    ) -> None:
         self.count = 0
-        self._watched: Iterable[str] = HOST_STREAMS
+        self._marks: dict[int, RandomState] = {}
+        self._draws_once = draws_once
+        self._watched: Collection[str] = ("torch",) if draws_once else HOST_STREAMS
         self._left_at: RandomState = {}
-        if saved is None:
+        if start is None:
             self.iterator: Iterator[Any] = self._watch(partial(iter, iterable))
-            return
-        with randomness.preserved():
-            randomness.restore(self.marks.get(0, {}))
-            self.iterator = iter(iterable)
-            for self.count in range(1, saved["count"] + 1):
-                if self.count in self.marks:
-                    randomness.restore(self.marks[self.count])
-                if next(self.iterator, END) is END:
-                    break
+        else:
+            with randomness.preserved():
+                randomness.restore(start)
+                self.iterator = iter(iterable)
+        self.start = self._marks.pop(0, start or {})
+        self._left_at = {}
 
     def next(self) -> Any:
         """The next item, or `END`."""
@@ -43,16 +48,49 @@ class Replayable:
             return next(self.iterator, END)
         return self._watch(partial(next, self.iterator, END))
 
+    def place(self) -> dict[str, Any]:
+        """What `catch_up` needs to come this far."""
+        return {"start": self.start, "count": self.count, "marks": self._marks}
+
+    def catch_up(self, place: dict[str, Any], skipped: int = 0) -> None:
+        """Go to `place`. The iterable may leave out its first `skipped` items, if it draws only once."""
+        self._marks, self.count = dict(place["marks"]), place["count"]
+        with randomness.preserved():
+            for number in range(1, self.count - skipped + 1):
+                if number in self._marks:
+                    randomness.restore(self._marks[number])
+                if next(self.iterator, END) is END:
+                    break
+        self._narrow()
+        if len(self._marks) >= _MOST_MARKS and self.count > max(self._marks):
+            warn(
+                "The loader draws from a global random stream between steps that do too, and only its first "
+                f"{_MOST_MARKS} such batches of an epoch are replayed exactly. If those draws set its order, "
+                "the rest of this epoch differs from the unbroken run's. Give it a generator of its own."
+            )
+
     def _watch(self, advance: Callable[[], Any]) -> Any:
         before = randomness.capture(self._watched)
         item = advance()
         for name, after in randomness.capture(self._watched).items():
             if after != before[name]:
                 if before[name] != self._left_at.get(name):
-                    self.marks[self.count] = self.marks.get(self.count, {}) | {name: before[name]}
+                    self._marks.setdefault(self.count, {})[name] = before[name]
                 self._left_at[name] = after
-        if len(self.marks) >= _MOST_MARKS:
+        self._narrow()
+        return item
+
+    def _narrow(self) -> None:
+        """Stop watching what is not worth its cost, which is some microseconds per stream and item."""
+        if (self._draws_once and self.count) or len(self._marks) >= _MOST_MARKS:
             self._watched = ()
         elif self.count >= _PROBATION and self._watched is HOST_STREAMS:
-            self._watched = {name for mark in self.marks.values() for name in mark}
-        return item
+            self._watched = {name for mark in self._marks.values() for name in mark}
+
+
+def replayed(iterable: Iterable[Any], place: dict[str, Any] | None) -> Replayable:
+    """An iteration from the beginning, or from a saved place."""
+    iteration = Replayable(iterable, place["start"] if place else None)
+    if place:
+        iteration.catch_up(place)
+    return iteration

@@ -19,6 +19,8 @@ from .combined import CombinedLoader, CombinedStream, holds_loaders
 from .feed import Feed
 from .indexed import IndexedStream
 from .iterables import IterableStream, StatefulStream
+from .order import is_divided
+from .passes import has_state
 from .streams import SequenceStream, Sharing, Stream
 
 
@@ -62,7 +64,7 @@ class Source:
         return self.feeds
 
     def _make_feeds(self) -> None:
-        """A resumed run asks for its loaders as the first run did: in that epoch, with those random streams."""
+        """A resumed run asks for its loaders as the first did: in that epoch, with those random streams."""
         is_fresh, now = self._origin is None, self._progress.epoch
         is_alone = self._strategy.world_size == 1
         self._origin = self._origin or (
@@ -112,39 +114,52 @@ class Source:
         if isinstance(loader, CombinedLoader):
             children = nested.items(loader.iterables)
             return CombinedStream(loader, {key: self._stream(child, sharing) for key, child in children})
-        if sharing.streams is not None:
-            salt = next(self._salts)
-            sharing = replace(
-                sharing, streams=sharing.streams.branch(salt) if salt else SideStreams(sharing.streams.state)
-            )
         if isinstance(loader, list | tuple | range):
             return SequenceStream(loader, sharing)
-        if isinstance(loader, Dataset) and not isinstance(loader, IterableDataset):
-            raise TypeError(
-                f"The {self._name} data is a {type(loader).__name__}, not a loader. Wrap it in a DataLoader."
-            )
-        if isinstance(loader, str | bytes) or not (
-            isinstance(loader, Iterable) or hasattr(loader, "__getitem__")
-        ):
-            raise TypeError(
-                f"The {self._name} data must be an iterable of batches, such as a DataLoader, but it is "
-                f"{describe(loader)}. If it comes from {self._name}_dataloader, return the loader from there."
-            )
+        self._check(loader)
         is_map_style = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
         if is_map_style and self._settings.unshuffle and self._name in ("train", "val"):
             loader = _unshuffled(loader)
+        sharing = self._sharing_of(loader, sharing, is_map_style)
+        if has_state(loader) and sharing.streams:  # Its state would describe the undivided order.
+            loader = copy_loader(loader)
+            loader.__class__ = DataLoader
+        if has_state(loader):
+            return StatefulStream(loader)
         if is_map_style and type(loader).__iter__ is DataLoader.__iter__:
             return IndexedStream(loader, sharing)
-        if sharing.size > 1 and sharing.rank == 0 and sharing.divide:
-            notice(
-                f"The {self._name} data cannot be divided by index, so each process must read its own part of it."
-            )
-        if hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict"):
-            return StatefulStream(loader)
-        stream = self._one_shots.get(id(loader)) or IterableStream(loader)
+        stream = self._one_shots.get(id(loader)) or IterableStream(loader, sharing)
         if stream.is_one_shot:
             self._one_shots[id(loader)] = stream
         return stream
+
+    def _check(self, loader: Any) -> None:
+        name = self._name
+        if isinstance(loader, Dataset) and not isinstance(loader, IterableDataset):
+            raise TypeError(
+                f"The {name} data is a {type(loader).__name__}, not a loader. Wrap it in a DataLoader."
+            )
+        is_iterable = isinstance(loader, Iterable) or hasattr(loader, "__getitem__")
+        if isinstance(loader, str | bytes) or not is_iterable:
+            raise TypeError(
+                f"The {name} data must be an iterable of batches, such as a DataLoader, but it is "
+                f"{describe(loader)}. If it comes from {name}_dataloader, return the loader from there."
+            )
+
+    def _sharing_of(self, loader: Any, sharing: Sharing, is_map_style: bool) -> Sharing:
+        """A loader that is divided by index gets common random streams that no other loader has."""
+        if sharing.streams is None:
+            return sharing
+        salt = next(self._salts)
+        if sharing.divide and is_map_style and not is_divided(loader):
+            own = sharing.streams.branch(salt) if salt else SideStreams(sharing.streams.state)
+            return replace(sharing, streams=own)
+        if sharing.divide and not is_map_style and sharing.rank == 0:
+            notice(
+                f"The {self._name} data cannot be divided by index, "
+                "so each process must read its own part of it."
+            )
+        return replace(sharing, streams=None)
 
     @property
     def lengths(self) -> list[int | float]:

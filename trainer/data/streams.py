@@ -18,8 +18,13 @@ class Sharing:
 
     rank: int = 0
     size: int = 1
-    streams: SideStreams | None = None  # The random streams that they have in common.
+    streams: SideStreams | None = (
+        None  # The random streams that they have in common, if they divide by index.
+    )
     divide: bool = True  # If not, the user has.
+
+
+ALONE = Sharing()
 
 
 class Stream(ABC):
@@ -32,18 +37,18 @@ class Stream(ABC):
     indices: Any = None
     """The dataset's indices of the latest batch, if it has any."""
 
-    def __init__(self, loader: Any, orderers: Sequence[object] = ()) -> None:
-        self.loader = loader
+    def __init__(self, loader: Any, orderers: Sequence[object] = (), sharing: Sharing = ALONE) -> None:
+        self.loader, self._sharing = loader, sharing
         self.epoch = 0
         self.is_open = False
         self._memory = Memory(loader, orderers)
-        self._memory_at_start: dict[str, Any] = {}
+        self._at_start: dict[str, Any] = {}
         self.generators = self._memory.generators()
 
     def open(self, epoch: int, saved: dict[str, Any] | None = None) -> None:
-        """Begin an epoch, or go on from the place that `state_dict` described."""
+        """Begin an epoch, or go on from what `place` returned."""
         self.epoch, self.is_open = epoch, True
-        self._memory_at_start = self._memory.capture()
+        self._at_start = self._remembered()
         self._open(saved)
         self.generators = self._memory.generators()
         if saved is not None:
@@ -85,13 +90,25 @@ class Stream(ABC):
 
     def state_dict(self) -> dict[str, Any]:
         """What the loader remembers: as of the open epoch's start, or else as of now."""
-        return self._memory.without_constants(
-            self._memory_at_start if self.is_open else self._memory.capture()
-        )
+        state = self._at_start if self.is_open else self._remembered()
+        return state | {"memory": self._memory.without_constants(state["memory"])}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take back what `state_dict` returned, before `open`."""
-        self._memory.restore(state)
+        self._memory.restore(state["memory"])
+        if self._sharing.streams and state["streams"]:
+            self._sharing.streams.state = state["streams"]
+        self._load_carried(state["carried"])
+
+    def _remembered(self) -> dict[str, Any]:
+        streams = self._sharing.streams and self._sharing.streams.state
+        return {"memory": self._memory.capture(), "streams": streams, "carried": self._carried()}
+
+    def _carried(self) -> Any:
+        """What a kind of stream carries from one epoch to the next."""
+
+    def _load_carried(self, carried: Any) -> None:
+        """Take back what `_carried` returned."""
 
 
 class SequenceStream(Stream):

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from torch.utils.data import get_worker_info
+import torch
+from torch.utils.data import DataLoader, get_worker_info
 
 from ..randomness import derive_seed, seed_host
 from .memory import find_generators, reseed
@@ -31,7 +32,7 @@ class Seeded:
 
 
 def _seed_and_return(seed: int, indices: Any) -> Any:
-    seed_worker(seed)
+    seed_worker(derive_seed(seed))
     return indices
 
 
@@ -48,6 +49,26 @@ def _dataset_generators() -> dict[str, Any]:
     return find_generators(info.dataset) if info else {}
 
 
+def generator_state(loader: DataLoader[Any]) -> bytes:
+    """The state of the generator from which the loader draws its workers' seed."""
+    return bytes((loader.generator or torch.default_generator).get_state().numpy())
+
+
+@dataclass
+class StandIn:
+    """Takes a dataset's place in a loader. The dataset's own code never meets it."""
+
+    dataset: Any
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "dataset" or name.startswith("__"):  # While it is unpickled.
+            raise AttributeError(name)
+        return getattr(self.dataset, name)
+
+
 @dataclass
 class WorkerStart:
     """A `worker_init_fn` that leaves stopping to the main process, then runs the user's own."""
@@ -60,6 +81,8 @@ class WorkerStart:
             signal.signal(number, lambda *_: None)
         if hasattr(signal, "pthread_sigmask"):
             signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+        if (info := get_worker_info()) and isinstance(info.dataset, StandIn):
+            object.__setattr__(info, "dataset", info.dataset.dataset)
         if self.users is not None:
             self.users(worker_id)
 

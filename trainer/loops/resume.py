@@ -1,15 +1,20 @@
 """A fit's place, as one process holds it: saving it, and going back to it."""
 
+import copy
 from dataclasses import asdict
 from typing import Any
 
 from .. import randomness
 from ..metrics import stateful
+from ..metrics.ledger import Ledger
 from ..notices import notice
 from ..parts import Parts
-from ..state import Request, StopReason
+from ..state import Request, Stage, StopReason
 from .control import Control
+from .epoch import Epoch
 from .fit import Action, Course, FitLoop
+
+State = dict[str, Any]
 
 
 class Place:
@@ -18,126 +23,127 @@ class Place:
     def __init__(self, parts: Parts, control: Control, loop: FitLoop) -> None:
         self._parts, self._control, self._loop = parts, control, loop
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """The place as it is now. All processes must ask together."""
         parts, loop = self._parts, self._loop
-        validation = loop.validation
+        validation, action = loop.validation, loop.course.action
         book = parts.book.state_dict()  # First, since it folds what the ledgers have pending.
-        has_begun = loop.epoch is not None and loop.course.action is not Action.START_EPOCH
+        epoch = None if action is Action.START_EPOCH else loop.epoch
+        has_stopped_early = parts.state.stop_reason is StopReason.EARLY_STOPPED
         return {
             "progress": asdict(parts.progress),
-            "course": asdict(loop.course) | {"action": loop.course.action.value, "seconds": loop.seconds},
-            "should_stop": parts.state.should_stop
-            and parts.state.stop_reason is not StopReason.EARLY_STOPPED,
-            "ends_epoch": bool(self._control.agreed & Request.END_EPOCH)
-            and loop.course.action is Action.START_EPOCH,
+            "course": vars(loop.course) | self._course_as_of_now(),
+            "should_stop": parts.state.should_stop and not has_stopped_early,
+            "ends_epoch": action is Action.START_EPOCH and bool(self._control.agreed & Request.END_EPOCH),
             "book": book,
             "ledger": loop.ledger.state_dict(),
             "metrics": stateful.capture(parts.module),
-            "epoch": loop.epoch.state_dict() if loop.epoch is not None and has_begun else None,
+            "epoch": epoch and epoch.state_dict(),
             "optimization": loop.optimization.state_dict(),
             "training_side": loop.training_side.state_dict(),
             "train_data": loop.source.state_dict(),
             "val_data": validation and validation.source.state_dict(),
-            "validation": validation and loop.course.action is Action.VALIDATE and validation.state_dict(),
+            "validation": validation.state_dict() if validation and action is Action.VALIDATE else None,
+            "last_validation": self._last_validation() if action is Action.END_EPOCH else None,
         }
 
-    def load_state_dict(self, state: dict[str, Any], world_size: int) -> dict[str, Any]:
+    def _course_as_of_now(self) -> State:
+        course = self._loop.course
+        return {
+            "action": course.action.value,
+            "seconds": self._loop.seconds,
+            "history": list(course.history),
+            "validation_metrics": dict(course.validation_metrics),
+        }
+
+    def _last_validation(self) -> State | None:
+        """Just before an epoch's end, since a fit that is resumed there may run no other."""
+        loop = self._loop
+        if loop.validation is None or loop.validation.epoch is None or loop.last_validation is None:
+            return None
+        return {"epoch": loop.validation.epoch.state_dict(), "metrics": dict(loop.last_validation.metrics)}
+
+    def load_state_dict(self, state: State, world_size: int) -> State:
         """Go to a place that was saved by `world_size` processes, and return what `put_back` needs."""
-        parts, loop = self._parts, self._loop
-        loop.course = Course(**state["course"] | {"action": Action(state["course"]["action"])})
-        loop.course.history, loop.course.validation_metrics = (
-            list(loop.course.history),
-            dict(loop.course.validation_metrics),
-        )
+        parts, loop, state = self._parts, self._loop, dict(state)
+        loop.course = Course(**copy.deepcopy(state["course"]) | {"action": Action(state["course"]["action"])})
         parts.state.should_stop |= state["should_stop"]
         self._control.agreed |= Request.END_EPOCH if state["ends_epoch"] else Request.NONE
+
         same_processes = world_size == parts.strategy.world_size
         changes = loop.source.load_state_dict(state["train_data"], same_processes)
-        changes += (
-            []
-            if same_processes
-            else [f"there were {world_size} processes and are {parts.strategy.world_size}"]
-        )
-        skips_rest = (
-            bool(changes)
-            and state["epoch"] is not None
-            and (loop.course.has_batches_left or not same_processes)
-        )
-        loop.optimization.load_state_dict(
-            state["optimization"], with_gradients=same_processes and not skips_rest
-        )
-        if skips_rest:
-            state = self._without_epoch(state, changes)
-        state = state | {"train_data": None} if changes else state
+        if not same_processes:
+            changes.append(f"there were {world_size} processes and are {parts.strategy.world_size}")
+            state |= {
+                "training_side": self._with_own_streams(state["training_side"]),
+                "last_validation": None,
+            }
+        if changes:
+            state["train_data"] = None
+        keeps_epoch = same_processes and not (changes and loop.course.has_batches_left)
+        loop.optimization.load_state_dict(state["optimization"], with_gradients=keeps_epoch)
+        if state["epoch"] is not None and not keeps_epoch:
+            self._give_up_epoch(changes)
+            state |= {"epoch": None, "validation": None, "metrics": {}, "ledger": loop.ledger.state_dict()}
+
         self._load_validation(state, same_processes)
         if state["epoch"] is not None:
             loop.epoch = loop.new_epoch()
             loop.epoch.load_state_dict(state["epoch"])
-        if not same_processes:
-            state = state | {"training_side": self._with_own_streams(state["training_side"])}
-        self._load_volatile(state)
+        self._load_values(state)
+        loop.training_side.load_state_dict(state["training_side"])
         return state
 
-    def put_back(self, state: dict[str, Any]) -> None:
+    def put_back(self, state: State) -> None:
         """Undo what `on_train_start` and `on_train_epoch_start` did to the place, as they ran again."""
-        loop = self._loop
+        loop, data, side = self._loop, state["train_data"], state["training_side"]
         self._parts.book.tape.settle()
-        if state["train_data"] is not None:
-            loop.source.load_state_dict(state["train_data"], same_processes=True)
+        self._load_values(state)
+        if data is not None:
+            loop.source.load_state_dict(data, same_processes=True)
+        loop.training_side.load_state_dict(side | {"generators": {}})
         if loop.course.has_batches_left:
-            randomness.restore(state["training_side"]["random"])
-            is_unopened = (
-                state["train_data"]["feeds"][0]["place"] is None
-            )  # Saved from `on_train_epoch_start`.
             loop.source.feeds[0].open(self._parts.progress.epoch)
-            state = (
-                state
-                | {
-                    "training_side": loop.training_side.state_dict()
-                    | {"flags": state["training_side"]["flags"]}
-                }
-                if is_unopened
-                else state
-            )
-        self._load_volatile(state)
+            if data["feeds"][0]["place"] is None:  # Saved before the loader was opened, so its draws count.
+                return
+        loop.training_side.load_state_dict(side)
 
-    def _load_volatile(self, state: dict[str, Any]) -> None:
+    def _load_values(self, state: State) -> None:
         self._parts.book.load_state_dict(state["book"])
         self._loop.ledger.load_state_dict(state["ledger"])
         stateful.restore(self._parts.module, state["metrics"])
-        self._loop.training_side.load_state_dict(state["training_side"])
 
-    def _load_validation(self, state: dict[str, Any], same_processes: bool) -> None:
-        validation, course = self._loop.validation, self._loop.course
-        if validation is None:
-            if course.action is Action.VALIDATE:
-                course.action = Action.TRAIN if course.has_batches_left else Action.END_EPOCH
-        elif state["val_data"] is not None:
-            is_kept = same_processes and bool(state["validation"])
-            changes = validation.source.load_state_dict(state["val_data"], is_kept)
-            validation.load_state_dict(state["validation"] if is_kept and not changes else None)
+    def _load_validation(self, state: State, same_processes: bool) -> None:
+        loop = self._loop
+        if loop.validation is None:
+            if loop.course.action is Action.VALIDATE:
+                loop.course.action = Action.TRAIN if loop.course.has_batches_left else Action.END_EPOCH
+            return
+        if state["val_data"] is not None:
+            goes_on = same_processes and bool(state["validation"])
+            changes = loop.validation.source.load_state_dict(state["val_data"], goes_on)
+            loop.validation.load_state_dict(state["validation"] if goes_on and not changes else None)
+        if last := state["last_validation"]:
+            epoch = loop.validation.epoch = Epoch(self._parts, Ledger(Stage.VALIDATING, self._parts.module))
+            epoch.load_state_dict(last["epoch"])
+            epoch.ledger.metrics |= last["metrics"]
+            loop.last_validation = epoch.result()
 
-    def _without_epoch(self, state: dict[str, Any], changes: list[str]) -> dict[str, Any]:
-        """Give up the rest of the saved epoch."""
-        loop, progress = self._loop, self._parts.progress
+    def _give_up_epoch(self, changes: list[str]) -> None:
+        loop, course, progress = self._loop, self._loop.course, self._parts.progress
         if self._parts.strategy.global_rank == 0:
             notice(
                 f"The place within epoch {progress.epoch} cannot be kept, since {' and '.join(changes)}. "
                 f"Training goes on from the start of epoch {progress.epoch + 1}."
             )
-        if loop.course.has_batches_left or loop.course.action is Action.CLOSE_BATCHES:
+        if course.has_batches_left or course.action is Action.CLOSE_BATCHES:
             loop.optimization.after_batches()
-        loop.course.action, loop.course.has_batches_left, progress.batches_in_window = (
-            Action.NEXT_EPOCH,
-            False,
-            0,
-        )
+        course.action, course.has_batches_left = Action.NEXT_EPOCH, False
+        progress.batches_in_window = 0
         for feed in loop.source.feeds:
             feed.close()
-        return state | {"epoch": None, "validation": None, "metrics": {}, "ledger": loop.ledger.state_dict()}
 
-    def _with_own_streams(self, side: dict[str, Any]) -> dict[str, Any]:
+    def _with_own_streams(self, side: State) -> State:
         """With another number of processes, each needs streams that no other has."""
         randomness.restore(side["random"])
         randomness.diverge(self._parts.strategy.global_rank)

@@ -92,7 +92,7 @@ class _Encoder:
 
     def encode(self, value: Any, place: _Place) -> Any:
         cls = type(value)
-        if cls in _SCALARS:
+        if cls in _SCALARS or (cls is bytes and value):  # Pickle writes empty bytes as a call.
             return value
         if isinstance(value, Tensor) and not torch.nn.parameter.is_lazy(value):
             return self.tensor(value)
@@ -123,9 +123,10 @@ def _take_apart(value: Any, place: _Place) -> tuple[str, Any]:
         case PurePath():
             return "path", str(value)
         case np.ndarray() if not value.dtype.hasobject and value.dtype.names is None:
-            return "array", (value.dtype.str, value.shape, _byte_tensor(value.tobytes()))
+            raw = torch.from_numpy(np.array(value, order="C").reshape(-1).view(np.uint8))
+            return "array", (value.dtype.str, value.shape, raw)
         case bytes() | bytearray():
-            return "bytes" if isinstance(value, bytes) else "bytearray", _byte_tensor(value)
+            return "bytes" if isinstance(value, bytes) else "bytearray", value.hex()
         case set() | frozenset():
             return "set" if isinstance(value, set) else "frozenset", sorted(value, key=repr)
         case deque():
@@ -161,10 +162,6 @@ def _take_apart(value: Any, place: _Place) -> tuple[str, Any]:
         f"{where} is {describe(value)}, which a checkpoint cannot hold, since loading it would run code. "
         "Store its state in its place, as tensors, numbers, strings and containers of those."
     )
-
-
-def _byte_tensor(data: bytes | bytearray) -> Tensor:
-    return torch.from_numpy(np.frombuffer(data, np.uint8).copy())
 
 
 def _with_metadata(mapping: Any, original: Any) -> Any:
@@ -236,8 +233,8 @@ def _build_dict(cls: Any, items: list[tuple[Any, Any]]) -> Any:
 _PLAIN_DECODERS: dict[str, Callable[[Any], Any]] = {
     "path": Path,
     "array": lambda stored: np.frombuffer(bytearray(stored[2].cpu().numpy()), stored[0]).reshape(stored[1]),
-    "bytes": lambda stored: stored.cpu().numpy().tobytes(),
-    "bytearray": lambda stored: bytearray(stored.cpu().numpy()),
+    "bytes": bytes.fromhex,
+    "bytearray": bytearray.fromhex,
     "set": set,
     "frozenset": frozenset,
     "deque": lambda stored: deque(*stored),

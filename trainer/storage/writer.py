@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +16,8 @@ from .atomic import ensure_writable, publish, remove_abandoned
 from .portable import encode
 
 __all__ = ["Writer", "ensure_writable"]
+
+_HUGE_PAGES_FROM = 4 * 2**20
 
 
 class Writer:
@@ -121,4 +124,9 @@ def _is_dense(tensor: Tensor) -> bool:
 
 
 def _empty_like(tensor: Tensor) -> Tensor:
-    return torch.empty_like(tensor.as_subclass(Tensor), device="cpu")
+    model = torch.empty_like(tensor.as_subclass(Tensor), device="meta")
+    if model.nbytes < _HUGE_PAGES_FROM:
+        return torch.empty_like(model, device="cpu")
+    # Unlike torch, numpy asks for huge pages, which makes the first copy several times as fast.
+    memory = torch.from_numpy(np.empty(model.nbytes, np.uint8))
+    return memory.view(model.dtype).as_strided(model.shape, model.stride())
