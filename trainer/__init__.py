@@ -8,6 +8,7 @@ from .datamodule import DataModule
 from .metrics.logbook import MonitorError
 from .module import Module
 from .notices import TreadleWarning
+from .porting import missing_attribute
 from .randomness import seed_everything
 from .results import BatchResult, EpochResult, FitResult, StepResult
 from .state import Stage, StopReason
@@ -25,12 +26,7 @@ else:
             from . import config
 
             return getattr(config, name)
-        hint = (
-            f" Use treadle.{name.removeprefix('Lightning')}."
-            if name.removeprefix("Lightning") in __all__
-            else ""
-        )
-        raise AttributeError(f"module 'treadle' has no attribute {name!r}.{hint}")
+        raise missing_attribute("treadle", name, __all__)
 
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""From the Trainer's arguments to its callbacks, loggers and profiler, and to the file that `ckpt_path` means."""
+"""From the Trainer's arguments to its callbacks, loggers and profiler, and from `ckpt_path` to a file."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -45,7 +45,7 @@ def with_default_callbacks(
 
 
 def merge_callbacks(present: list[Callback], added: Sequence[Callback] | Callback | None) -> list[Callback]:
-    """Each added callback replaces those of its type. Those that act on monitors come last, to see all else."""
+    """Each added callback replaces those of its type. Those that act on monitors come last."""
     new = list(added) if isinstance(added, Iterable) else [] if added is None else [added]
     for callback in new:
         check_base_class(callback, Callback, "callbacks")

@@ -17,6 +17,7 @@ def to_seconds(duration: Duration, name: str = "duration") -> float:
         duration = timedelta(**duration)
     if not isinstance(duration, timedelta) or duration < timedelta(0):
         raise ValueError(
-            f'{name} expected "DD:HH:MM:SS", a timedelta, or a dict such as {{"hours": 12}}, received {duration!r}.'
+            f'{name} expected "DD:HH:MM:SS", a timedelta, or a dict such as {{"hours": 12}}, received '
+            f"{duration!r}."
         )
     return duration.total_seconds()

@@ -99,8 +99,9 @@ class FitRun(Run):
             if earlier._trainable != (now := self._trainable_names()):
                 changed = sorted(earlier._trainable ^ now)
                 raise RuntimeError(
-                    f"Calling fit again goes on with the same optimizers, but the trainable parameters have changed "
-                    f"({', '.join(changed[:5])}{', ...' * (len(changed) > 5)}). Use a new Trainer for the new stage."
+                    "Calling fit again goes on with the same optimizers, but the trainable parameters have "
+                    f"changed ({', '.join(changed[:5])}{', ...' * (len(changed) > 5)}). Use a new Trainer "
+                    "for the new stage."
                 )
             saved = earlier.stopped_at
             if saved is None:  # It met an exception, and the epoch that it was in starts again.
@@ -143,14 +144,16 @@ class FitRun(Run):
     def _check_automatic(self, step: Step, configuration: Configuration) -> None:
         if len(configuration.optimizers) > 1 and step.takes_only_varargs:
             raise TypeError(
-                "With several optimizers, training_step(*args) does not say whether it runs once for each. Name its "
-                "arguments: (batch, batch_idx, optimizer_idx) for a loss each, or (batch, batch_idx) for one loss."
+                "With several optimizers, training_step(*args) does not say whether it runs once for each. "
+                "Name its arguments: (batch, batch_idx, optimizer_idx) for a loss each, or (batch, "
+                "batch_idx) for one loss."
             )
         if not any(
             p.requires_grad for optimizer in configuration.optimizers for p in parameters_of(optimizer)
         ):
             warn(
-                "No parameter of the optimizers requires a gradient, so nothing is trained until one is unfrozen."
+                "No parameter of the optimizers requires a gradient, so nothing is trained until one is "
+                "unfrozen."
             )
 
     def _has_validation(self) -> bool:
@@ -188,11 +191,13 @@ class FitRun(Run):
         is_first = self.equipment.strategy.global_rank == 0
         if not any(module.training for module in self.module.modules()):
             warn(
-                "The whole module is in eval mode, and stays so while it trains. Call module.train() before fit."
+                "The whole module is in eval mode, and stays so while it trains. Call module.train() before "
+                "fit."
             )
         if len(self.optimizers) > 1 and limits.max_steps != -1 and is_first:
             notice(
-                f"max_steps={limits.max_steps} counts batches (or accumulation windows), not each optimizer's steps."
+                f"max_steps={limits.max_steps} counts batches (or accumulation windows), not each "
+                "optimizer's steps."
             )
         if self.control.goes_on():
             if limit := loop.limit_reached():

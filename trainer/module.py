@@ -347,5 +347,5 @@ class Module(Hyperparameters, DataHooks, EventHooks, nn.Module):
         return self._trainer.loggers if self._trainer else []
 
     def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__()
+        state = super().__getstate__()  # type: ignore[no-untyped-call]
         return {name: value for name, value in state.items() if name not in ("_trainer", "_record")}

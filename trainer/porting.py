@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from difflib import SequenceMatcher
 from functools import lru_cache
 from typing import Any
@@ -54,6 +54,32 @@ _LEFT_OUT_HOOKS = {
     "get_progress_bar_dict": "self.log(..., prog_bar=True)",
     **{f"on_{stage}_dataloader": f"{stage}_dataloader" for stage in ("train", "val", "test", "predict")},
 }
+
+_LEFT_OUT_ATTRIBUTES = {
+    **dict.fromkeys(
+        ("fit_loop", "validate_loop", "test_loop", "predict_loop"),
+        "Use trainer.max_epochs (which can be set), current_epoch, batches_done or last_batch_indices",
+    ),
+    "precision_plugin": "Use trainer.precision or trainer.scaler",
+    "accelerator": "Use trainer.strategy.root_device",
+    "device_ids": "Use trainer.strategy.root_device or trainer.num_devices",
+    "init_module": "Build the layers in configure_model",
+    "received_sigterm": "Use trainer.stop_reason, in on_terminate",
+    "enable_validation": "Use any(trainer.num_val_batches)",
+    "early_stopping_callbacks": "Use trainer.early_stopping_callback, or look through trainer.callbacks",
+    "LightningModule": "Use treadle.Module",
+    "LightningDataModule": "Use treadle.DataModule",
+    "LightningCLI": "Use treadle.CLI",
+    "strategies": 'Pass strategy="ddp" or "fsdp" to the Trainer',
+    "plugins": LEFT_OUT_ARGUMENTS["plugins"][1],
+    "utilities": "Use treadle.CombinedLoader, or treadle.distributed.rank_zero_only",
+}
+
+
+def missing_attribute(owner: str, name: str, valid: Iterable[str]) -> AttributeError:
+    """The error for a name that the package or the Trainer lacks."""
+    hint = f" {_LEFT_OUT_ATTRIBUTES[name]}." if name in _LEFT_OUT_ATTRIBUTES else did_you_mean(name, valid)
+    return AttributeError(f"{owner} has no attribute {name!r}.{hint}")
 
 
 def check_arguments(given: Mapping[str, Any], valid: list[str]) -> None:

@@ -33,7 +33,8 @@ class Precision:
         self.name = _SHORT_NAMES.get(str(name), str(name))
         if self.name not in _TYPES:
             raise ValueError(
-                f"precision expected one of {list(_TYPES)}, received {name!r}.{did_you_mean(self.name, _TYPES)}"
+                f"precision expected one of {list(_TYPES)}, received "
+                f"{name!r}.{did_you_mean(self.name, _TYPES)}"
             )
         self.stored_type, self._computed_type = _TYPES[self.name]
         self._device_type = device.type

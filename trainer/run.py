@@ -1,5 +1,6 @@
 """One call of `fit`, `validate`, `test` or `predict`: setting it up, and cleaning up however it ends."""
 
+import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -58,9 +59,14 @@ class Equipment:
 
     @property
     def log_dir(self) -> str:
-        """The first logger's folder, or else the root."""
-        folders = (logger.log_dir for logger in self.loggers if not self.is_dry)
-        return next(filter(None, folders), self.root_dir)
+        """The first logger's folder, or one named after its run; with no logger, the root."""
+        if self.is_dry or not self.loggers:
+            return self.root_dir
+        if folder := next(filter(None, (logger.log_dir for logger in self.loggers)), None):
+            return folder
+        first = self.loggers[0]
+        version = first.version if isinstance(first.version, str) else f"version_{first.version}"
+        return os.path.join(first.save_dir or self.root_dir, str(first.name), version)
 
     def write(self, metrics: Mapping[str, float], step: int) -> None:
         """Hand a point to every logger, on the first process."""
@@ -123,7 +129,7 @@ class Run:
             self._cleanup.__exit__(*(sys.exc_info() if sys.exception() else (kind, error, traceback)))
 
     def _keep_last_point(self) -> None:
-        """Write what was logged before an exception, unless that takes the other processes or a broken GPU."""
+        """Write what was logged before an exception, unless that needs other processes or the GPU."""
         strategy = self.equipment.strategy
         if strategy.world_size == 1:
             for ledger in self.book.tape.ledgers if strategy.root_device.type == "cpu" else ():
@@ -183,12 +189,14 @@ class Run:
         self._cleanup.enter_context(self._attached())  # Again, for the submodules that were just made.
         self.equipment.precision.convert_module(self.module)
         strategy.place(self.module)
-        self._cleanup.callback(
-            lambda: self._status == "failed" or strategy.release(self.module, self.optimizers)
-        )
+        self._cleanup.callback(self._release)
         if checkpoint is not None:
             self.checkpointing.load_model(checkpoint, str(self.ckpt_path), stage is Entry.FITTING)
         return random
+
+    def _release(self) -> None:
+        if self._status != "failed":  # The GPU may be what failed, and would raise again.
+            self.equipment.strategy.release(self.module, self.optimizers)
 
     def log_hyperparameters(self) -> None:
         """Give the loggers the module's and the DataModule's hyperparameters."""
@@ -200,7 +208,8 @@ class Run:
         ):
             if values and equipment.logs_hyperparameters:
                 logger.log_hyperparams(values)
-            logger.log_graph(self.module)
+            if equipment.state.fn is Entry.FITTING:
+                logger.log_graph(self.module)
 
     def has_data(self, name: str) -> bool:
         """Whether loaders were given for a stage, or a hook provides them."""
@@ -211,8 +220,8 @@ class Run:
         if name not in self.sources:
             if not self.has_data(name):
                 raise ValueError(
-                    f"There is no {name} data. Pass a loader or a DataModule to Trainer.{self.equipment.state.fn}, "
-                    f"or define {name}_dataloader in the module."
+                    f"There is no {name} data. Pass a loader or a DataModule to "
+                    f"Trainer.{self.equipment.state.fn}, or define {name}_dataloader in the module."
                 )
             given = self.loaders.get(name)
             get = self.hooks.of_data(f"{name}_dataloader") if given is None else lambda: given

@@ -108,8 +108,8 @@ class ValidationSchedule:
         if isinstance(self.interval, int):
             if self.every_n_epochs is not None and self.interval > epoch_length:
                 raise ValueError(
-                    f"val_check_interval={self.interval} is more than an epoch's {epoch_length} batches. Lower "
-                    "it, or pass check_val_every_n_epoch=None to count batches across epochs."
+                    f"val_check_interval={self.interval} is more than an epoch's {epoch_length} batches. "
+                    "Lower it, or pass check_val_every_n_epoch=None to count batches across epochs."
                 )
             return self.interval
         if self.interval < 1 and epoch_length == math.inf:
@@ -161,7 +161,7 @@ class OutputSettings:
         check_count("log_every_n_steps", self.log_every_n_steps, 0)
 
 
-@dataclass(frozen=True)
+@dataclass
 class TorchSettings:
     """The switches of torch that hold for the length of a run."""
 
@@ -179,7 +179,8 @@ class TorchSettings:
         check_flag("compile", self.compile, "static")
         if self.deterministic and self.benchmark:
             warn(
-                "benchmark=True lets cuDNN choose kernels by timing them, which deterministic=True cannot repeat."
+                "benchmark=True lets cuDNN choose kernels by timing them, which deterministic=True cannot "
+                "repeat."
             )
 
 
@@ -189,12 +190,17 @@ class DataSettings:
 
     limits: dict[str, int | float]
     reload_every: int
-    unshuffle: bool
+    overfit: int | float
     divide: bool
 
     def __post_init__(self) -> None:
         check_count("reload_dataloaders_every_n_epochs", self.reload_every, 0)
         check_flag("use_distributed_sampler", self.divide)
+
+    @property
+    def unshuffle(self) -> bool:
+        """Whether training and validation read their samples in order."""
+        return bool(self.overfit)
 
 
 @dataclass(frozen=True)

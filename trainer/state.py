@@ -75,6 +75,13 @@ class TrainerState:
     stage: Stage | None = None
     stop_reason: StopReason | None = None
     should_stop: bool = False
+    time_is_up: bool = False
     interrupted: bool = False
     requests: Request = Request.NONE
     signal: Request = Request.NONE  # Apart from `requests`, since a handler may run in the middle of `|=`.
+
+    def begin(self, entry: Entry) -> None:
+        """A run starts, with nothing left over from the one before."""
+        for field in fields(self):
+            setattr(self, field.name, field.default)
+        self.fn = entry

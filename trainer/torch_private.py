@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import inspect
+import signal
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -35,12 +37,28 @@ def find_worker_pools(iterator: object, depth: int = 5) -> list[Any]:
     """The DataLoader iterators with workers that `iterator` is, or holds within a few references."""
     level, seen, pools = [iterator], {id(iterator)}, []
     for _ in range(depth):
-        pools += [found for found in level if hasattr(type(found), "_shutdown_workers")]
+        pools += [found for found in level if _is_pool(found)]
         small = [found for found in level if not isinstance(found, list | tuple | dict) or len(found) < 64]
-        holders = [found for found in small if not callable(found) and found not in pools]
+        holders = [found for found in small if not (callable(found) or _is_pool(found))]
         level = [found for found in gc.get_referents(*holders) if id(found) not in seen]
         seen.update(map(id, level))
     return pools
+
+
+def _is_pool(value: object) -> bool:
+    return hasattr(type(value), "_shutdown_workers")
+
+
+def keep_sigterm_handler() -> None:
+    """If this new process becomes a DataLoader worker, have torch leave its SIGTERM handler in place."""
+    handling: Any = signal_handling
+    set_handlers = handling._set_worker_signal_handlers
+
+    def set_others() -> None:
+        set_handlers()
+        signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+
+    handling._set_worker_signal_handlers = set_others
 
 
 def stop_workers(pool: Any) -> None:
@@ -52,7 +70,7 @@ def stop_workers(pool: Any) -> None:
         pool._worker_result_queue.put((None, None))
         pool._pin_memory_thread.join()
     if pool._worker_pids_set:  # Or torch's SIGCHLD handler would raise.
-        signal_handling._remove_worker_pids(id(pool))
+        torch._C._remove_worker_pids(id(pool))
         pool._worker_pids_set = False
     pool._shutdown = True
     pool._workers_done_event.set()
@@ -103,9 +121,13 @@ def is_step_plain(optimizer: Optimizer) -> bool:
 
 
 def bare_step(optimizer: Optimizer) -> Callable[[Optimizer], Any] | None:
-    """The class's `step` without the wrapper that runs hooks and the profiler."""
+    """The class's `step` without the wrappers that run hooks and the profiler, and turn gradients off."""
     step = type(optimizer).step
-    return getattr(step, "__wrapped__", None) if getattr(step, "hooked", False) else None
+    is_usual = getattr(step, "hooked", False) and not optimizer.defaults.get("differentiable")
+    return inspect.unwrap(step) if is_usual else None
+
+
+set_grad_enabled = torch._C._set_grad_enabled  # `torch.no_grad()` takes ten times as long.
 
 
 def note_stepped(optimizer: Optimizer) -> None:
@@ -126,16 +148,20 @@ def fused_adam(lists: list[list[Tensor]], steps: list[Tensor], group: dict[str, 
         torch._foreach_add_(steps, 1)
     kernel: Any = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
     beta1, beta2 = group["betas"]
-    with torch.no_grad():
-        kernel(
-            *lists, steps, lr=group["lr"], beta1=beta1, beta2=beta2, weight_decay=group["weight_decay"],
-            eps=group["eps"], amsgrad=group["amsgrad"], maximize=group["maximize"],
-        )  # fmt: skip
+    kernel(
+        *lists, steps, lr=group["lr"], beta1=beta1, beta2=beta2, weight_decay=group["weight_decay"],
+        eps=group["eps"], amsgrad=group["amsgrad"], maximize=group["maximize"],
+    )  # fmt: skip
 
 
 def found_overflow(scaler: torch.amp.GradScaler, optimizer: Optimizer) -> bool:
     """Whether unscaling this optimizer's gradients met an infinity or NaN."""
     return any(found.item() for found in scaler._found_inf_per_device(optimizer).values())
+
+
+def uncompiled(model: object) -> object:
+    """The module that `torch.compile` wrapped, or else `model` itself."""
+    return getattr(model, "_orig_mod", model)
 
 
 def version_of(tensors: Iterable[Tensor]) -> int:

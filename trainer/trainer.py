@@ -37,9 +37,10 @@ from .settings import (
     check_count,
 )
 from .signals import signals_as_requests
-from .state import Entry, Request, Stage
+from .state import Entry, Stage
 from .storage import files
 from .storage.reading import read_checkpoint
+from .torch_private import uncompiled
 from .view import TrainerView
 
 T = TypeVar("T")
@@ -167,7 +168,7 @@ class Trainer(TrainerView):
             compile: True compiles the steps with torch.compile; "static" captures the whole update.
             **unsupported: Lightning's other arguments, which are refused unless they are at their defaults.
         """
-        self.arguments = {
+        self.arguments: dict[str, Any] = {
             name: value for name, value in locals().items() if name not in ("self", "unsupported")
         }
         """What the constructor was given, defaults included."""
@@ -193,7 +194,7 @@ class Trainer(TrainerView):
                 output_memory, keep_outputs, 50 if log_every_n_steps is None else log_every_n_steps
             ),
             TorchSettings(deterministic, benchmark, detect_anomaly, inference_mode, compile),
-            DataSettings(limits, reload_dataloaders_every_n_epochs, bool(overfit), use_distributed_sampler),
+            DataSettings(limits, reload_dataloaders_every_n_epochs, overfit, use_distributed_sampler),
         )
         root_dir = files.resolve(default_root_dir or os.getcwd())
         chosen = choose_strategy(accelerator, strategy, devices, num_nodes, sync_batchnorm)
@@ -227,9 +228,10 @@ class Trainer(TrainerView):
             train_dataloaders: Any iterable of batches, a list or mapping of loaders, or a DataModule.
             val_dataloaders: The same for validation.
             datamodule: In place of the loaders.
-            ckpt_path: A checkpoint to resume: a path, `"best"`, or `"last"`, which starts afresh if there is none.
+            ckpt_path: What to resume: a path, `"best"`, or `"last"`, which starts afresh if there is none.
             weights_only: Pass `False` to load a checkpoint that needs to run code, if you trust it.
         """
+        model = self._unwrap(model)
         loaders = {"train": train_dataloaders, "val": val_dataloaders}
         earlier = (
             self._fit if self._fit is not None and self._fit.module is model and self._fit.loop else None
@@ -240,7 +242,7 @@ class Trainer(TrainerView):
             with run:
                 checkpoint = self._read(run, ckpt_path, weights_only)
                 self._fit = run
-                stack.callback(lambda: run.loop or setattr(self, "_fit", earlier))  # It never got under way.
+                stack.callback(self._forget_unless_started, earlier)
                 run.train(checkpoint, earlier if checkpoint is None else None)
                 return self._fit_result(run)
 
@@ -341,6 +343,7 @@ class Trainer(TrainerView):
         verbose: bool = False,
         keep: bool | None = None,
     ) -> EpochResult[Any]:
+        model = self._unwrap(model)
         if model is None:
             if self._run is None:
                 raise TypeError(f"Trainer.{stage} needs a module, since this Trainer has not run one yet.")
@@ -369,6 +372,21 @@ class Trainer(TrainerView):
                 print_metrics(result.metrics, f"{HOOK_NAMES[stage].capitalize()} metric")
             run.tear_down()
         return result
+
+    def _forget_unless_started(self, earlier: FitRun | None) -> None:
+        """A fit that was refused at the outset leaves the one before it ready to go on."""
+        if self._fit is not None and self._fit.loop is None:
+            self._fit = earlier
+
+    def _unwrap(self, model: Any) -> Any:
+        """A module that the user has compiled is run as `compile=True` would run it."""
+        inner, settings = uncompiled(model), self._equipment.settings.torch
+        if inner is not model and not settings.compile:
+            settings.compile = True
+            notice(
+                "The module came wrapped by torch.compile, so its steps are compiled, with default options."
+            )
+        return inner
 
     def _begin(
         self,
@@ -403,13 +421,12 @@ class Trainer(TrainerView):
                 for name in loaders
             }
         check_hooks(model)
-        equipment, state = self._equipment, self.state
+        equipment = self._equipment
         if self._run is None or self._run.module is not model:
             equipment.callbacks[:] = assembly.merge_callbacks(
                 equipment.callbacks, model.configure_callbacks()
             )
-        state.fn, state.stop_reason, state.should_stop, state.interrupted = entry, None, False, False
-        state.requests = state.signal = Request.NONE
+        self.state.begin(entry)
         run = self._run = kind(self, equipment, model, datamodule, loaders)
         self._is_running = True
         stack.callback(setattr, self, "_is_running", False)

@@ -1,7 +1,8 @@
 """What hooks and callbacks can read of a Trainer, and ask of it."""
 
 from collections.abc import Mapping
-from typing import Any
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,11 +21,28 @@ from .metrics.logbook import Reading
 from .module import Module
 from .optimization.base import Optimization
 from .optimization.configuration import SchedulerConfig
+from .porting import missing_attribute
 from .profilers import Profiler
 from .results import BatchResult
 from .run import Equipment, Run
 from .settings import check_count
 from .state import Request, Stage, StopReason, TrainerState
+
+T = TypeVar("T")
+
+
+class _Setting(Generic[T]):
+    """One of the constructor's arguments, with its default filled in, to be read."""
+
+    def __init__(self, path: str, key: str | None = None) -> None:
+        self._read, self._key = attrgetter(f"_equipment.settings.{path}"), key
+
+    def __get__(self, trainer: object, owner: type) -> T:
+        found: Any = self if trainer is None else self._read(trainer)
+        return found[self._key] if trainer is not None and self._key else found  # type: ignore[no-any-return]
+
+    def __set__(self, trainer: object, value: T) -> None:
+        raise AttributeError("This setting is fixed once the Trainer is built. Pass it to the constructor.")
 
 
 class TrainerView:
@@ -33,6 +51,21 @@ class TrainerView:
     _equipment: Equipment
     _run: Run | None = None  # The latest, which may still be under way.
     _fit: FitRun | None = None
+
+    min_epochs = _Setting[int | None]("limits.min_epochs")
+    min_steps = _Setting[int | None]("limits.min_steps")
+    val_check_interval = _Setting[int | float]("validation.interval")
+    check_val_every_n_epoch = _Setting[int | None]("validation.every_n_epochs")
+    num_sanity_val_steps = _Setting[int | float]("validation.sanity_batches")
+    log_every_n_steps = _Setting[int]("outputs.log_every_n_steps")
+    gradient_clip_val = _Setting[float | None]("updates.clip_value")
+    gradient_clip_algorithm = _Setting[str | None]("updates.clip_algorithm")
+    limit_train_batches = _Setting[int | float]("data.limits", "train")
+    limit_val_batches = _Setting[int | float]("data.limits", "val")
+    limit_test_batches = _Setting[int | float]("data.limits", "test")
+    limit_predict_batches = _Setting[int | float]("data.limits", "predict")
+    overfit_batches = _Setting[int | float]("data.overfit")
+    reload_dataloaders_every_n_epochs = _Setting[int]("data.reload_every")
 
     # Requests. Each takes effect at the next place between batches, on all processes.
 
@@ -46,7 +79,7 @@ class TrainerView:
 
     def time_is_up(self) -> None:
         """Stop the fit as `max_time` would."""
-        self.state.requests |= Request.OUT_OF_TIME
+        self.state.time_is_up = True
 
     def request_save_point(self) -> None:
         """Have `Callback.on_save_point` run."""
@@ -133,7 +166,7 @@ class TrainerView:
     @property
     def ckpt_path(self) -> str | None:
         """The checkpoint that the latest run loaded."""
-        return self._run and self._run.ckpt_path
+        return self._run.ckpt_path if self._run else None
 
     @property
     def continues_last(self) -> bool:
@@ -221,41 +254,6 @@ class TrainerView:
         self._equipment.settings.updates.accumulate = value
 
     @property
-    def min_epochs(self) -> int | None:
-        """The epochs before which a fit does not stop early."""
-        return self._equipment.settings.limits.min_epochs
-
-    @property
-    def min_steps(self) -> int | None:
-        """The steps before which a fit does not stop early."""
-        return self._equipment.settings.limits.min_steps
-
-    @property
-    def val_check_interval(self) -> int | float:
-        """The batches, or the fraction of an epoch, between validations."""
-        return self._equipment.settings.validation.interval
-
-    @property
-    def check_val_every_n_epoch(self) -> int | None:
-        """Validation runs only in every so many epochs."""
-        return self._equipment.settings.validation.every_n_epochs
-
-    @property
-    def log_every_n_steps(self) -> int:
-        """The steps between the loggers' points."""
-        return self._equipment.settings.outputs.log_every_n_steps
-
-    @property
-    def gradient_clip_val(self) -> float | None:
-        """The norm or value to which gradients are clipped."""
-        return self._equipment.settings.updates.clip_value
-
-    @property
-    def gradient_clip_algorithm(self) -> str | None:
-        """How gradients are clipped; `None` is by norm."""
-        return self._equipment.settings.updates.clip_algorithm
-
-    @property
     def fast_dev_run(self) -> bool:
         """Whether this Trainer only tries a few batches, and writes nothing."""
         return self._equipment.is_dry
@@ -279,7 +277,7 @@ class TrainerView:
     @property
     def datamodule(self) -> DataModule | None:
         """The DataModule of the latest run."""
-        return self._run and self._run.datamodule
+        return self._run.datamodule if self._run else None
 
     @property
     def callbacks(self) -> list[Callback]:
@@ -448,6 +446,11 @@ class TrainerView:
     def is_global_zero(self) -> bool:
         """Whether this is the first process."""
         return self.global_rank == 0
+
+    if not TYPE_CHECKING:  # So that a type checker still catches a misspelt name.
+
+        def __getattr__(self, name):
+            raise missing_attribute("Trainer", name, dir(type(self)))
 
     def _started(self) -> Run:
         if self._run is None:

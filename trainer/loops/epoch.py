@@ -36,6 +36,7 @@ class Epoch:
         self.hiddens: dict[int, Any] = {}
         self.batches_done = 0
         self.loader_idx = 0
+        self.has_several_loaders = len(ledger.loader_names) > 1
         self.is_complete = True
         self.endings_done = 0
         self._all_outputs: OutputStore | None = None

@@ -15,7 +15,7 @@ from ..metrics.ledger import Ledger
 from ..parts import Parts
 from ..results import EpochResult
 from ..state import Entry, Request, Stage
-from .batches import BatchRunner, Outcome
+from .batches import BatchRunner
 from .control import Control
 from .epoch import HOOK_NAMES, Epoch
 
@@ -37,7 +37,7 @@ class EvaluationLoop:
         keep: bool | None = None,
         conclude: Callable[[Epoch], None] | None = None,
     ) -> EpochResult[Any]:
-        """Evaluate, or go on from the place that was loaded. `conclude` runs once all epoch-end hooks have."""
+        """Evaluate, or go on from the place that was loaded. `conclude` follows the epoch-end hooks."""
         parts, name = self._parts, HOOK_NAMES[self._stage]
         feeds = self.source.load()
         epoch = self.epoch = Epoch(parts, Ledger(self._stage, parts.module, self.source.names), keep)
@@ -75,11 +75,8 @@ class EvaluationLoop:
             feed = feeds[epoch.loader_idx]
             feed.stream.set_epoch(epoch.number)
             feed.open(epoch.number, at_most)
-            while (
-                self._goes_on(epoch, feed)
-                and (outcome := self._runner.run(epoch, feed)) is not Outcome.NO_MORE
-            ):
-                if outcome is Outcome.RAN:
+            while self._goes_on(epoch, feed) and (outcome := self._runner.run(epoch, feed)) != "no more":
+                if outcome == "ran":
                     self._end_batch(epoch)
             if self._control.halted:
                 break
@@ -89,7 +86,7 @@ class EvaluationLoop:
 
     def _goes_on(self, epoch: Epoch, feed: Feed) -> bool:
         control = self._control
-        if not control.settle(everyone_asks=feed.is_fresh):
+        if not control.settle(feed.is_fresh):
             return True
         if control.take(Request.END_EPOCH):
             epoch.is_complete = False

@@ -1,5 +1,6 @@
 """The training loop."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from ..optimization.base import Optimization
 from ..parts import Parts
 from ..results import EpochResult
 from ..state import Request, Stage, StopReason
-from .batches import BatchRunner, Outcome
+from .batches import BatchRunner
 from .control import Control
 from .epoch import Epoch
 from .evaluation import EvaluationLoop
@@ -29,6 +30,9 @@ class Action(StrEnum):
     VALIDATE = auto()
     END_EPOCH = auto()
     NEXT_EPOCH = auto()
+
+
+_TRAIN = Action.TRAIN  # Looking a member up takes as long as a function call.
 
 
 @dataclass
@@ -69,6 +73,7 @@ class FitLoop:
         self.last_validation: EpochResult[Any] | None = None
         self.after_batch: Callable[[], None] = lambda: None
         self._validate_every: int | None = None
+        self._validates_within = False  # By a count of batches or by the clock, and not at each epoch's end.
         self._began = time.monotonic()
 
     def run(self, put_back: Callable[[], None] | None = None) -> None:
@@ -105,12 +110,12 @@ class FitLoop:
 
     def _goes_on(self) -> bool:
         """The boundary between two actions: carry out what has been asked, and say whether to go on."""
-        control, is_training = self._control, self.course.action is Action.TRAIN
+        control, is_training = self._control, self.course.action is _TRAIN
         if control.halted:
             return False
         limit = self.limit_reached()
         agreed = control.settle(
-            everyone_asks=not is_training or limit is not None or self._feed.is_fresh,
+            not is_training or limit is not None or self._feed.is_fresh,
             hold_signals=is_training and self._progress.batches_in_window > 0 and limit is None,
         )
         if not agreed and limit is None:
@@ -127,11 +132,11 @@ class FitLoop:
     def limit_reached(self) -> StopReason | None:
         """The limit that the counters have reached. Those that a process sees alone become requests."""
         limits, progress, state, action = self._limits, self._progress, self._parts.state, self.course.action
-        epochs_done = progress.epoch + (action is Action.NEXT_EPOCH)
-        is_late = self.seconds >= limits.max_seconds
+        epochs_done = progress.epoch + (action is not _TRAIN and action is Action.NEXT_EPOCH)
+        is_late = state.time_is_up or (limits.max_seconds < math.inf and self.seconds >= limits.max_seconds)
         if (state.should_stop or is_late) and limits.minimum_met(epochs_done, progress.global_step):
             state.requests |= Request.EARLY_STOP if state.should_stop else Request.OUT_OF_TIME
-        if action is not Action.TRAIN:
+        if action is not _TRAIN:
             if action not in (Action.START_EPOCH, Action.NEXT_EPOCH):
                 return None
             if 0 <= limits.max_epochs <= epochs_done:
@@ -173,8 +178,8 @@ class FitLoop:
         closes_window = is_last or progress.batches_in_window + 1 >= self._parts.settings.updates.accumulate
         progress.batch_idx = feed.position
         outcome = self._runner.run(self.epoch, feed, closes_window)
-        if outcome is not Outcome.RAN:
-            if outcome is Outcome.NO_MORE:
+        if outcome != "ran":
+            if outcome == "no more":
                 progress.batch_idx -= 1
                 self._leave_batches()
             return
@@ -183,7 +188,7 @@ class FitLoop:
         if is_last:
             feed.next()  # A sampler may draw as it runs out, as it would in a plain loop.
             self._leave_batches()
-        elif self._is_validation_due():
+        elif self._validates_within and self._is_validation_due():
             self.course.action = Action.VALIDATE
         if closes_window:
             self._close_window(is_applied=True)
@@ -195,8 +200,8 @@ class FitLoop:
         self.optimization.close_window(is_applied)
         self._progress.global_step += 1
         self._progress.batches_in_window = 0
-        if self._hooks.on_after_update:
-            self._hooks.on_after_update()
+        for listener in self._hooks.on_after_update:
+            listener()
 
     def _log_point(self) -> None:
         progress, book, every = self._progress, self._book, self._parts.settings.outputs.log_every_n_steps
@@ -230,9 +235,10 @@ class FitLoop:
         self.epoch.hiddens.clear()
         self.epoch.resume_logging()
         self.optimization.after_batches()
-        by_epochs = self._validate_every is None and self._schedule.seconds == float("inf")
-        is_due = by_epochs or not self.epoch.is_complete or self._control.take(Request.VALIDATE)
-        is_due = is_due or self._control.agreed & Request.EARLY_STOP or self._is_validation_due()
+        is_due = (
+            not self._validates_within or not self.epoch.is_complete or self._control.take(Request.VALIDATE)
+        )
+        is_due = is_due or Request.EARLY_STOP in self._control.agreed or self._is_validation_due()
         self.course.action = Action.VALIDATE if is_due and self._may_validate() else Action.END_EPOCH
         if not self.epoch.is_complete:
             self._hooks.on_terminate_epoch()
@@ -329,6 +335,7 @@ class FitLoop:
         self._feed: Feed = self.source.load(reload_at)[0]
         if self.validation is not None:
             self._validate_every = self._schedule.batches_between(self._feed.length)
+            self._validates_within = self._validate_every is not None or self._schedule.seconds < math.inf
 
     @property
     def seconds(self) -> float:

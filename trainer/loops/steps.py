@@ -65,7 +65,7 @@ class Step:
             return unnamed.pop(0)
         if parameter.default is Parameter.empty:
             raise TypeError(
-                f"{self.name} takes {parameter.name!r}, which Treadle does not pass. After the batch and its index, "
-                f"a step can take {', '.join(_BY_NAME)}.{did_you_mean(parameter.name, _BY_NAME)}"
+                f"{self.name} takes {parameter.name!r}, which Treadle does not pass. After the batch and its "
+                f"index, a step can take {', '.join(_BY_NAME)}.{did_you_mean(parameter.name, _BY_NAME)}"
             )
         return None

@@ -22,7 +22,7 @@ class Ledger:
     """A stage's series, and the metrics that this epoch has reduced from them."""
 
     def __init__(self, stage: Stage, module: nn.Module, loader_names: Sequence[str] = ()) -> None:
-        self.stage, self.module, self._loader_names = stage, module, loader_names
+        self.stage, self.module, self.loader_names = stage, module, loader_names
         self.scopes: dict[Scope, dict[str, Series]] = defaultdict(dict)
         self.series: dict[tuple[str, str], Series] = {}
         self.metrics: dict[str, float] = {}
@@ -56,15 +56,15 @@ class Ledger:
         problems = {
             "cannot be called while predicting. Return the value from predict_step": self.stage
             is Stage.PREDICTING,
-            "cannot be called from this hook, since no epoch is open. Log in a step, a batch hook or an epoch "
-            "hook, or call trainer.log_metrics": scope == "closed",
+            "cannot be called from this hook, since no epoch is open. Log in a step, a batch hook or an "
+            "epoch hook, or call trainer.log_metrics": scope == "closed",
             "expected a string as the name": not isinstance(name, str),
             "has on_step=True outside a batch. Leave on_step out": on_step and not in_batch,
             "has neither on_step nor on_epoch, so it would report nothing. Set one": not (
                 on_step or on_epoch
             ),
             "has window=True, which needs on_step=True": options.window and not on_step,
-            "has enable_graph=True, but a logged value holds no graph. Keep the tensor yourself": options.enable_graph,
+            "has enable_graph=True, but a logged value holds no graph. Leave it out": options.enable_graph,
             "has a sync_dist_group, but all processes take part. Leave it out": options.sync_dist_group
             is not None,
             "received a complex value. Log its parts": isinstance(value, Tensor) and value.is_complex(),
@@ -75,10 +75,10 @@ class Ledger:
         path = None
         if stateful.is_metric(value):
             path = options.metric_attribute or stateful.path_of(self.module, value, name)
-        several = len(self._loader_names) > 1 and options.add_dataloader_idx
+        several = len(self.loader_names) > 1 and options.add_dataloader_idx
         return Plan(
             name=name,
-            suffix=f"/{self._loader_names[scope]}" if several and isinstance(scope, int) else "",
+            suffix=f"/{self.loader_names[scope]}" if several and isinstance(scope, int) else "",
             on_step=on_step,
             on_epoch=on_epoch,
             how=reduction_name(options.reduce_fx, "reduce_fx"),

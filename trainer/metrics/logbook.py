@@ -36,8 +36,9 @@ class MonitorError(ValueError):
 
     def __str__(self) -> str:
         return (
-            f"{self.name!r} is monitored but was never logged.{did_you_mean(self.name, self._logged)} The logged "
-            f"names are {self._logged}. Monitor one of them, or call self.log({self.name!r}, value) in the module."
+            f"{self.name!r} is monitored but was never logged.{did_you_mean(self.name, self._logged)} The "
+            f"logged names are {self._logged}. Monitor one of them, or call self.log({self.name!r}, value) "
+            "in the module."
         )
 
 
@@ -80,7 +81,7 @@ class Logbook:
         return {name: latest[name] for name in self._bar_names if name in latest}
 
     def monitor(self, name: str, strict: bool = True) -> Reading | None:
-        """The latest value of `name` that is fit to act on: not a sanity check's, nor part of a validation."""
+        """The latest value of `name` that is fit to act on: no sanity check's or partial validation's."""
         latest = self.latest()
         if name in self._monitored or not strict:
             return self._monitored.get(name)

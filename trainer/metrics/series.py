@@ -1,7 +1,8 @@
 """The values logged under one name in one epoch."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from itertools import groupby
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from ..notices import warn
@@ -11,7 +12,8 @@ from .tally import Tally, reduction_name
 # When a value was logged: (batch number in the run, step it counts toward, batch size if known,
 # the split's length or 0). These are bare tuples, since one is built for every step.
 Moment = tuple[int, int, float | None, int]
-Entry = tuple[Any, Moment]
+Entries = tuple[list[Any], list[Moment]]  # In two lists, since pairs would keep the garbage collector busy.
+_size_of = itemgetter(2)
 
 
 class Share(NamedTuple):
@@ -65,7 +67,8 @@ class Series:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.entries: list[Entry] = []
+        self.values: list[Any] = []
+        self.moments: list[Moment] = []
         self.options: tuple[Any, ...] = ()  # Empty, after a resume, until the name is logged again.
         self.reduce_fx: Reduce = plan.how
         self.tbptt_reduce_fx: Reduce = "mean"
@@ -83,52 +86,50 @@ class Series:
         reduction_name(named.tbptt_reduce_fx, "tbptt_reduce_fx")
         self.options, self.reduce_fx, self.tbptt_reduce_fx = options, named.reduce_fx, named.tbptt_reduce_fx
 
-    def take(self, running_tick: int | None) -> list[Entry]:
+    def take(self, running_tick: int | None) -> Entries:
         """Hand over the entries, except those of a split batch that is still running."""
-        taken, cut = self.entries, len(self.entries)
-        while cut and taken[cut - 1][1][0] == running_tick and taken[cut - 1][1][3]:
+        values, moments, cut = self.values, self.moments, len(self.values)
+        while cut and moments[cut - 1][0] == running_tick and moments[cut - 1][3]:
             cut -= 1
-        self.entries = taken[cut:]
-        del taken[cut:]
-        return taken
+        self.values, self.moments = values[cut:], moments[cut:]
+        del values[cut:], moments[cut:]
+        return values, moments
 
-    def fold(self, entries: list[Entry], has_splits: bool) -> None:
+    def fold(self, values: list[float], moments: list[Moment], has_splits: bool) -> None:
         """Reduce entries whose values are numbers."""
         if has_splits:
-            entries = self._join_splits(entries)
+            values, moments = self._join_splits(values, moments)
         plan = self.plan
-        self.tick, step, *_ = entries[-1][1]
+        self.tick, step, *_ = moments[-1]
         if plan.on_epoch:
-            self._add(self.epoch_tally, entries)
+            self._add(self.epoch_tally, values, moments)
         if plan.on_step:
             if plan.window:
-                self._add(self.window_tally, entries)
+                self._add(self.window_tally, values, moments)
             if step != self.step:
                 self.step, self.step_tally = step, Tally(plan.how)
-            first = len(entries) - 1
-            while first and entries[first - 1][1][1] == step:
+            first = len(moments) - 1
+            while first and moments[first - 1][1] == step:
                 first -= 1
-            self._add(self.step_tally, entries[first:])
+            self._add(self.step_tally, values[first:], moments[first:])
             self.unwritten = True
 
-    def _add(self, tally: Tally, entries: list[Entry]) -> None:
-        sizes: list[Any] = [moment[2] for _, moment in entries]
-        if None in sizes:
-            if (
-                tally.how == "mean"
-                and not self.plan.metric_path
-                and (tally is not self.step_tally or len(entries) + tally.count > 1)
-            ):
+    def _add(self, tally: Tally, values: list[float], moments: list[Moment]) -> None:
+        sizes = list(map(_size_of, moments))
+        if not all(sizes) and None in sizes:
+            is_weighted = tally.how == "mean" and not self.plan.metric_path
+            if is_weighted and (tally is not self.step_tally or len(values) + tally.count > 1):
                 warn(
                     f"The batch's size is not known, so each batch counts as 1 in the mean of "
                     f"{self.plan.epoch_name!r}. Pass batch_size= to self.log."
                 )
             sizes = [1 if size is None else size for size in sizes]
-        tally.add([value for value, _ in entries], sizes)
+        tally.add(values, sizes)
 
-    def _join_splits(self, entries: list[Entry]) -> list[Entry]:
+    def _join_splits(self, values: list[float], moments: list[Moment]) -> Entries:
         how = reduction_name(self.tbptt_reduce_fx, "tbptt_reduce_fx")
-        joined: list[Entry] = []
+        joined: list[tuple[float, Moment]] = []
+        entries = zip(values, moments, strict=True)
         for (_, is_split), group in groupby(entries, lambda entry: (entry[1][0], bool(entry[1][3]))):
             batch = list(group)
             if is_split:
@@ -136,7 +137,7 @@ class Series:
                 tally.add([value for value, _ in batch], [moment[3] for _, moment in batch])
                 batch = [(tally.result(self.tbptt_reduce_fx), batch[0][1])]
             joined += batch
-        return joined
+        return [value for value, _ in joined], [moment for _, moment in joined]
 
     def step_share(self) -> Share:
         """The latest step's value."""
@@ -176,7 +177,7 @@ class Series:
         """The series that `state_dict` described."""
         series = cls(Plan(*state["plan"]))
         series.step_tally, series.window_tally, series.epoch_tally = (
-            Tally(*fields[:-1], list(fields[-1])) for fields in state["tallies"]
+            replace(Tally(*fields), values=list(fields[-1])) for fields in state["tallies"]
         )
         series.tick, series.step, series.unwritten = state["place"]
         return series

@@ -21,10 +21,11 @@ def path_of(module: nn.Module, metric: object, name: str) -> str:
     """Where `module` holds the metric."""
     for path, submodule in module.named_modules():
         if submodule is metric:
-            return path
+            return str(path)
     raise ValueError(
-        f"self.log({name!r}) received a torchmetrics metric that is not an attribute of the module. Assign it "
-        "in __init__ (several go in an nn.ModuleList or a MetricCollection), so that it is moved and saved."
+        f"self.log({name!r}) received a torchmetrics metric that is not an attribute of the module. Assign "
+        "it in __init__ (several go in an nn.ModuleList or a MetricCollection), so that it is moved and "
+        "saved."
     )
 
 

@@ -3,6 +3,9 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import reduce
+from itertools import compress
+from operator import add, mul
 
 import torch
 
@@ -47,13 +50,11 @@ class Tally:
         """Take in one or more values. Only a mean reads the weights."""
         total = self.total
         if self.how == "mean":
-            for value, weight in zip(values, weights, strict=True):
-                if weight:
-                    total += value * weight
+            # A value without weight is left out, since it may well be NaN.
+            total = reduce(add, compress(map(mul, values, weights), weights), total)
             self.weight += sum(weights)
         elif self.how == "sum":
-            for value in values:
-                total += value
+            total = reduce(add, values, total)
         elif self.how == CUSTOM:
             self.values += values
         elif self.how != "last":

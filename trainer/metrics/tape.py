@@ -15,15 +15,15 @@ from ..device import Download
 from ..notices import describe, warn
 from . import stateful
 from .ledger import Ledger, Scope
-from .series import Entry, Moment, Series
+from .series import Entries, Moment, Series
 
 
 @dataclass
 class _Page:
     """Entries that were taken off the tape together, and what to do once they are folded."""
 
-    entries: list[tuple[Series, list[Entry]]]
-    losses: list[Entry]
+    entries: list[tuple[Series, Entries]]
+    losses: list[tuple[Tensor, Moment]]
     download: Download | None
     then: Callable[[], None] | None
 
@@ -40,7 +40,7 @@ class Tape:
         self._given_size: float | None = None
         self.pages: deque[_Page] = deque()
         self.ledgers: list[Ledger] = []
-        self._losses: list[Entry] = []
+        self._losses: list[tuple[Tensor, Moment]] = []
         self._running_tick: int | None = None
         self._has_splits = self._has_tensors = False
         self._moment: Moment = (0, 0, 1, 0)
@@ -65,7 +65,8 @@ class Tape:
     def forget_batch(self) -> None:
         """Drop what was logged in the batch that had begun, since it will come again."""
         for series in self.ledger.series.values():
-            series.entries = [entry for entry in series.entries if entry[1][0] != self.tick]
+            while series.moments and series.moments[-1][0] == self.tick:
+                del series.values[-1], series.moments[-1]
         self.tick -= 1
 
     def set_split(self, length: int) -> None:
@@ -79,17 +80,16 @@ class Tape:
         series = self._series.get(name)
         if series is None or series.options != options:
             series = self.ledger.declare(self._scope, name, value, options)
-        if type(value) is not float:
-            is_on_host = type(value) is Tensor and value.is_cpu and value.numel() == 1
-            value = value.item() if is_on_host else self._snapshot(series, name, value)
-        if batch_size is None:
-            series.entries.append((value, self._moment))
+        if type(value) is Tensor and value.is_cpu and value.numel() == 1:
+            series.values.append(value.item())
         else:
-            tick, step, _, length = self._moment
-            self._given_size = (
-                batch_size if type(batch_size) is int else self._snapshot(series, name, batch_size)
-            )
-            series.entries.append((value, (tick, step, self._given_size, length)))
+            series.values.append(value if type(value) is float else self._snapshot(series, name, value))
+        series.moments.append(self._moment if batch_size is None else self._sized(series, name, batch_size))
+
+    def _sized(self, series: Series, name: str, batch_size: Any) -> Moment:
+        tick, step, _, length = self._moment
+        self._given_size = batch_size if type(batch_size) is int else self._snapshot(series, name, batch_size)
+        return tick, step, self._given_size, length
 
     def watch(self, loss: Tensor) -> None:
         """Have a training loss checked for NaN and infinity."""
@@ -117,7 +117,8 @@ class Tape:
             "Use self.log_dict" if isinstance(value, dict) else "Reduce it first, with .mean() for example"
         )
         raise ValueError(
-            f"self.log({name!r}) expected one number or a torchmetrics metric, received {describe(value)}. {remedy}."
+            f"self.log({name!r}) expected one number or a torchmetrics metric, received {describe(value)}. "
+            f"{remedy}."
         )
 
     @contextmanager
@@ -134,17 +135,14 @@ class Tape:
     def turn_page(self, then: Callable[[], None] | None = None) -> None:
         """Take the entries off the tape. `then` runs once they, and none that came later, are folded."""
         running = self._running_tick if self._has_splits else None
-        all_series = (series for ledger in self.ledgers for series in ledger.series.values())
-        entries = [
-            (series, taken) for series in all_series if series.entries and (taken := series.take(running))
-        ]
+        pending = [series for ledger in self.ledgers for series in ledger.series.values() if series.values]
+        entries = [(series, taken) for series in pending if (taken := series.take(running))[0]]
         download = None
         if self._has_tensors:
-            found = [entry for _, taken in entries for entry in taken] + self._losses
-            tensors = [
-                item for value, moment in found for item in (value, moment[2]) if isinstance(item, Tensor)
-            ]
-            download = Download(tensors)
+            found = [loss for loss, _ in self._losses]
+            for _, (values, moments) in entries:
+                found += values + [moment[2] for moment in moments]
+            download = Download([item for item in found if not isinstance(item, int | float | None)])
         self.pages.append(_Page(entries, self._losses, download, then))
         self._losses = []
 
@@ -153,11 +151,14 @@ class Tape:
         while self.pages and (wait or self.pages[0].download is None or self.pages[0].download.arrived()):
             page = self.pages.popleft()
             known = {} if page.download is None else page.download.numbers()
-            for series, entries in page.entries:
-                series.fold(_with_numbers(entries, known) if known else entries, self._has_splits)
-            for loss, moment in _with_numbers(page.losses, known):
-                if not math.isfinite(loss):
-                    _warn_of_loss(loss, moment)
+            for series, (values, moments) in page.entries:
+                if known:
+                    values = [known.get(id(value), value) for value in values]
+                    moments = [(*m[:2], known[id(m[2])], m[3]) if id(m[2]) in known else m for m in moments]
+                series.fold(values, moments, self._has_splits)
+            for loss, moment in page.losses:
+                if not math.isfinite(known[id(loss)]):
+                    _warn_of_loss(known[id(loss)], moment)
             if page.then is not None:
                 page.then()
 
@@ -167,14 +168,8 @@ class Tape:
         self.fold(wait)
 
 
-def _with_numbers(entries: list[Entry], known: dict[int, float]) -> list[Entry]:
-    return [
-        (known.get(id(value), value), (tick, step, known.get(id(size), size), length))
-        for value, (tick, step, size, length) in entries
-    ]
-
-
 def _warn_of_loss(loss: float, moment: Moment) -> None:
     warn(
-        f"The training loss is {loss} at global step {moment[1]}. To stop there, add the TerminateOnNaN callback."
+        f"The training loss is {loss} at global step {moment[1]}. To stop there, add the TerminateOnNaN "
+        "callback."
     )

@@ -196,8 +196,10 @@ class AutomaticOptimization(Optimization):
             if version != version_of(parameters_of(stepper.optimizer)):
                 if again is None or self._settings.accumulate > 1 or self._scaler is not None:
                     raise RuntimeError(
-                        f"{type(stepper.optimizer).__name__} evaluates the loss several times in an update, which "
-                        'cannot be done with accumulate_grad_batches > 1 or precision="16-mixed". Leave those out.'
+                        f"{type(stepper.optimizer).__name__} evaluates the loss several times in an update, "
+                        "which "
+                        'cannot be done with accumulate_grad_batches > 1 or precision="16-mixed". Leave '
+                        "those out."
                     )
                 again()
                 self._prepare(window)
@@ -253,7 +255,8 @@ def _weight_of(output: Any, weight: float | None) -> Weight:
     if given is None:
         if weight is None:
             warn(
-                'The batch\'s size is not known, so each loss counts as 1 in its update. Return "loss_weight" too.'
+                "The batch's size is not known, so each loss counts as 1 in its update. Return "
+                '"loss_weight" too.'
             )
         return 1 if weight is None else weight
     if isinstance(given, Tensor) and given.numel() == 1 and not given.is_cpu:
@@ -261,6 +264,7 @@ def _weight_of(output: Any, weight: float | None) -> Weight:
     number = given.item() if hasattr(given, "item") and math.prod(given.shape) == 1 else given
     if not isinstance(number, int | float) or not number >= 0:
         raise TypeError(
-            f"training_step returned a loss_weight that is {describe(number)}. Expected one number, 0 or more."
+            f"training_step returned a loss_weight that is {describe(number)}. Expected one number, 0 or "
+            "more."
         )
     return number

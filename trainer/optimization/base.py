@@ -116,7 +116,7 @@ class Optimization(Updates):
         return [parameter for stepper in self.steppers for parameter in parameters_of(stepper.optimizer)]
 
     def state_dict(self) -> dict[str, Any]:
-        """What this process holds between two batches, apart from the optimizers' and schedulers' own state."""
+        """What this process holds between batches, beyond the optimizers' and schedulers' own state."""
         return {"scaler": self._scaler and self._scaler.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any], with_gradients: bool) -> None:

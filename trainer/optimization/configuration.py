@@ -38,7 +38,7 @@ def read_configuration(returned: Any, is_automatic: bool) -> Configuration:
     is_sequence = isinstance(returned, list | tuple)
     if is_sequence and len(returned) == 2 and isinstance(returned[0], list | tuple):
         schedulers = returned[1] if isinstance(returned[1], list | tuple) else [returned[1]]
-        entries = [{"optimizer": optimizer} for optimizer in returned[0]]
+        entries: list[Mapping[str, Any]] = [{"optimizer": optimizer} for optimizer in returned[0]]
     else:
         items = returned if is_sequence else [] if returned is None else [returned]
         entries = [item if isinstance(item, Mapping) else {"optimizer": item} for item in items]
@@ -47,8 +47,10 @@ def read_configuration(returned: Any, is_automatic: bool) -> Configuration:
         _check_keys(entry, ["optimizer", "lr_scheduler", "monitor", "frequency"], "An optimizer's dict")
         if not hasattr(entry.get("optimizer"), "param_groups"):
             raise TypeError(
-                f"configure_optimizers returned {describe(entry.get('optimizer'))} where an optimizer was expected. "
-                'Return an optimizer, ([optimizers], [schedulers]), or {"optimizer": ..., "lr_scheduler": ...}.'
+                f"configure_optimizers returned {describe(entry.get('optimizer'))} where an optimizer was "
+                "expected. "
+                "Return an optimizer, ([optimizers], [schedulers]), or "
+                '{"optimizer": ..., "lr_scheduler": ...}.'
             )
         check_count("An optimizer's frequency", entry.get("frequency"), 1, optional=True)
     if is_automatic and not entries:

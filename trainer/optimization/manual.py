@@ -47,7 +47,7 @@ class ManualOptimization(Optimization):
 
     def clip(self, optimizer: Optimizer, value: float | None, algorithm: str | None) -> None:
         """See `Module.clip_gradients`."""
-        self._unscale(optimizer.optimizer if type(optimizer) is OptimizerHandle else optimizer)  # type: ignore[attr-defined,comparison-overlap]
+        self._unscale(optimizer.optimizer if isinstance(optimizer, OptimizerHandle) else optimizer)
         super().clip(optimizer, value, algorithm)
 
     def _unscale(self, optimizer: Optimizer) -> bool:

@@ -52,7 +52,12 @@ class Stepper:
         if options or self._bare_step is None or not torch_private.is_step_plain(optimizer):
             return optimizer.step(**options)
         torch_private.note_stepped(optimizer)
-        return None if self._is_adam and step_fused(optimizer) else self._bare_step(optimizer)
+        was_enabled = torch.is_grad_enabled()
+        torch_private.set_grad_enabled(False)
+        try:
+            return None if self._is_adam and step_fused(optimizer) else self._bare_step(optimizer)
+        finally:
+            torch_private.set_grad_enabled(was_enabled)
 
 
 def step_fused(optimizer: Optimizer) -> bool:

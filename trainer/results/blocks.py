@@ -6,6 +6,7 @@ and the heap could never shrink.
 
 import ctypes
 import mmap
+import struct
 import tempfile
 import weakref
 from typing import IO
@@ -21,6 +22,7 @@ OFFSET_BITS = 40  # An address is a block's number, then an offset of this many 
 OFFSET_MASK = (1 << OFFSET_BITS) - 1
 ALIGNMENT = 16
 _SMALLEST, _LARGEST = 2**12, 2**24
+_pack_float = struct.Struct("f").pack_into
 
 
 class Blocks:
@@ -34,6 +36,7 @@ class Blocks:
         self._file: IO[bytes] | None = None
         self._first_in_memory = 0
         self._open = torch.empty(0, dtype=torch.uint8)
+        self._memory = memoryview(bytearray())
         self._pointer = self._base = self._used = self._capacity = self._record = 0
 
     def __len__(self) -> int:
@@ -51,7 +54,9 @@ class Blocks:
     def write(self, offset: int, tensor: Tensor, nbytes: int) -> None:
         """Copy a tensor into the newest record. A copy from the accelerator is only queued."""
         start = self._record + offset
-        if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+        if nbytes == 4 and tensor.dtype is torch.float32 and tensor.is_cpu:  # A loss, three times as fast.
+            _pack_float(self._memory, start, tensor.item())
+        elif tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
             ctypes.memmove(self._pointer + start, tensor.data_ptr(), nbytes)
         else:
             place = self._open[start : start + nbytes].view(tensor.dtype).view(tensor.shape)
@@ -59,7 +64,8 @@ class Blocks:
 
     def write_bytes(self, offset: int, data: bytes) -> None:
         """Copy bytes into the newest record."""
-        ctypes.memmove(self._pointer + self._record + offset, data, len(data))
+        start = self._record + offset
+        self._memory[start : start + len(data)] = data
 
     def read(self, number: int) -> NDArray[np.uint8]:
         """A block's bytes, not to be changed."""
@@ -100,7 +106,7 @@ class Blocks:
             self._open = torch.empty(
                 size, dtype=torch.uint8, device="cpu", pin_memory=self._device.type == "cuda"
             )
-        self._pointer, self._capacity = self._open.data_ptr(), size
+        self._memory, self._pointer, self._capacity = self._open.numpy().data, self._open.data_ptr(), size
         self._base = len(self._blocks) << OFFSET_BITS
         self._blocks.append(self._open)
 

@@ -48,7 +48,7 @@ def signature_of(leaf: Any) -> Signature:
 
 def as_tensor(array: NDArray[Any] | np.generic) -> Tensor:
     """A numpy array or number as a tensor, whatever its strides and byte order."""
-    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), "CW"))
+    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
 
 
 @dataclass(frozen=True, slots=True)

@@ -43,6 +43,7 @@ class OutputStore:
 
     def __init__(self, budget: int, keep: bool | None, device: torch.device) -> None:
         self._budget, self._keep, self._device = budget, keep, device
+        self.count = 0
         self._rows = bytearray()
         self._layouts: dict[tuple[nested.Structure, tuple[Signature, ...]], Layout] = {}
         self.layouts: list[Layout] = []
@@ -52,7 +53,7 @@ class OutputStore:
         self._adopted_objects: dict[int, list[Any]] = {}  # By address, for records pickled elsewhere.
 
     def __len__(self) -> int:
-        return len(self._rows) // _ROW.itemsize
+        return self.count
 
     def rows(self, start: int = 0) -> Rows:
         """The tags of the steps so far, in run order."""
@@ -61,7 +62,7 @@ class OutputStore:
     def add(self, tags: Tags, output: Any) -> bool:
         """Snapshot one step's output, and return whether all of it was kept."""
         leaves: list[Any] = []
-        key = (nested.flatten(output, leaves), tuple(map(signature_of, leaves)))
+        key = (nested.flatten(output, leaves), (*map(signature_of, leaves),))
         layout = self._layouts.get(key) or self._new_layout(*key)
         scalars = bulk = 0
         if layout.scalars:
@@ -71,6 +72,7 @@ class OutputStore:
         if has_bulk and self._bulk is not None:
             bulk = self._add_bulk(self._bulk, layout, leaves)
         self._rows += _pack_row(*tags, 0, layout.number, scalars, bulk)
+        self.count += 1
         return not has_bulk or self._bulk is not None
 
     def _new_layout(self, structure: nested.Structure, signatures: tuple[Signature, ...]) -> Layout:
@@ -192,6 +194,7 @@ class OutputStore:
                 self._bulk.adopt(block)
                 self._bulk.spill(self._budget)
         self._rows += rows.tobytes()
+        self.count += len(rows)
 
     def joined(self, rank: int, size: int, broadcast: Callable[[Any, int], Any]) -> "OutputStore":
         """The steps of all processes, by loader, batch and process. Blocks travel one at a time."""

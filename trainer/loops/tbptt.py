@@ -1,0 +1,39 @@
+"""Truncated backpropagation through time: a batch's splits, and the state that crosses them."""
+
+from typing import Any
+
+from torch import Tensor
+
+from .. import nested
+from ..data.batches import time_lengths
+from ..module import Module
+from ..notices import warn
+from ..settings import check_count
+
+# A part of a batch, its length in time (0 if the batch is whole), and how many like it would make the batch.
+Split = tuple[Any, int, float]
+
+
+def cut(module: Module, batch: Any) -> list[Split]:
+    """The batch's splits, as the module cuts them."""
+    steps = module.truncated_bptt_steps
+    check_count("truncated_bptt_steps", steps, 1)
+    assert steps is not None
+    parts = list(module.tbptt_split_batch(batch, steps))
+    if not parts:
+        raise ValueError("tbptt_split_batch returned no splits. A batch must have at least one time step.")
+    lengths = [next(iter(time_lengths(part, module.tbptt_time_dim)), steps) or 1 for part in parts]
+    whole = sum(lengths)
+    return [(part, length, whole / length) for part, length in zip(parts, lengths, strict=True)]
+
+
+def take_hiddens(output: Any, step_name: str, is_split: bool) -> tuple[Any, Any]:
+    """The output without its `hiddens`, and those, detached."""
+    hiddens = nested.map_tensors(nested.field(output, "hiddens"), Tensor.detach)
+    if type(output) is dict and "hiddens" in output:
+        return {key: value for key, value in output.items() if key != "hiddens"}, hiddens
+    if hiddens is not None:
+        return nested.replace(output, {"hiddens": None}), hiddens
+    if is_split and output is not None and "hiddens" not in dict(nested.items(output)):
+        warn(f'{step_name} takes hiddens but returned no "hiddens" field, so every split starts from None.')
+    return output, None
