@@ -23,6 +23,7 @@ FILES = [
     ("optimizer:\n  lr: 0,001", ["more.yaml:2", "Expected float", "'0,001'"]),
     ("model: toy.Lien", ["more.yaml:1", "toy.py", "'Line'"]),
     ("model: tyo.Line", ["more.yaml:1", "no module 'tyo'", "'toy'"]),
+    ("model:\n  class_path:", ["more.yaml:2", "model.class_path", "received nothing"]),
     ("model: toy/Line.py", ["more.yaml:1", "import path"]),
     ("model: toy.Points", ["more.yaml:1", "subclass of Module"]),
     ("model: toy.Needy", ["more.yaml:1", "needs the argument 'size'"]),
@@ -122,6 +123,16 @@ def test_an_error_in_a_constructor_of_the_users_is_not_caught(command):
     with pytest.raises(ValueError, match="the model's own complaint") as caught:
         command("fit", "-c", "base.yaml", "--model.fail", "true")
     assert type(caught.value) is ValueError and caught.traceback[-1].path.name == "toy.py"
+
+
+def test_an_error_of_treadles_in_the_users_step_keeps_its_traceback(command, write):
+    write(
+        Path("toy.py").read_text().replace('self.log("val/loss", self.loss(batch))', "self.log('a', 'b')"),
+        "toy.py",
+    )
+    with pytest.raises((TypeError, ValueError)) as caught:
+        command("fit", "-c", "base.yaml")
+    assert "toy.py" in [entry.path.name for entry in caught.traceback]
 
 
 def test_a_failed_import_in_a_module_of_the_users_is_not_caught(command, write):

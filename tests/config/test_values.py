@@ -45,6 +45,9 @@ CASES = [
     ("labels: [no, 1.10, C++]", ["no", "1.10", "C++"]),
     ("table: {1: on}", {1: "on"}),
     ("anything: {a: '1.10', b: 1e-3, A+: [off]}", {"a": "1.10", "b": 0.001, "A+": [False]}),
+    ("anything: {no: 1, 2: 3}", {"no": 1, 2: 3}),
+    ("entry: {count: 1, label: no}", {"count": 1, "label": "no"}),
+    ("kind: GELU", nn.GELU),
     ("untyped: no", "no"),
     ("untyped: 3", 3),
     ("function: torch.nn.functional.relu", nn.functional.relu),
@@ -77,6 +80,29 @@ def test_an_enum_goes_by_name_or_value(given_to_model):
     assert (
         given_to_model("colour: BLUE")["colour"].name == given_to_model("colour: b")["colour"].name == "BLUE"
     )
+
+
+def test_a_named_tuple_is_a_list_or_a_mapping(given_to_model):
+    assert (
+        given_to_model("size: [2, no]")["size"]
+        == given_to_model("size: {height: 2, unit: no}")["size"]
+        == (2, "no")
+    )
+
+
+def test_a_function_can_be_given_some_of_its_arguments(given_to_model):
+    given = given_to_model("function: {class_path: torch.nn.functional.leaky_relu, negative_slope: 0.5}")
+    assert given["function"](torch.tensor(-2.0)) == -1
+
+
+def test_built_in_callbacks_take_mappings_and_functions(write):
+    later = """
+    trainer.callbacks:
+      - {class_path: GradientAccumulationScheduler, scheduling: {0: 3}}
+      - {class_path: LambdaCallback, on_fit_end: toy.mark}
+    """
+    experiment = load_config(["base.yaml", write(later)])
+    assert experiment.fit().global_step == 2 and experiment.model.note == "marked"
 
 
 def test_objects_nest_in_containers_and_come_from_functions(given_to_model):
@@ -133,13 +159,24 @@ def test_what_is_written_is_read_back(value):
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
         lambda text: text.replace("\n", "\r\n").encode("utf-16"),
         lambda text: ("---\n# Größe\n" + text.replace("\n", "  \n\n") + "lr_scheduler:\n...").encode(),
+        lambda text: text.replace(": ", ":\xa0", 2).replace("\n  ", "\n\xa0 ").encode(),
+        lambda text: text.replace("7", "'7'").replace("5e-2", '"5e-2"').encode(),
         lambda text: text.replace("toy.Points", "toy.Points\n  init_args:").encode(),
         lambda text: (
             "x-watch: &watch {monitor: val/loss, patience: 1}\n"
             + text.replace("monitor: val/loss\n        patience", "<<: *watch\n        patience")
         ).encode(),
     ],
-    ids=["bom", "bom-crlf", "utf-16", "spaces-and-markers", "empty-section", "merge-key"],
+    ids=[
+        "bom",
+        "bom-crlf",
+        "utf-16",
+        "spaces-and-markers",
+        "no-break",
+        "quoted",
+        "empty-section",
+        "merge-key",
+    ],
 )
 def test_a_file_saved_another_way_is_the_same_config(resave, write):
     clean = load_config("base.yaml").config

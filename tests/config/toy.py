@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 import torch
 from torch import nn
@@ -84,6 +84,16 @@ class Shape:
     sizes: list[int] = field(default_factory=list)
 
 
+class Size(NamedTuple):
+    height: int
+    unit: str = "px"
+
+
+class Entry(TypedDict):
+    count: int
+    label: NotRequired[str]
+
+
 class Typed(treadle.Module):
     """Keeps what it is given."""
 
@@ -102,6 +112,8 @@ class Typed(treadle.Module):
         pair: tuple[int, float] = (0, 0.0),
         labels: list[str] | None = None,
         table: dict[int, str] | None = None,
+        size: Size | None = None,
+        entry: Entry | None = None,
         anything: Any = None,
         untyped="en",
         shape: Shape = Shape(depth=5),  # noqa: B008
@@ -124,3 +136,7 @@ class Needy(treadle.Module):
 
 def make_layer(size: int) -> nn.Module:
     return nn.Linear(size, size)
+
+
+def mark(trainer, module):
+    module.note = "marked"

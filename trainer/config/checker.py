@@ -57,6 +57,10 @@ class Checker:
         """Fill `recipe` from `given`, in the signature's order. `extra` are names that `**kwargs` takes."""
         taken = [p for p in parameters(recipe.target)[recipe.leading :] if p.kind is not Kind.VAR_KEYWORD]
         taken += [Parameter(name, Any, Kind.KEYWORD_ONLY) for name in extra]
+        for rest in parameters(recipe.target)[-1:]:
+            if rest.kind is Kind.VAR_KEYWORD and alternatives(rest.hint) != [Any]:  # As in LambdaCallback.
+                others = [key for key in given if all(key != parameter.name for parameter in taken)]
+                taken += [Parameter(name, rest.hint, Kind.KEYWORD_ONLY) for name in others]
         _refuse_unknown(recipe, given, [parameter.name for parameter in taken])
         for parameter in taken:
             self._argument(recipe, parameter, given)
@@ -94,6 +98,11 @@ class Checker:
         if torch.Tensor in classes and isinstance(scalar.value, int | float):
             return Recipe(torch.tensor, where, [scalar.value])
         is_name = isinstance(scalar.value, str) and scalar[:1].isidentifier()
+        for kind in (option for option in options if is_name and origin(option) is type):
+            bases = classes_in(alternatives(*get_args(kind) or [Any]))
+            _, found = find(scalar, bases, where)
+            if any(_is_subclass(found, base) for base in bases or [object]):
+                return found
         if not is_name or not (set(classes) - {torch.Tensor} or factories):
             raise mismatch(scalar, options, where)
         if torch.dtype in classes and isinstance(getattr(torch, scalar, None), torch.dtype):
@@ -106,6 +115,9 @@ class Checker:
         fitting = [o for o in options if origin(o) in _CONTAINERS and _item_hints(o, len(items)) is not None]
         if not fitting and torch.Tensor in options:
             return Recipe(torch.tensor, where, [self._sequence(items, [Any], where)])
+        for cls in classes_in(options) if not fitting else []:
+            if len(items) <= len(fields := getattr(cls, "_fields", ())) and fields:  # A named tuple.
+                return self.arguments(Recipe(cls, where), dict(zip(fields, items, strict=False)))
         if not fitting and Any not in options:
             raise mismatch(items, options, where)
         fitting = fitting or [list]
@@ -116,10 +128,11 @@ class Checker:
 
     def _mapping(self, section: Section, hint: Any, where: Where) -> Any:
         key_hint, value_hint = get_args(hint) or (Any, Any)
+        key_options = [str, Any] if key_hint is Any else alternatives(key_hint)  # So `no:` is a name.
         values = {}
         for key in section:
-            if (name := read_scalar(key, alternatives(key_hint))) is NO_FIT:
-                raise mismatch(key, alternatives(key_hint), where)
+            if (name := read_scalar(key, key_options)) is NO_FIT:
+                raise mismatch(key, key_options, where)
             values[name] = self.check(section, key, value_hint, where / key)
         return Recipe(OrderedDict, where, [values]) if origin(hint) is OrderedDict else values
 
@@ -179,11 +192,15 @@ def _recipe(target: Any, options: list[Any], where: Where) -> Recipe | None:
             return Recipe(
                 target, where, leading=len(inputs) if isinstance(inputs, list) else 0, deferred=True
             )
-        if isinstance(target, type) and any("__call__" in vars(cls) for cls in target.__mro__):
+        if _makes_callable(made):
             return Recipe(target, where)
-        if unknown and not made_by(factory):
+        if not isinstance(target, type) and not made_by(factory):  # A function, with some of its arguments.
             return Recipe(target, where, deferred=True)
     return Recipe(target, where) if Any in options else None
+
+
+def _makes_callable(made: Any) -> bool:
+    return isinstance(origin(made), type) and issubclass(origin(made), abc.Callable)  # type: ignore[arg-type]
 
 
 def _is_subclass(cls: Any, base: type) -> bool:
@@ -218,7 +235,7 @@ def _starting_point(target: Any, parameter: Parameter) -> Tree | None:
     for field in dataclasses.fields(target) if dataclasses.is_dataclass(target) else []:
         if field.name == parameter.name and callable(field.default_factory):
             default = field.default_factory()
-    if isinstance(default, type):
+    if isinstance(default, type) and default is not Kind.empty:
         return as_tree({"class_path": path_of(default)})
     if dataclasses.is_dataclass(default):
         values = {f.name: as_tree(getattr(default, f.name)) for f in dataclasses.fields(default) if f.init}

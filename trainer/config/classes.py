@@ -13,6 +13,7 @@ from typing import Any, NotRequired, get_origin
 
 # Not public, but it alone follows `**kwargs` into base classes and reads hints under TYPE_CHECKING.
 from jsonargparse._parameter_resolvers import get_signature_parameters
+from typing_extensions import is_typeddict
 
 from treadle.callbacks import LEFT_OUT
 
@@ -42,15 +43,17 @@ class Parameter:
 def parameters(target: Callable[..., Any]) -> Sequence[Parameter]:
     """The arguments of a class or function, ending with `**kwargs` if it takes others too."""
     try:
-        own = inspect.signature(target).parameters
+        own = {} if is_typeddict(target) else inspect.signature(target).parameters
     except ValueError:  # Written in C.
         return [Parameter("kwargs", Any, inspect.Parameter.VAR_KEYWORD)]
+    rest = next((p.annotation for p in own.values() if p.kind is p.VAR_KEYWORD), Any)
     found = []
     for p in get_signature_parameters(target, include_var_keyword=True, include_var_positional=True):
         optional = p.kind in _VARIADIC or get_origin(p.annotation) is NotRequired
         required = p.default is inspect.Parameter.empty and not optional
         default = own[p.name].default if p.name in own else inspect.Parameter.empty
-        found.append(Parameter(p.name, p.annotation, p.kind, required, default, p.default, p.doc))
+        hint = rest if p.kind is inspect.Parameter.VAR_KEYWORD else p.annotation
+        found.append(Parameter(p.name, hint, p.kind, required, default, p.default, p.doc))
     return found
 
 

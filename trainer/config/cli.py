@@ -1,9 +1,7 @@
 """The `treadle` command, and the same command line for a user's own script."""
 
-import linecache
 import os
 import sys
-import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -24,7 +22,7 @@ from ..storage.atomic import publish
 from ..trainer import Trainer
 from .arguments import Arguments, class_help, help_text, parse
 from .experiment import Experiment
-from .recipes import passed_through_user_code
+from .recipes import is_refusal
 from .record import numbered_paths
 from .sections import Options, Plan, plan
 from .sources import Defaults, gather
@@ -167,18 +165,9 @@ def _brief_errors(config: Section) -> Iterator[None]:
             for path, scalar in scalars(config):
                 if path[-1] == "monitor" and scalar == error.name:
                     _fail(str(Where(scalar.place, path).error(str(error))))
-        if passed_through_user_code(error) or not _is_refusal(error):
+        if not is_refusal(error, by=("treadle",)):
             raise
         _fail(str(error))
-
-
-def _is_refusal(error: Exception) -> bool:
-    """Whether Treadle raised `error` on purpose, as for a missing checkpoint, so its message says all."""
-    *_, (frame, line) = traceback.walk_tb(error.__traceback__)
-    statement = linecache.getline(frame.f_code.co_filename, line)
-    return str(frame.f_globals.get("__name__")).startswith("treadle.") and statement.lstrip().startswith(
-        "raise "
-    )
 
 
 def _fail(message: str) -> None:

@@ -70,7 +70,7 @@ def read_scalar(scalar: Scalar, options: Sequence[Any]) -> Any:
     for reading in _readings(scalar):
         for option in options:
             if (value := _convert(reading, option)) is not NO_FIT:
-                scalar.value = reading
+                scalar.value = value if type(value) in (bool, int, float) else reading
                 return value
     return NO_FIT
 
@@ -114,7 +114,12 @@ def _convert(reading: Any, option: Any) -> Any:
         return next((member for member in option if reading in (member.name, member.value)), NO_FIT)
     if option is torch.device:
         return torch.device(reading) if re.fullmatch(r"(cpu|cuda|meta)(:\d+)?", str(reading)) else NO_FIT
-    if option is Any or option is types.NoneType or classes_in([option]) or callables_in([option]):
+    if (
+        option in (Any, types.NoneType)
+        or origin(option) is type
+        or classes_in([option])
+        or callables_in([option])
+    ):
         return NO_FIT
     try:
         parser = _parser(option)

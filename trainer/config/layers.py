@@ -45,7 +45,7 @@ def merge(old: Tree | None, new: Tree, where: Where) -> Tree:
 def with_init_args(spec: Section, where: Where) -> Section:
     """`spec` in full: `{class_path: A, x: 1}` is short for `{class_path: A, init_args: {x: 1}}`."""
     own_keys = SPEC_KEYS + (SCHEDULING_KEYS if where.path == ("lr_scheduler",) else ())
-    full = {key: value for key, value in spec.items() if key in own_keys and value != ""}
+    full = {key: value for key, value in spec.items() if key in own_keys}
     loose = {key: value for key, value in spec.items() if key not in own_keys}
     if loose:
         given = as_section(full.get("init_args"), where / "init_args")

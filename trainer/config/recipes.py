@@ -1,5 +1,6 @@
 """A checked description of an object, and building the object from it."""
 
+import linecache
 import re
 import sys
 import traceback
@@ -8,6 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .tree import Where
+
+_LIBRARIES = ("treadle", "torch")
 
 
 @dataclass
@@ -31,8 +34,8 @@ class Recipe:
             return self.target(*leading, *args, **kwargs)
         try:
             return self.target(*leading, *args, **kwargs)
-        except (ValueError, TypeError, ImportError) as error:
-            if passed_through_user_code(error):
+        except Exception as error:
+            if not is_refusal(error):
                 raise
             raise self._blame(str(error)).error(str(error)) from error
 
@@ -45,13 +48,19 @@ class Recipe:
 
 def is_library(module: str) -> bool:
     """Whether a module is Treadle's or torch's."""
-    return module.partition(".")[0] in ("treadle", "torch")
+    return module.partition(".")[0] in _LIBRARIES
 
 
-def passed_through_user_code(error: BaseException) -> bool:
-    """Whether the traceback has a frame from outside Treadle, torch and the standard library."""
-    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return not all(is_library(name) or name.partition(".")[0] in sys.stdlib_module_names for name in modules)
+def is_refusal(error: BaseException, by: tuple[str, ...] = _LIBRARIES) -> bool:
+    """Whether one of these libraries raised `error` on purpose, with no code of the user's under way.
+
+    Then its message says all, and a traceback would add nothing.
+    """
+    steps = list(traceback.walk_tb(error.__traceback__))
+    packages = [str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in steps]
+    frame, line = steps[-1]
+    on_purpose = linecache.getline(frame.f_code.co_filename, line).lstrip().startswith("raise ")
+    return on_purpose and packages[-1] in by and set(packages) <= {*_LIBRARIES, *sys.stdlib_module_names}
 
 
 def _build(value: Any, leading: tuple[Any, ...]) -> Any:

@@ -99,7 +99,7 @@ def _included(key: Scalar, value: Tree, folder: Path) -> Setting:
 def _stored_settings(path: Scalar, required: bool, trusted: bool) -> list[Setting]:
     where = Where(path.place) / "ckpt_path"
     try:
-        text = read_checkpoint(str(path), weights_only=not trusted).get(CHECKPOINT_KEY)
+        text = read_checkpoint(str(path), "meta", weights_only=not trusted).get(CHECKPOINT_KEY)
     except (CheckpointError, OSError) as error:
         raise where.error(str(error)) from None
     if isinstance(text, str):
