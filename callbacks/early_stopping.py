@@ -29,7 +29,7 @@ class EarlyStopping(Callback):
         divergence_threshold: Stop as soon as the value is worse than this.
         check_on_train_epoch_end: Check after each training epoch, not after each validation. By
             default, it does so unless validation has a schedule of its own.
-        log_rank_zero_only: With `verbose`, only the first process speaks.
+        log_rank_zero_only: Either way only the first process speaks, since all see the same value.
     """
 
     def __init__(
@@ -60,7 +60,6 @@ class EarlyStopping(Callback):
         self.stopping_threshold = stopping_threshold
         self.divergence_threshold = divergence_threshold
         self.check_on_train_epoch_end = check_on_train_epoch_end
-        self.log_rank_zero_only = log_rank_zero_only
         self.best_score = torch.tensor(math.inf if mode == "min" else -math.inf, dtype=torch.float64)
         self.wait_count = 0
         self.stopped_epoch = 0
@@ -89,12 +88,12 @@ class EarlyStopping(Callback):
         if reading is None or reading.stamp == self._stamp:
             return
         self._stamp = reading.stamp
-        reason = self._limit_passed(reading.value) or self._record(trainer, reading.value)
+        reason = self._limit_passed(reading.value) or self._record(reading.value)
         if reason:
             trainer.should_stop = True
             self.stopped_epoch = trainer.current_epoch
             self.stopping_reason_message = f"{self.monitor} = {reading.value:.6g} {reason}."
-            self._say(trainer, f"Stopping early: {self.stopping_reason_message}")
+            self._say(f"Stopping early: {self.stopping_reason_message}")
 
     def _checks_epochs(self, trainer: Trainer) -> bool:
         if self.check_on_train_epoch_end is not None:
@@ -114,12 +113,12 @@ class EarlyStopping(Callback):
             return f"is worse than the divergence threshold, {self.divergence_threshold}"
         return None
 
-    def _record(self, trainer: Trainer, value: float) -> str | None:
+    def _record(self, value: float) -> str | None:
         """Count the value. Returns the reason to stop, once patience has run out."""
         best = float(self.best_score)
         if self._gain(value, best) > self.min_delta:
             self.best_score, self.wait_count = torch.tensor(value, dtype=torch.float64), 0
-            self._say(trainer, f"{self.monitor} improved to {value:.6g}.")
+            self._say(f"{self.monitor} improved to {value:.6g}.")
             return None
         self.wait_count += 1
         if self.wait_count < self.patience:
@@ -127,8 +126,6 @@ class EarlyStopping(Callback):
         margin = f" by more than {self.min_delta}" if self.min_delta else ""
         return f"has not improved on {best:.6g}{margin} in {self.wait_count} checks"
 
-    def _say(self, trainer: Trainer, message: str) -> None:
-        if self.verbose and (trainer.is_global_zero or not self.log_rank_zero_only):
-            notice(
-                printable(f"[rank {trainer.global_rank}] {message}" if trainer.world_size > 1 else message)
-            )
+    def _say(self, message: str) -> None:
+        if self.verbose:
+            notice(printable(message))

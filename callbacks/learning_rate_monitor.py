@@ -56,9 +56,9 @@ class LearningRateMonitor(Callback):
         """Take back the epoch."""
         self._epoch = state_dict["epoch"]
 
-    def on_fit_start(self, trainer: Trainer, pl_module: Module) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
         """A new run begins a new record."""
-        if trainer.global_step == 0:
+        if trainer.global_step == trainer.batches_done == 0:
             self.lrs, self._epoch, self._coming = {}, -1, {}
 
     def on_before_backward(self, trainer: Trainer, pl_module: Module, loss: Tensor) -> None:

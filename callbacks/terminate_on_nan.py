@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from treadle.callback import Callback
-from treadle.notices import notice
+from treadle.notices import warn
 
 if TYPE_CHECKING:
     from treadle import Module, Trainer
@@ -40,7 +40,7 @@ class TerminateOnNaN(Callback):
         values = [loss.item() if loss.ndim == 0 else loss.sum().item() for loss in self._losses]
         self._losses, self._arrived = [], None
         if not math.isfinite(total := sum(values)):
-            notice(f"Terminating: the loss is {total} in batch {batch_idx} of epoch {trainer.current_epoch}.")
+            warn(f"Terminating: the loss is {total} in batch {batch_idx} of epoch {trainer.current_epoch}.")
             trainer.terminate()
 
     def on_exception(self, trainer: Trainer, pl_module: Module, exception: BaseException) -> None:

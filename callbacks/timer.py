@@ -87,7 +87,7 @@ class Timer(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: Module) -> None:
         """Stop the clock."""
         self._ends[Stage.TRAINING] = time.monotonic()
-        if self.verbose and trainer.is_global_zero and self._is_up():
+        if self.verbose and self._is_up():
             notice(f"The time limit is reached after {timedelta(seconds=int(self.time_elapsed()))}.")
 
     def on_validation_start(self, trainer: Trainer, pl_module: Module) -> None:

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import lightning.pytorch as lightning
 import pytest
 import torch
+from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -25,7 +26,7 @@ QUIET = {
 }
 
 
-def _library(package, module, datamodule):
+def _library(package, module, datamodule, combined_loader):
     class Classifier(module):
         def __init__(self):
             super().__init__()
@@ -59,6 +60,7 @@ def _library(package, module, datamodule):
         Module=module,
         DataModule=datamodule,
         Classifier=Classifier,
+        CombinedLoader=combined_loader,
         Callback=package.Callback,
         callbacks=package.callbacks,
         loggers=package.loggers,
@@ -66,8 +68,8 @@ def _library(package, module, datamodule):
     )
 
 
-LIGHTNING = _library(lightning, lightning.LightningModule, lightning.LightningDataModule)
-TREADLE = _library(treadle, treadle.Module, treadle.DataModule)
+LIGHTNING = _library(lightning, lightning.LightningModule, lightning.LightningDataModule, CombinedLoader)
+TREADLE = _library(treadle, treadle.Module, treadle.DataModule, treadle.CombinedLoader)
 
 
 def loader(samples=32, seed=0, shuffle=False):

@@ -50,10 +50,9 @@ def test_the_curve_is_that_of_a_hand_written_sweep(module, accumulate):
         loss.backward()
         optimizer.step()
         raw.append(loss.item())
-    smoothed = [np.average(raw[:n], weights=0.98 ** np.arange(n)[::-1]) for n in range(1, 21)]
     tuner = Tuner(make_trainer(accumulate_grad_batches=accumulate))
     sweep = tuner.lr_find(module(), data, min_lr=1e-4, max_lr=0.1, num_training=20)
-    assert sweep.results == {"lr": pytest.approx(rates), "loss": pytest.approx(smoothed, rel=1e-5)}
+    assert (sweep.lrs, sweep.losses) == (pytest.approx(rates), pytest.approx(raw, rel=1e-5))
 
 
 def test_the_suggestion_is_set_and_trains_well():
@@ -62,7 +61,7 @@ def test_the_suggestion_is_set_and_trains_well():
             super().__init__(lr)
             self.save_hyperparameters()
 
-    trainer, model = make_trainer(max_epochs=10), Tuned(1e-7)
+    trainer, model = make_trainer(max_epochs=25), Tuned(1e-7)
     sweep = Tuner(trainer).lr_find(model, batches(size=64), max_lr=100)
     assert len(sweep.lrs) < 100, "the sweep goes on after the loss has diverged"
     assert model.lr == model.hparams.lr == sweep.suggestion()
@@ -114,6 +113,7 @@ def test_the_suggestion_is_the_steepest_fall_and_is_drawn():
         rates, (*(-math.tanh(math.log10(rate) + 2) for rate in rates[:-2]), math.nan, 0)
     )
     assert sweep.suggestion() == sweep.suggestion(skip_end=0) == pytest.approx(1e-2)
+    assert sweep.results["loss"][40] == pytest.approx(0, abs=1e-6), "the smoothing has shifted the curve"
     axes = Figure().subplots()
     assert sweep.plot(suggest=True, ax=axes) is axes.figure
     assert (axes.get_xscale(), axes.lines[1].get_xdata()[0]) == ("log", sweep.suggestion())

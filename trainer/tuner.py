@@ -30,7 +30,8 @@ if TYPE_CHECKING:
     from .module import Module
     from .trainer import Trainer
 
-_SMOOTHING = 0.98
+_BLUR = 0.04  # The width of the curve's smoothing, as a share of the sweep.
+_MEMORY = 0.98  # The decay of the average that tells when the loss has diverged.
 
 # The sweep's Trainer computes as the user's does, but has no other limit, output or side effect.
 _SWEEP_ARGUMENTS: dict[str, Any] = {
@@ -54,7 +55,7 @@ class LearningRateSweep:
 
     Attributes:
         lrs: The rate of each update.
-        losses: The smoothed loss at each update.
+        losses: The loss of each update, or NaN if it was skipped.
         mode: How the rates were spaced.
     """
 
@@ -63,29 +64,41 @@ class LearningRateSweep:
     mode: Literal["exponential", "linear"] = "exponential"
 
     @property
+    def smoothed(self) -> list[float]:
+        """Each loss, averaged with those on both sides. A trailing average would point to too high a rate."""
+        losses, places = np.array(self.losses), np.arange(len(self.losses))
+        known = np.isfinite(losses)
+        weights = np.exp(-0.5 * ((places[known, None] - places[known]) / (_BLUR * len(losses))) ** 2)
+        losses[known] = weights @ losses[known] / weights.sum(axis=1)
+        return [float(loss) for loss in losses]
+
+    @property
     def results(self) -> dict[str, list[float]]:
-        """The same under Lightning's keys, `"lr"` and `"loss"`."""
-        return {"lr": list(self.lrs), "loss": list(self.losses)}
+        """The rates and the smoothed losses under Lightning's keys, `"lr"` and `"loss"`."""
+        return {"lr": list(self.lrs), "loss": self.smoothed}
 
     def suggestion(self, skip_begin: int = 10, skip_end: int = 1) -> float | None:
-        """The rate at which the loss fell fastest, or `None` if it never fell between the skipped ends."""
-        kept = [i for i in range(skip_begin, len(self.lrs) - skip_end) if math.isfinite(self.losses[i])]
+        """The rate at which the loss fell fastest on the way to its lowest, or `None` if it never fell."""
+        curve = self.smoothed
+        kept = [i for i in range(skip_begin, len(curve) - skip_end) if math.isfinite(curve[i])]
+        lowest = min(kept, key=curve.__getitem__, default=0)
+        kept = [i for i in kept if i <= lowest]
         if len(kept) < 2:
             return None
-        slopes = np.gradient([self.losses[i] for i in kept], kept)
-        return self.lrs[kept[slopes.argmin()]] if slopes.min() < 0 else None
+        return self.lrs[kept[np.gradient([curve[i] for i in kept], kept).argmin()]]
 
     def plot(self, suggest: bool = False, show: bool = False, ax: Axes | None = None) -> Figure | SubFigure:
-        """Draw the loss against the rate, on `ax` or in a new figure. `suggest` marks the suggestion."""
+        """Draw the smoothed loss by rate, on `ax` or in a new figure. `suggest` marks the suggestion."""
         if importlib.util.find_spec("matplotlib") is None:
             raise ModuleNotFoundError("The plot needs matplotlib. Run `pip install 'treadle[plot]'`.")
         from matplotlib import pyplot
 
         axes = ax or pyplot.subplots()[1]
-        axes.plot(self.lrs, self.losses)
+        curve = self.smoothed
+        axes.plot(self.lrs, curve)
         axes.set(xlabel="Learning rate", ylabel="Loss", xscale="linear" if self.mode == "linear" else "log")
         if suggest and (rate := self.suggestion()) is not None:
-            axes.plot(rate, self.losses[self.lrs.index(rate)], "ro", label=f"Suggested: {rate:.2g}")
+            axes.plot(rate, curve[self.lrs.index(rate)], "ro", label=f"Suggested: {rate:.2g}")
             axes.legend()
         if show:
             pyplot.show()
@@ -166,8 +179,7 @@ class Tuner:
         if self.trainer.optimizers and self.trainer.module is model:  # Another `fit` goes on with these.
             for group in self.trainer.optimizers[0].param_groups:
                 group["lr"] = rate
-        if self.trainer.is_global_zero:
-            notice(f"lr_find set {name} to {rate:.3g}.")
+        notice(f"lr_find set {name} to {rate:.3g}.")
 
     def _run(self, sweep: _Sweep, model: Module, train: Any, val: Any, data: DataModule | None) -> None:
         own: dict[str, Any] = {"max_steps": len(sweep.rates), "callbacks": [sweep], "logger": _NoLogger()}
@@ -220,22 +232,16 @@ class _Sweep(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: Module) -> None:
         by_update = zip_longest(*trainer.strategy.gather_objects(self._seen), fillvalue=())
-        self.losses = _smoothed([list(chain(*parts)) for parts in by_update][: trainer.global_step])
-
-
-def _smoothed(updates: list[list[float]]) -> list[float]:
-    """A moving average of each update's mean loss. An update that was skipped has NaN."""
-    curve, total, weight = [], 0.0, 0.0
-    for losses in updates:
-        if losses:
-            total, weight = _SMOOTHING * total + sum(losses) / len(losses), _SMOOTHING * weight + 1
-        curve.append(total / weight if losses else math.nan)
-    return curve
+        joined = [list(chain(*parts)) for parts in by_update][: trainer.global_step]
+        self.losses = [sum(losses) / len(losses) if losses else math.nan for losses in joined]
 
 
 def _has_diverged(updates: list[list[float]], threshold: float) -> bool:
-    """Judged by the distance from the best, since a likelihood's loss may be negative."""
-    curve = _smoothed([losses for losses in updates if losses])
+    """Judged by a trailing average's distance from its best, since a likelihood's loss may be negative."""
+    curve, total, weight = [], 0.0, 0.0
+    for losses in filter(None, updates):
+        total, weight = _MEMORY * total + sum(losses) / len(losses), _MEMORY * weight + 1
+        curve.append(total / weight)
     return bool(curve) and not curve[-1] - min(curve) <= (threshold - 1) * abs(min(curve))
 
 

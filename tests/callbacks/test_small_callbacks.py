@@ -24,12 +24,13 @@ class Manual(Line):
 @pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("module", [Line, Manual])
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
-def test_a_loss_that_is_not_finite_ends_the_run(accelerator, module, poison, capsys):
+def test_a_loss_that_is_not_finite_ends_the_run(accelerator, module, poison):
     data = batches(6)
     data[2][1][0] = poison
-    run = make_trainer(TerminateOnNaN(), max_epochs=2, accelerator=accelerator, devices=1).fit(module(), data)
+    trainer = make_trainer(TerminateOnNaN(), max_epochs=2, accelerator=accelerator, devices=1)
+    with pytest.warns(UserWarning, match="in batch 2 of epoch 0"):
+        run = trainer.fit(module(), data)
     assert (run.stop_reason, run.global_step) == (StopReason.TERMINATED, 3)
-    assert "in batch 2 of epoch 0" in capsys.readouterr().err
 
 
 def test_the_good_checkpoint_outlives_the_nan():

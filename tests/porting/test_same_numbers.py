@@ -148,6 +148,21 @@ def test_several_training_and_validation_loaders(container):
     assert assert_alike(script)["step"] == 15
 
 
+@pytest.mark.parametrize(("mode", "steps"), [("min_size", 6), ("max_size", 15), ("max_size_cycle", 15)])
+def test_combined_loaders(mode, steps):
+    def script(lib):
+        class Model(lib.Classifier):
+            def training_step(self, batch, batch_idx):
+                return sum(self.loss(part) for part in batch.values() if part is not None)
+
+        loaders = {"long": loader(40, shuffle=True), "short": loader(16, seed=3, shuffle=True)}
+        trainer = lib.Trainer(max_epochs=3)
+        trainer.fit(model := Model(), lib.CombinedLoader(loaders, mode))
+        return outcome(trainer, model, step=trainer.global_step)
+
+    assert assert_alike(script)["step"] == steps
+
+
 def test_fine_tuning_with_frozen_layers():
     def script(lib):
         class Model(lib.Classifier):
