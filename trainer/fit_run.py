@@ -176,7 +176,8 @@ class FitRun(Run):
             self.equipment.state.stage = Stage.SANITY_CHECKING
             self.control.save_point = lambda: None
             self.hooks.on_sanity_check_start()
-            self.evaluation(Stage.SANITY_CHECKING).run(at_most)
+            if self.control.goes_on():
+                self.evaluation(Stage.SANITY_CHECKING).run(at_most)
             self.hooks.on_sanity_check_end()
             self.control.save_point = self._save_point
             stateful.restore(self.module, metrics)

@@ -83,8 +83,9 @@ def throttled_warnings() -> Iterator[None]:
 
 def did_you_mean(name: str, valid: Iterable[str]) -> str:
     """A sentence, led by a space, that suggests the nearest valid name; empty if none is near."""
-    nearest = difflib.get_close_matches(name, list(valid), n=1)
-    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+    folded = {candidate.casefold(): candidate for candidate in valid}
+    nearest = difflib.get_close_matches(name.casefold(), folded, n=1)
+    return f" Did you mean {folded[nearest[0]]!r}?" if nearest else ""
 
 
 def describe(value: object) -> str:

@@ -154,6 +154,11 @@ def fused_adam(lists: list[list[Tensor]], steps: list[Tensor], group: dict[str, 
     )  # fmt: skip
 
 
+def copy_each(targets: Sequence[Any], sources: Sequence[Any]) -> None:
+    """`target.copy_(source)` for each pair, in one call."""
+    torch._foreach_copy_(list(targets), list(sources))
+
+
 def found_overflow(scaler: torch.amp.GradScaler, optimizer: Optimizer) -> bool:
     """Whether unscaling this optimizer's gradients met an infinity or NaN."""
     return any(found.item() for found in scaler._found_inf_per_device(optimizer).values())

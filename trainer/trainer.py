@@ -319,14 +319,24 @@ class Trainer(TrainerView):
             replaces: Files to delete once the new ones are safe.
             background: During a run, return once the state is copied, and write while training goes on.
         """
+        self._started()
+        self.strategy.save_together([filepath, *copies], replaces, weights_only, background, storage_options)
+
+    def _save(
+        self,
+        paths: Sequence[str | Path],
+        replaces: Sequence[str],
+        weights_only: bool | None,
+        background: bool,
+        storage_options: Any,
+    ) -> None:
         run, fit, writer = self._started(), self._fit, self._equipment.writer
         if weights_only or fit is None or fit.optimization is None or fit.module is not run.module:
             checkpoint = run.checkpointing.gather(None, None)
         else:
             checkpoint = fit.checkpointing.gather(fit.optimization.configuration, fit.place())
         background = background and self._is_running
-        if self.is_global_zero:
-            writer.write(checkpoint, [filepath, *copies], replaces, background, storage_options)
+        self.strategy.write_checkpoint(writer, checkpoint, paths, replaces, background, storage_options)
         if not self._is_running:
             writer.close()
         if not background:
@@ -428,7 +438,7 @@ class Trainer(TrainerView):
             )
         self.state.begin(entry)
         run = self._run = kind(self, equipment, model, datamodule, loaders)
-        self._is_running = True
+        self._is_running, self.strategy.saver = True, self._save
         stack.callback(setattr, self, "_is_running", False)
         return run
 
@@ -442,7 +452,7 @@ class Trainer(TrainerView):
         return (
             None
             if run.ckpt_path is None
-            else read_checkpoint(run.ckpt_path, weights_only=weights_only is not False)
+            else read_checkpoint(run.ckpt_path, "cpu", weights_only is not False, self.strategy.device_mesh)
         )
 
     def _fit_result(self, run: FitRun) -> FitResult[Any, Any]:

@@ -12,8 +12,10 @@ from ..data.batches import leading_size
 from ..data.feed import Feed
 from ..data.streams import Fetched
 from ..metrics import stateful
+from ..notices import notice
 from ..optimization.base import Updates
 from ..parts import Parts
+from ..results.store import Tags
 from ..state import Entry, Request, Stage
 from .control import Control
 from .epoch import HOOK_NAMES, Epoch
@@ -49,6 +51,7 @@ class BatchRunner:
         self._ended: tuple[Any, Any, tuple[int, ...]] | None = None
         self._spare: Fetched | None = None
         self._unkept: Unkept = {}
+        self._has_told_of_budget = False
 
     def use(self, call: Callable[[Arguments], Any]) -> None:
         """Run each step through this function."""
@@ -64,6 +67,8 @@ class BatchRunner:
             self._keep_spare(feed, fetched)
         if fetched is None:
             return self._stand_in(epoch, feed, closes_window)
+        if self._is_shared:
+            self._strategy.expect_batch()
         batch, size = fetched
         for transfer in self._transfers:
             batch = transfer(batch, epoch.loader_idx)
@@ -86,13 +91,20 @@ class BatchRunner:
 
     def announce_end(self) -> None:
         """Call the end hook of the batch that ran, once the loop has counted it."""
-        if self._ended is not None:
+        if self._on_end and self._is_shared:
+            with self._strategy.batch_hook(is_start=False):
+                self._call_end_hook()
+        elif self._on_end:
+            self._call_end_hook()
+        if self._parts.profiler:
+            self._parts.profiler.step()
+
+    def _call_end_hook(self) -> None:
+        if self._ended is not None:  # A filler has none.
             (output, batch, indices), self._ended = self._ended, None
             output = _as_lightning_passes(output) if self._is_training else output
             for listener in self._on_end:
                 listener(output, batch, *indices)
-        if self._parts.profiler:
-            self._parts.profiler.step()
 
     def _run_batch(
         self, epoch: Epoch, batch: Any, size: int | None, batch_idx: int, closes_window: bool
@@ -131,13 +143,24 @@ class BatchRunner:
                 weight = None if known is None else known * (length or 1)
                 tags = (batch_idx, split_idx, optimizer_idx, loader_idx, known or 1, weight or length or 1)
                 if not epoch.outputs.add(tags, kept):
-                    self._unkept[epoch.outputs.count - 1] = (tags, nested.map_tensors(kept, Tensor.detach))
+                    self._hold_for_hooks(epoch, tags, kept)
                 updates.backward(optimizer_idx, output, weight, share, is_final)
                 if is_final:
                     updates.update(optimizer_idx, partial(self._run_again, arguments, weight))
             if is_final:
                 updates.end_split()
         return output
+
+    def _hold_for_hooks(self, epoch: Epoch, tags: Tags, output: Any) -> None:
+        """The epoch keeps only this output's scalars, but `trainer.last_batch` is always whole."""
+        self._unkept[epoch.outputs.count - 1] = (tags, nested.map_tensors(output, Tensor.detach))
+        if epoch.outputs.outgrew_budget and not self._has_told_of_budget:
+            self._has_told_of_budget = True
+            notice(
+                f"An epoch's outputs passed output_memory={self._parts.settings.outputs.memory} bytes and "
+                "nothing reads them, so only their scalars are kept. Pass keep_outputs=True to keep them "
+                "whole, on disk."
+            )
 
     def _run_again(self, arguments: Arguments, weight: int | None) -> None:
         """Evaluate a step once more for a closure. It was collected and logged the first time."""
@@ -146,7 +169,8 @@ class BatchRunner:
 
     def _may_begin(self, batch: Any, indices: tuple[int, ...]) -> bool:
         """Call the start hook, and return whether the batch is still wanted."""
-        state, answer = self._parts.state, self._on_start(batch, *indices)
+        with self._strategy.batch_hook(is_start=True):
+            state, answer = self._parts.state, self._on_start(batch, *indices)
         if self._is_training and isinstance(answer, int) and answer == -1:
             state.requests |= Request.END_EPOCH
         if not (state.requests and state.requests & (Request.TERMINATE | Request.END_EPOCH)):

@@ -87,7 +87,7 @@ class Epoch:
             )
         outputs = self.outputs if self._all_outputs is None else self._all_outputs
         metrics = FrozenMetrics(self.ledger.metrics)
-        return EpochResult(self.stage, self.number, self.is_complete, metrics, outputs, outputs.rows())
+        return EpochResult(self.stage, self.number, self.is_complete, metrics, outputs, outputs.final_rows())
 
     def state_dict(self) -> dict[str, Any]:
         """All that the epoch holds, apart from its ledger."""

@@ -49,6 +49,7 @@ class EvaluationLoop:
             with self._without_gradients():
                 getattr(parts.module, f"on_{name}_model_eval")()
                 getattr(parts.hooks, f"on_{name}_start")()
+                parts.strategy.agree_on_buffers()
                 if self._saved or self._control.goes_on():
                     getattr(parts.hooks, f"on_{name}_epoch_start")()
                 self._put_back()

@@ -188,8 +188,8 @@ class FitLoop:
         if is_last:
             feed.next()  # A sampler may draw as it runs out, as it would in a plain loop.
             self._leave_batches()
-        elif self._validates_within and self._is_validation_due():
-            self.course.action = Action.VALIDATE
+        if self._validates_within:
+            self._plan_validation()
         if closes_window:
             self._close_window(is_applied=True)
         self._runner.announce_end()
@@ -243,11 +243,16 @@ class FitLoop:
         if not self.epoch.is_complete:
             self._hooks.on_terminate_epoch()
 
+    def _plan_validation(self) -> None:
+        """The clock can only ask for a validation, since each process has its own."""
+        if self.seconds - self.course.validated_second >= self._schedule.seconds and self._may_validate():
+            self._parts.state.requests |= Request.VALIDATE
+        elif self.course.has_batches_left and self._is_validation_due():
+            self.course.action = Action.VALIDATE
+
     def _is_validation_due(self) -> bool:
-        """Whether the count of batches calls for a validation. The clock can only ask for one."""
+        """Whether the count of batches calls for a validation."""
         if self._validate_every is None:
-            if self.seconds - self.course.validated_second >= self._schedule.seconds and self._may_validate():
-                self._parts.state.requests |= Request.VALIDATE
             return False
         count = (
             self._progress.total_batches

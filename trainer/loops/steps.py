@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable
 from inspect import Parameter
-from operator import itemgetter
 from typing import Any
 
 from ..notices import did_you_mean
@@ -43,16 +42,11 @@ class Step:
             else:
                 positions.append(source)
         method = self.method
-        pick = (
-            itemgetter(*positions)
-            if len(positions) > 1
-            else itemgetter(slice(positions[0], positions[0] + 1))
+        if positions == [0, 1] and not keywords:
+            return lambda given: method(given[0], given[1])
+        return lambda given: method(  # Not with itemgetter, which torch.compile cannot trace.
+            *[given[index] for index in positions], **{name: given[index] for name, index in keywords.items()}
         )
-        if keywords:
-            return lambda given: method(
-                *pick(given), **{name: given[index] for name, index in keywords.items()}
-            )
-        return lambda given: method(*pick(given))
 
     def _source(self, parameter: Parameter, unnamed: list[int]) -> int | None:
         if parameter.name in _BY_NAME or (

@@ -79,7 +79,8 @@ class AutomaticOptimization(Optimization):
         self, optimizer_idx: int, output: Any, weight: float | None, share: float, is_final: bool
     ) -> None:
         """Add the step's gradient to its window."""
-        if (loss := loss_of(output)) is None:
+        loss = loss_of(output)
+        if not self._strategy.runs_backward(loss is not None) or loss is None:
             return
         self._watch(loss)
         window, hooks = self.windows[optimizer_idx], self._hooks
@@ -92,7 +93,8 @@ class AutomaticOptimization(Optimization):
             counted = _weight_of(output, weight)
             loss = window.weigh(loss, counted, accumulate * share if accumulate > 1 else 1)
             if self._strategy.world_size > 1:
-                self._strategy.before_backward(window.parameters(), is_final)
+                if is_final and window.total is not None and not (hooks.backward or hooks.on_after_backward):
+                    self._strategy.before_last_backward(window.parameters(), window.unit, window.total)
             elif not isinstance(counted, Tensor) and counted == 0:  # Its mean over nothing may well be NaN.
                 return
         else:
@@ -128,12 +130,14 @@ class AutomaticOptimization(Optimization):
         elif self._hooks.backward:  # Autograd passes over what is frozen by the time that it gets there.
             frozen = self._freeze_all_but(window.parameters())
             try:
-                self._hooks.backward(loss)
+                with self._strategy.confined_to(window.parameters()):
+                    self._hooks.backward(loss)
             finally:
                 for parameter in frozen:
                     parameter.requires_grad = True
         elif own := [parameter for parameter in window.parameters() if parameter.requires_grad]:
-            run_backward(loss, own)
+            with self._strategy.confined_to(own) as inputs:
+                run_backward(loss, inputs)
 
     def update(self, optimizer_idx: int, again: Callable[[], Any] | None) -> None:
         """Apply the turn's window."""
@@ -205,7 +209,7 @@ class AutomaticOptimization(Optimization):
                 self._prepare(window)
                 loss, window.loss = window.loss, None
             version = None
-            return None if loss is None else self._strategy.mean_loss(loss.detach(), self._last_total)
+            return self._strategy.mean_loss(None if loss is None else loss.detach(), self._last_total)
 
         return closure
 

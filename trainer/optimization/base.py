@@ -88,10 +88,11 @@ class Optimization(Updates):
         if algorithm not in ("norm", "value"):
             raise ValueError(f"gradient_clip_algorithm expected 'norm' or 'value', received {algorithm!r}.")
         if value and algorithm == "value":
-            torch.nn.utils.clip_grad_value_(parameters, value)
+            for gradient in (own_part(p.grad) for p in parameters if p.grad is not None):
+                gradient.detach().clamp_(-value, value)
         elif value:  # In the module's order, so that the norm rounds as that of `model.parameters()`.
             last = len(self._positions)
-            torch.nn.utils.clip_grad_norm_(
+            self._strategy.clip_norm(
                 sorted(parameters, key=lambda p: self._positions.get(id(p), last)), value
             )
 
@@ -125,7 +126,16 @@ class Optimization(Updates):
             self._scaler.load_state_dict(state["scaler"])
 
 
+def own_part(gradient: Any) -> Any:
+    """This process's slice of a sharded gradient, or any other as it is."""
+    return gradient.to_local() if hasattr(gradient, "to_local") else gradient
+
+
 def restore_gradients(parameters: list[Tensor], gradients: list[Tensor | None]) -> None:
     """Give each parameter a copy of its saved gradient."""
     for parameter, gradient in zip(parameters, gradients, strict=False):
-        parameter.grad = None if gradient is None else gradient.to(parameter.device, copy=True)
+        if gradient is not None and hasattr(parameter, "to_local"):
+            parameter.grad = torch.empty_like(parameter)
+            own_part(parameter.grad).copy_(gradient)
+        else:
+            parameter.grad = None if gradient is None else gradient.to(parameter.device, copy=True)

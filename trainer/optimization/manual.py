@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..parts import Parts
-from .base import Optimization, restore_gradients
+from .base import Optimization, own_part, restore_gradients
 from .configuration import Configuration
 from .stepping import Stepper, parameters_of
 
@@ -41,6 +41,7 @@ class ManualOptimization(Optimization):
             self.end_split()
         with self._parts.precision.outside_forward():
             self._hooks.on_before_backward(loss)
+            loss = self._strategy.before_manual_backward(loss, self._weight)
             self._backward(loss if self._scaler is None else self._scaler.scale(loss), *args, **kwargs)
             self._strategy.after_manual_backward(self._module, self._weight)
             self._hooks.on_after_backward()
@@ -81,7 +82,7 @@ class ManualOptimization(Optimization):
 
     def state_dict(self) -> dict[str, Any]:
         """Also the gradients: only the module knows whether it is accumulating them."""
-        return super().state_dict() | {"gradients": [parameter.grad for parameter in self._all_parameters()]}
+        return super().state_dict() | {"gradients": [own_part(p.grad) for p in self._all_parameters()]}
 
     def load_state_dict(self, state: dict[str, Any], with_gradients: bool) -> None:
         """Take back what `state_dict` returned."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..distributed.strategy import Strategy, Weight
-from .base import restore_gradients
+from .base import own_part, restore_gradients
 from .stepping import Stepper, parameters_of
 
 
@@ -49,7 +49,7 @@ class Window:
         """The pending gradients, if there are any."""
         if self.total is None:
             return None
-        gradients = [self.set_aside.get(parameter, parameter.grad) for parameter in self.parameters()]
+        gradients = [own_part(self.set_aside.get(p, p.grad)) for p in self.parameters()]
         return {"unit": self.unit, "total": self.total, "gradients": gradients}
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:

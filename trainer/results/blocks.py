@@ -103,9 +103,10 @@ class Blocks:
         size = max(nbytes, min(max(2 * self._capacity, 8 * nbytes, _SMALLEST), _LARGEST))
         self._close()
         with torch.inference_mode(False):
-            self._open = torch.empty(
-                size, dtype=torch.uint8, device="cpu", pin_memory=self._device.type == "cuda"
-            )
+            if self._device.type == "cuda":
+                self._open = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+            else:  # Straight from the system, so that the block pins no part of the heap either.
+                self._open = torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=torch.uint8)
         self._memory, self._pointer, self._capacity = self._open.numpy().data, self._open.data_ptr(), size
         self._base = len(self._blocks) << OFFSET_BITS
         self._blocks.append(self._open)

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .. import nested
-from ..notices import notice
 from ..storage import portable
 from .blocks import OFFSET_BITS, OFFSET_MASK, Blocks
 from .layout import Kind, Layout, Signature, Slot, aligned, as_tensor, signature_of
@@ -44,6 +43,7 @@ class OutputStore:
     def __init__(self, budget: int, keep: bool | None, device: torch.device) -> None:
         self._budget, self._keep, self._device = budget, keep, device
         self.count = 0
+        self.outgrew_budget = False
         self._rows = bytearray()
         self._layouts: dict[tuple[nested.Structure, tuple[Signature, ...]], Layout] = {}
         self.layouts: list[Layout] = []
@@ -58,6 +58,10 @@ class OutputStore:
     def rows(self, start: int = 0) -> Rows:
         """The tags of the steps so far, in run order."""
         return np.frombuffer(self._rows[start * _ROW.itemsize :], _ROW)
+
+    def final_rows(self) -> Rows:
+        """`rows`, without a copy. No step can be added afterwards."""
+        return np.frombuffer(memoryview(self._rows).toreadonly(), _ROW)
 
     def add(self, tags: Tags, output: Any) -> bool:
         """Snapshot one step's output, and return whether all of it was kept."""
@@ -88,7 +92,7 @@ class OutputStore:
         nbytes = aligned(layout.bulk_bytes + len(pickled))
         if blocks.nbytes + nbytes > self._budget:
             if not self._keep:
-                self._release()
+                self._bulk, self._codec, self.outgrew_budget = None, ObjectCodec(), True
                 return 0
             blocks.spill(self._budget - nbytes)
         address = blocks.reserve(nbytes)
@@ -96,19 +100,6 @@ class OutputStore:
         if pickled:
             blocks.write_bytes(layout.bulk_bytes, pickled)
         return address
-
-    def _release(self) -> None:
-        self._bulk = None
-        self._codec = ObjectCodec()
-        notice(
-            f"This epoch's outputs passed output_memory={self._budget} bytes and nothing reads them, so only "
-            "their scalars are kept. Pass keep_outputs=True to keep them whole, on disk."
-        )
-
-    @property
-    def is_whole(self) -> bool:
-        """Whether more than the scalars is kept."""
-        return self._bulk is not None
 
     def leaves(self, row: np.void, slots: list[Slot]) -> Iterator[Any]:
         """Leaves of one step's output, as the step returned them."""

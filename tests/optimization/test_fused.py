@@ -1,0 +1,133 @@
+"""Adam and AdamW run torch's fused kernel where that is sure to be right, and nowhere else."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import SGD, Adam, AdamW
+from toys import Net, assert_equal, by_hand, loader, net, trainer
+
+from treadle import torch_private
+from treadle.optimization.stepping import Stepper
+
+
+@pytest.fixture
+def fused_calls(monkeypatch):
+    calls, real = [], torch_private.fused_adam
+    monkeypatch.setattr(torch_private, "fused_adam", lambda *arguments: calls.append(real(*arguments)))
+    return calls
+
+
+@pytest.mark.parametrize("kind", [Adam, AdamW])
+@pytest.mark.parametrize(
+    "options", [{}, {"amsgrad": True, "weight_decay": 0.1}, {"maximize": True, "betas": (0.5, 0.9)}]
+)
+def test_it_equals_torchs_fused_optimizer(kind, options, fused_calls):
+    model, expected = net(configure_optimizers=lambda self: kind(self.parameters(), **options)), Net()
+    fitting = trainer(max_epochs=2)
+    fitting.fit(model, loader())
+    optimizer = kind(expected.parameters(), fused=True, **options)
+    assert_equal(model, by_hand(expected, loader(), optimizer, epochs=2))
+    state = fitting.optimizers[0].state_dict()
+    torch.testing.assert_close(state["state"], optimizer.state_dict()["state"], rtol=0, atol=0)
+    assert (len(fused_calls), state["param_groups"][0]["fused"]) == (10, None)
+
+
+class MyAdam(Adam):
+    pass
+
+
+def with_hook(parameters):
+    optimizer = Adam(parameters)
+    optimizer.register_step_pre_hook(lambda *_: parameters[0].grad.mul_(0) is None or None)
+    return optimizer
+
+
+def patched(parameters):
+    optimizer = Adam(parameters)
+    optimizer.step = lambda: parameters[0].data.add_(1)
+    return optimizer
+
+
+def transposed_state(parameters):
+    optimizer = Adam(parameters)
+    moments = {name: torch.rand(4, 6).t() for name in ("exp_avg", "exp_avg_sq")}
+    optimizer.state[parameters[0]] = {"step": torch.tensor(1.0), **moments}
+    return optimizer
+
+
+def same(tensor):
+    return tensor
+
+
+@pytest.mark.parametrize(
+    ("make", "as_parameter", "as_gradient"),
+    [
+        pytest.param(lambda p: Adam(p, fused=False), same, same, id="fused is set"),
+        pytest.param(lambda p: Adam(p, foreach=False), same, same, id="foreach is set"),
+        pytest.param(lambda p: Adam(p, lr=torch.tensor(0.1)), same, same, id="tensor lr"),
+        pytest.param(MyAdam, same, same, id="subclass"),
+        pytest.param(lambda p: SGD(p, lr=0.1), torch.Tensor.bfloat16, same, id="SGD"),
+        pytest.param(with_hook, same, same, id="hook"),
+        pytest.param(patched, same, same, id="patched step"),
+        pytest.param(Adam, torch.Tensor.bfloat16, same, id="bf16"),
+        pytest.param(Adam, torch.Tensor.cfloat, same, id="complex"),
+        pytest.param(Adam, lambda t: t[:, ::2], same, id="not dense"),
+        pytest.param(Adam, same, lambda t: t.t().contiguous().t(), id="gradient's strides"),
+        pytest.param(transposed_state, same, same, id="state's strides"),
+    ],
+)
+def test_it_steps_aside(make, as_parameter, as_gradient, fused_calls):
+    def run(step):
+        torch.manual_seed(0)
+        parameter = nn.Parameter(as_parameter(torch.randn(6, 4)))
+        optimizer = make([parameter])
+        for _ in range(3):
+            parameter.grad = as_gradient(torch.randn_like(parameter))
+            step(optimizer)
+        return parameter
+
+    assert torch.equal(
+        run(lambda optimizer: Stepper(optimizer).step()), run(lambda optimizer: optimizer.step())
+    )
+    assert not fused_calls
+
+
+def test_a_sparse_gradient_gets_torchs_own_error():
+    table = nn.Embedding(4, 2, sparse=True)
+    table(torch.tensor([1])).sum().backward()
+    with pytest.raises(RuntimeError, match="SparseAdam"):
+        Stepper(Adam(table.parameters())).step()
+
+
+def test_channels_last_and_unused_parameters(fused_calls):
+    model = nn.ModuleList([nn.Conv2d(3, 4, 3), nn.Linear(2, 2)]).to(memory_format=torch.channels_last)
+    expected, images = copy.deepcopy(model), torch.randn(2, 3, 5, 5)
+    for one, step in (
+        (model, Stepper(Adam(model.parameters())).step),
+        (expected, Adam(expected.parameters()).step),
+    ):
+        one[0](images).square().sum().backward()
+        step()
+    torch.testing.assert_close(model.state_dict(), expected.state_dict())
+    assert len(fused_calls) == 1
+
+
+def test_autograd_still_notices_a_weight_that_changed_under_it():
+    model = Net()
+    model.loss(next(iter(loader()))).backward()
+    stale = model.loss(next(iter(loader())))
+    Stepper(Adam(model.parameters())).step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_scheduler_knows_that_the_optimizer_has_stepped(fused_calls):
+    def configure(self):
+        optimizer = Adam(self.parameters())
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1)]
+
+    trainer().fit(net(configure_optimizers=configure), loader())
+    assert len(fused_calls) == 5

@@ -1,0 +1,75 @@
+import gc
+import tracemalloc
+
+import psutil
+import pytest
+import torch
+from toys import listener, net, trainer
+
+MB = 2**20
+
+
+def resident():
+    gc.collect()
+    return psutil.Process().memory_info().rss
+
+
+def rows(self, batch, batch_idx):
+    return {"loss": self.layers[3].bias.sum(), "row": torch.full((1000,), batch_idx)}
+
+
+def test_only_the_row_of_a_huge_tensor_is_kept_and_the_heap_stays_flat():
+    model = net(predict_step=lambda self, batch: torch.ones(4096, 1024)[0])
+    before = resident()
+    result = trainer().predict(model, range(600))
+    assert resident() - before < 150 * MB
+    assert result.steps[0].output.untyped_storage().nbytes() == 4096
+    assert result.cat().sum() == 600 * 1024
+
+
+def test_past_the_budget_outputs_go_to_disk():
+    model = net(predict_step=lambda self, batch: torch.full((MB // 4,), float(batch)))
+    before = resident()
+    result = trainer(output_memory=8 * MB).predict(model, range(400))
+    assert resident() - before < 150 * MB
+    assert [step.output[-1] for step in result] == list(range(400))
+
+
+@pytest.mark.parametrize("reader", ["training_epoch_end", "on_epoch_result", "keep_outputs"])
+def test_a_declared_reader_gets_everything(reader):
+    model = net(
+        training_step=rows, **{reader: lambda self, result: None} if reader == "training_epoch_end" else {}
+    )
+    options = {"on_epoch_result": {"callbacks": [listener()]}, "keep_outputs": {"keep_outputs": True}}.get(
+        reader, {}
+    )
+    result = trainer(output_memory=20_000, **options).fit(model, range(50)).last_epoch
+    assert result.stack("row")[:, 0].tolist() == list(range(50))
+
+
+@pytest.mark.parametrize("options", [{"output_memory": 20_000}, {"keep_outputs": False}])
+def test_with_no_reader_only_scalars_stay_and_nothing_is_silently_partial(options, capsys):
+    seen = []
+    hook = lambda self, *_: seen.append(int(self.trainer.last_batch.steps[0]["row"][0]))  # noqa: E731
+    result = (
+        trainer(max_epochs=2, **options)
+        .fit(net(training_step=rows, on_train_batch_end=hook), range(50))
+        .last_epoch
+    )
+    assert (len(result.stack("loss")), seen) == (50, list(range(50)) * 2)
+    assert result.steps[0].loss is not None
+    for read in (lambda: result.cat("row"), lambda: result.steps[0].output, lambda: result.steps[0]["row"]):
+        with pytest.raises(RuntimeError, match="keep_outputs=True"):
+            read()
+    assert capsys.readouterr().err.count("only their scalars are kept") == ("output_memory" in options)
+
+
+def test_a_step_that_returns_only_a_loss_costs_under_100_bytes():
+    loss, steps = torch.ones(()), 10_000
+    evaluating, model = trainer(), net(validation_step=lambda self, batch: loss)
+    tracemalloc.start()
+    result = evaluating.validate(model, range(steps))
+    in_python = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    in_blocks = sum(block.nbytes for block in result._store.state_dict()["scalars"])
+    assert (in_python + in_blocks) / steps < 100

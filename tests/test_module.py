@@ -1,0 +1,76 @@
+import copy
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+from toys import Net, assert_equal, by_hand, dataset, listener, loader, trainer
+
+import treadle
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module))])
+def test_a_module_can_be_copied_during_and_after_a_run(duplicate):
+    copies, model = [], Net()
+    heard = listener(on_train_epoch_end=lambda trainer: copies.append(duplicate(trainer.module)))
+    trainer(callbacks=[heard]).fit(model, loader())
+    for made in (*copies, duplicate(model)):
+        assert_equal(made, model)
+        trainer().fit(made, loader())
+        assert_equal(made, by_hand(Net(), loader(), epochs=2))
+
+
+def test_a_step_can_be_called_by_hand():
+    with pytest.warns(treadle.TreadleWarning, match="no Trainer is running"):
+        assert Net().validation_step(next(iter(loader())), 0) > 0
+
+
+def test_a_datamodule_from_datasets_serves_every_entry_point():
+    data = treadle.DataModule.from_datasets(
+        dataset(8), [dataset(4), dataset(2)], dataset(6), dataset(5), batch_size=2
+    )
+    running, model = trainer(), Net()
+    assert running.fit(model, data).global_step == 4
+    assert (len(running.validate()), len(running.test()), len(running.predict().cat())) == (3, 3, 5)
+
+
+def test_the_modules_callbacks_replace_the_trainers_of_the_same_type():
+    own = treadle.callbacks.EarlyStopping("val", patience=9)
+    model = Net()
+    model.configure_callbacks = lambda: own
+    running = trainer(callbacks=[treadle.callbacks.EarlyStopping("other")])
+    running.fit(model, loader(), loader())
+    assert running.callbacks == [own]
+
+
+def test_torchs_switches_hold_for_the_run_alone():
+    def switches():
+        return (
+            torch.are_deterministic_algorithms_enabled(),
+            torch.is_anomaly_enabled(),
+            torch.backends.cudnn.benchmark,
+        )
+
+    seen = []
+    heard = listener(on_train_start=lambda _: seen.append(switches()))
+    trainer(deterministic=True, detect_anomaly=True, callbacks=[heard]).fit(Net(), loader())
+    trainer(benchmark=True, callbacks=[heard]).fit(Net(), loader())
+    assert [*seen, switches()] == [(True, True, False), (False, False, True), (False, False, False)]
+
+
+def test_importing_treadle_brings_in_no_optional_weight():
+    heavy = [
+        "fsspec",
+        "rich",
+        "tensorboard",
+        "jsonargparse",
+        "torch._dynamo",
+        "torch.distributed.fsdp",
+        "torchmetrics",
+    ]
+    code = f"import sys, treadle; print([name for name in {heavy} if name in sys.modules])"
+    assert (
+        subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+        == "[]\n"
+    )
