@@ -15,7 +15,7 @@ from treadle.loggers.example import has_lazy_layers, rehearsal
 from treadle.nested import named_leaves
 from treadle.notices import describe
 
-from .tables import print_table
+from .tables import format_number, print_table
 
 if TYPE_CHECKING:
     from treadle import Module, Trainer
@@ -67,7 +67,7 @@ def _totals(module: Module) -> str:
     total = sum(parameter.numel() for parameter in known)
     frozen = sum(parameter.numel() for parameter in known if not parameter.requires_grad)
     megabytes = sum(parameter.numel() * parameter.element_size() for parameter in known) / 1e6
-    size = f"{megabytes:,.1f} MB" if megabytes >= 1 else f"{1000 * megabytes:.1f} kB"
+    size = f"{megabytes:,.1f} MB" if megabytes >= 1 else f"{format_number(1000 * megabytes, 3)} kB"
     lines = [f"{total:,} parameters ({size}): {total - frozen:,} trainable, {frozen:,} frozen"]
     modes = [layer.training for layer in module.modules()]
     if not all(modes):

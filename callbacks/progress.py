@@ -60,6 +60,9 @@ class ProgressBar(Callback):
         self._epoch_ended = False
         last = f"/{trainer.max_epochs - 1}" if trainer.max_epochs and trainer.max_epochs > 0 else ""
         total = trainer.num_training_batches
+        if trainer.max_steps >= 0:
+            batches_left = (trainer.max_steps - trainer.global_step) * trainer.accumulate_grad_batches
+            total = min(total, trainer.batches_done + batches_left)
         self._epoch = Task(f"Epoch {trainer.current_epoch}{last}", total, trainer.batches_done)
         self._begin(trainer, pl_module, self._epoch)
 

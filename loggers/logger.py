@@ -7,6 +7,8 @@ from argparse import Namespace
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 
+from treadle.distributed.environment import is_first_process
+
 if TYPE_CHECKING:
     from treadle.module import Module
 
@@ -101,7 +103,7 @@ class Logger(ABC):
 
     @property
     def _writes(self) -> bool:
-        return not self._follows
+        return not self._follows and is_first_process()  # A script may log before any run has begun.
 
 
 class Silent:

@@ -57,7 +57,7 @@ def test_it_counts_parameters_and_modes(capsys):
         ["Layer", "Type", "Params", "Mode"],
         ["body", "Sequential", "3,500", "train"],
         ["head", "Linear", "1,002", "eval"],
-        ["4,502 parameters (18.0 kB): 3,500 trainable, 1,002 frozen"],
+        ["4,502 parameters (18 kB): 3,500 trainable, 1,002 frozen"],
         ["1 of 6 modules are in eval mode"],
     ]
 

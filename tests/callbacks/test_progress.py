@@ -103,7 +103,7 @@ def test_accumulation_still_counts_batches(capsys):
 
 def test_a_resumed_run_counts_on(capsys):
     trainer(max_epochs=1, max_steps=5, enable_checkpointing=True).fit(Counter(), batches(10))
-    assert places(capsys) == ["Epoch 0/0: 5/10"]
+    assert places(capsys) == ["Epoch 0/0: 5/5"]
     trainer(ProgressBar(4), max_epochs=1, enable_checkpointing=True).fit(
         Counter(), batches(10), ckpt_path="last"
     )
@@ -116,9 +116,10 @@ def test_a_terminated_run_shows_where_it_stopped(capsys):
     assert places(capsys) == ["Epoch 0/0: 3/10"]
 
 
-def test_an_endless_stream_has_no_total(capsys):
-    trainer(max_steps=3).fit(Counter(), itertools.repeat(torch.zeros(1)))
-    assert places(capsys) == ["Epoch 0: 3"]
+def test_a_stream_has_no_total_unless_max_steps_gives_one(capsys):
+    trainer(max_epochs=1).fit(Counter(), itertools.repeat(torch.zeros(1), 3))
+    trainer(max_steps=3, accumulate_grad_batches=2).fit(Counter(), itertools.repeat(torch.zeros(1)))
+    assert places(capsys) == ["Epoch 0/0: 3", "Epoch 0: 6/6"]
 
 
 def test_evaluation_counts_over_all_loaders(capsys):

@@ -124,6 +124,16 @@ def test_a_follower_names_the_same_folder_and_writes_nothing(kind, tmp_path):
 
 
 @both
+def test_under_torchrun_only_the_first_process_writes_even_before_a_run(kind, tmp_path, monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    logger = kind(tmp_path / "logs")
+    logger.log_hyperparams({"lr": 1})
+    log_steps(logger, [1])
+    assert not (tmp_path / "logs").exists()
+
+
+@both
 def test_a_resume_drops_what_followed_its_checkpoint_and_spares_a_test(kind, root):
     first = kind(root)
     log_steps(first, [1, 2])
