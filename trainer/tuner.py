@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import chain, zip_longest
-from typing import TYPE_CHECKING, Any, Literal, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, cast
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from .callback import Callback
 from .data.memory import find_generators, generator_states, restore_generators
 from .notices import notice, warn
 from .optimization.configuration import read_configuration
+from .torch_private import uncompiled
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -151,6 +152,7 @@ class Tuner:
         """
         if method != "fit" or dataloaders is not None:
             raise ValueError("lr_find only trains. Pass train_dataloaders or datamodule, and no method.")
+        model = cast("Module", uncompiled(model))
         name = _rate_attribute(model, attr_name) if update_attr else ""
         sweep = _Sweep(_rates(min_lr, max_lr, num_training, mode), early_stop_threshold)
         self._run(sweep, model, train_dataloaders, val_dataloaders, datamodule)

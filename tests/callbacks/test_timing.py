@@ -36,6 +36,11 @@ def test_the_timer_stops_at_its_interval(interval, steps):
     assert (run.stop_reason, run.global_step) == (StopReason.MAX_TIME, steps)
 
 
+def test_the_timer_waits_for_the_minimum():
+    run = make_trainer(Timer({"seconds": 1}), max_epochs=9, min_steps=6).fit(Slow(), batches())
+    assert (run.stop_reason, run.global_step) == (StopReason.MAX_TIME, 6)
+
+
 def test_the_timer_measures_each_stage():
     watch = Timer()
     make_trainer(watch, max_epochs=2, num_sanity_val_steps=0).fit(Slow(), batches(), batches(2))

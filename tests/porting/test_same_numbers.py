@@ -266,8 +266,9 @@ def test_trainer_flags(flags):
             def on_train_start(self):
                 trainer = self.trainer
                 events.append((trainer.estimated_stepping_batches, trainer.num_training_batches, self.dtype))
+                events.append((trainer.limit_train_batches, trainer.limit_val_batches, trainer.max_epochs))
 
-            def on_validation_batch_start(self, batch, batch_idx, dataloader_idx=0):
+            def on_validation_batch_start(self, batch, batch_idx):
                 events.append((self.current_epoch, self.global_step, batch[0].sum().item(), batch[0].dtype))
 
         train = loader(shuffle="overfit_batches" in flags)
