@@ -149,19 +149,20 @@ class Terminal:
     """A bar on the last line, which steps aside for whatever else is printed.
 
     It wraps the streams' `write`. Replacing `sys.stdout`, as rich's `Live` does, would miss logging
-    handlers that hold the stream already, and would reflow what the user prints.
+    handlers that hold the stream already, and would reflow what the user prints. The other
+    processes of a job draw nothing, and erase the first one's bar before they print.
     """
 
     live = True
     interval = 0.2
 
-    def __init__(self) -> None:
+    def __init__(self, draws: bool) -> None:
         from rich.console import Console
 
         self._stdout, self._write = sys.stdout, sys.stdout.write
         self._console = Console(file=sys.stdout, force_jupyter=False)
         self._bar, self._drawn, self._mid_line = "", False, False
-        self._lock, self._pid = threading.RLock(), os.getpid()
+        self._lock, self._drawing_pid = threading.RLock(), os.getpid() if draws else None
         self._streams: dict[Any, Any] = {
             stream: vars(stream).get("write") for stream in (sys.stdout, sys.stderr) if stream.isatty()
         }
@@ -194,7 +195,7 @@ class Terminal:
             self._drawn = True
 
     def _write_above(self, stream: Any, write: Any, text: str) -> Any:
-        if os.getpid() != self._pid:  # A forked loader worker, whose copy of the lock may be held.
+        if os.getpid() != self._drawing_pid:  # Also a forked worker, whose copy of the lock may be held.
             erase, self._mid_line = not self._mid_line, not text.endswith("\n")
             return write(ERASE_LINE * erase + text)
         if not text:
@@ -215,8 +216,8 @@ class Terminal:
 Display = Pipe | Notebook | Terminal
 
 
-def open_display() -> Display:
+def open_display(draws: bool = True) -> Display:
     """The display that suits standard output."""
     if in_notebook():
         return Notebook()
-    return Terminal() if in_terminal() and os.environ.get("TERM") != "dumb" else Pipe()
+    return Terminal(draws) if in_terminal() and os.environ.get("TERM") != "dumb" else Pipe()

@@ -151,8 +151,8 @@ class ProgressBar(Callback):
         self._begin(trainer, pl_module, self._evaluation)
 
     def _begin(self, trainer: Trainer, pl_module: Module, task: Task) -> None:
-        if self._display is None and trainer.is_global_zero and self.is_enabled:
-            self._display = open_display()
+        if self._display is None and self.is_enabled:
+            self._display = open_display(draws=trainer.is_global_zero)
             self._due = 0 if self._display.live else monotonic() + self._display.interval
         if self._display and self._display.live and monotonic() >= self._due:
             self._show(trainer, pl_module, task)
@@ -170,7 +170,7 @@ class ProgressBar(Callback):
 
     def _show(self, trainer: Trainer, pl_module: Module, task: Task) -> None:
         if self._display:
-            if self.is_enabled:
+            if self.is_enabled and trainer.is_global_zero:
                 self._display.show(task, self.get_metrics(trainer, pl_module))
             self._due = monotonic() + self._display.interval
 

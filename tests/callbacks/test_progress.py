@@ -156,6 +156,15 @@ def test_prints_and_logging_stay_whole_above_the_bar(terminal, monkeypatch):
     assert end == "" and "write" not in vars(screen)
 
 
+def test_another_process_erases_the_bar_before_it_prints(terminal):
+    screen = terminal()
+    screen.write("the first process's bar")
+    display = displays.open_display(draws=False)
+    print("from rank", 1)
+    display.close()
+    assert screen.lines() == ["from rank 1", ""]
+
+
 def test_an_exception_leaves_the_terminal_clean(terminal):
     screen = terminal()
     with pytest.raises(ZeroDivisionError):
