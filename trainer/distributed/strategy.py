@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -19,8 +19,18 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
     from torch.distributed.device_mesh import DeviceMesh
 
+    from ..storage.files import PathLike
+    from ..storage.writer import Writer
+
 T = TypeVar("T")
 Weight = float | Tensor  # A tensor if it is on the accelerator, where reading it would stall.
+_NOTHING = nullcontext()
+_REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    **dict.fromkeys(("mean", "avg"), lambda parts: parts.sum(0) / len(parts)),
+    "sum": lambda parts: parts.sum(0),
+    "min": lambda parts: parts.amin(0),
+    "max": lambda parts: parts.amax(0),
+}
 
 
 class Strategy:
@@ -29,9 +39,16 @@ class Strategy:
     global_rank = local_rank = node_rank = 0
     world_size = num_nodes = 1
     device_mesh: DeviceMesh | None = None
+    saver: Callable[..., None]
+    """What `Trainer.save_checkpoint` does on one process."""
 
     def __init__(self, root_device: torch.device) -> None:
         self.root_device = root_device
+
+    @property
+    def is_global_zero(self) -> bool:
+        """Whether this is the first process."""
+        return self.global_rank == 0
 
     @contextmanager
     def connected(self) -> Iterator[None]:
@@ -65,6 +82,15 @@ class Strategy:
 
         return nested.map_leaves(data, gather)
 
+    def reduce(self, tensor: Any, group: ProcessGroup | None = None, reduce_op: str | None = "mean") -> Any:
+        """The `"mean"`, `"sum"`, `"min"` or `"max"` of a tensor over the processes. Others pass through."""
+        name = str(getattr(reduce_op, "name", reduce_op or "sum")).lower()  # Also torch's ReduceOp.
+        if name not in _REDUCTIONS:
+            raise ValueError(f"reduce_op expected one of {list(_REDUCTIONS)}, received {reduce_op!r}.")
+        if not isinstance(tensor, Tensor) or self.world_size == 1:
+            return tensor
+        return _REDUCTIONS[name](self.all_gather(tensor, group)).to(tensor.device)
+
     def _gather_tensor(self, tensor: Tensor, group: ProcessGroup | None) -> Tensor:
         return tensor
 
@@ -78,6 +104,9 @@ class Strategy:
         """
         return requests
 
+    def expect_batch(self) -> None:
+        """This process has fetched a batch, which its start hook may still put back."""
+
     def begin_batch(self, has_batch: bool) -> bool:
         """Whether any process has a batch. One that has a batch does not wait for the answer."""
         return has_batch
@@ -85,6 +114,14 @@ class Strategy:
     def end_batch(self) -> Request | None:
         """The requests that other processes had before this batch, for this process to make its own."""
         return None
+
+    def batch_hook(self, is_start: bool) -> AbstractContextManager[None]:
+        """A batch's start or end hook runs inside. For the end hook, a process with a filler enters too."""
+        return _NOTHING
+
+    def save_together(self, *arguments: Any) -> None:
+        """Call `saver` on all processes, even from a batch hook that not all of them run."""
+        self.saver(*arguments)
 
     @contextmanager
     def filling(self, module: nn.Module) -> Iterator[None]:
@@ -96,6 +133,9 @@ class Strategy:
     def place(self, module: nn.Module) -> None:
         """Put the model where it runs, after `configure_model` and before any optimizer exists."""
         module.to(self.root_device)
+
+    def agree_on_buffers(self) -> None:
+        """Make batch norm's statistics and the like the same on all processes, before an evaluation."""
 
     def release(self, module: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         """Give the accelerator's memory back, when a run ends."""
@@ -119,14 +159,36 @@ class Strategy:
         """Load what `optimizer_state` returned under any strategy."""
         optimizer.load_state_dict(state)
 
+    def write_checkpoint(
+        self,
+        writer: Writer,
+        checkpoint: dict[str, Any],
+        paths: Sequence[PathLike],
+        replaces: Sequence[PathLike],
+        background: bool,
+        storage_options: Any,
+    ) -> None:
+        """Have the first process write the checkpoint. See `Writer.write`."""
+        if self.global_rank == 0:
+            writer.write(checkpoint, paths, replaces, background, storage_options)
+
     # Gradients. Within a window they hold the sum of weight * gradient, divided by a `unit`.
+
+    def runs_backward(self, has_loss: bool) -> bool:
+        """Whether the step that has just run is followed by a backward pass."""
+        return has_loss
 
     def choose_unit(self, unit: Weight) -> Weight:
         """The unit of a window that is beginning, given the one that suits this process."""
         return unit
 
-    def before_backward(self, parameters: list[Tensor], is_final: bool) -> None:
-        """A backward pass into `parameters` begins; `is_final` if their update follows it."""
+    def before_last_backward(self, parameters: list[Tensor], unit: Weight, total: Weight) -> None:
+        """A backward pass begins, after which nothing touches the gradients until `finish_gradients`."""
+
+    @contextmanager
+    def confined_to(self, parameters: list[Tensor]) -> Iterator[list[Tensor]]:
+        """A backward pass inside, given these `inputs`, changes only the gradients of `parameters`."""
+        yield parameters
 
     def finish_gradients(self, parameters: list[Tensor], unit: Weight, total: Weight | None) -> bool:
         """Turn a window's gradients into their weighted mean, and return whether there is one.
@@ -142,16 +204,28 @@ class Strategy:
                     parameter.grad.mul_(factor)
         return True
 
+    def clip_norm(self, parameters: list[Tensor], limit: float) -> None:
+        """Scale the gradients so that their joint norm is at most `limit`."""
+        torch.nn.utils.clip_grad_norm_(parameters, limit)
+
+    def before_manual_backward(self, loss: Tensor, weight: float) -> Tensor:
+        """In manual mode, the loss to run the backward pass from."""
+        return loss
+
     def after_manual_backward(self, module: nn.Module, weight: float) -> None:
         """In manual mode, make the gradients the weighted mean over the processes."""
 
-    def mean_loss(self, loss: Tensor, weight: Weight) -> Tensor:
+    def mean_loss(self, loss: Tensor | None, weight: Weight) -> Tensor | None:
         """The loss that a closure returns, which must lead all processes' optimizers the same way."""
         return loss
 
     def any_shard(self, flag: bool) -> bool:
         """Whether `flag` holds for any shard of the gradients."""
         return flag
+
+    def unscale(self, optimizer: Optimizer, unscale: Callable[[Optimizer], bool]) -> bool:
+        """Call `unscale`, so that all processes find the same answer: whether the gradients overflowed."""
+        return unscale(optimizer)
 
 
 def move_state(optimizers: Sequence[Optimizer], device: torch.device) -> None:

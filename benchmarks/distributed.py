@@ -1,0 +1,149 @@
+"""Two CPU processes beside a hand-written DDP loop and Lightning, and FSDP's memory beside DDP's.
+
+Run it as `python benchmarks/distributed.py [PROCESSES]`.
+"""
+
+import ctypes
+import gc
+import logging
+import os
+import statistics
+import sys
+import tempfile
+import time
+import warnings
+from contextlib import redirect_stderr, redirect_stdout
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+import treadle
+from treadle.callbacks import LambdaCallback
+
+ROUNDS = 5
+MODELS = {"small": (64, 1, 150), "large": (1024, 8, 8)}  # Width, hidden layers, and steps in a round.
+BATCH = 32
+
+
+def network(width, depth):
+    hidden = [layer for _ in range(depth) for layer in (nn.Linear(width, width), nn.ReLU())]
+    return nn.Sequential(nn.Linear(32, width), nn.ReLU(), *hidden, nn.Linear(width, 10))
+
+
+def dataset(steps):
+    count = steps * BATCH * dist.get_world_size()
+    return TensorDataset(torch.randn(count, 32), torch.randint(10, (count,)))
+
+
+def module(base, net):
+    class Classifier(base):
+        def training_step(self, batch, batch_idx):
+            loss = nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+            self.log("loss", loss)
+            return loss
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+        def on_train_epoch_start(self):
+            self.began = time.perf_counter()
+
+        def on_train_epoch_end(self):
+            self.seconds = time.perf_counter() - self.began
+
+    model = Classifier()
+    model.net = net
+    return model
+
+
+def by_hand(net, data, folder):
+    model = DistributedDataParallel(net)
+    optimizer = torch.optim.Adam(model.parameters())
+    began = time.perf_counter()
+    for inputs, targets in DataLoader(data, BATCH, sampler=DistributedSampler(data)):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(inputs), targets).backward()
+        optimizer.step()
+    return time.perf_counter() - began
+
+
+def with_treadle(net, data, folder, **options):
+    model = module(treadle.Module, net)
+    trainer = treadle.Trainer(accelerator="cpu", max_epochs=1, default_root_dir=folder, **options)
+    trainer.fit(model, DataLoader(data, BATCH, shuffle=True))
+    return model.seconds
+
+
+def with_lightning(net, data, folder):
+    import lightning
+
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    model = module(lightning.LightningModule, net)
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        devices=dist.get_world_size(),
+        strategy="ddp",
+        max_epochs=1,
+        default_root_dir=folder,
+    )
+    trainer.fit(model, DataLoader(data, BATCH, shuffle=True))
+    return model.seconds
+
+
+def speed(folder):
+    yield "| Model | Treadle, ms per step | Hand-written DDP / Treadle | Lightning / Treadle |"
+    yield "|---|---|---|---|"
+    for name, (width, depth, steps) in MODELS.items():
+        data, contenders = dataset(steps), (with_treadle, by_hand, with_lightning)
+        rounds = [[run(network(width, depth), data, folder) for run in contenders] for _ in range(ROUNDS)]
+        own = statistics.median(times[0] for times in rounds) / steps * 1000
+        hand, peer = (statistics.median(times[n] / times[0] for times in rounds) for n in (1, 2))
+        count = sum(parameter.numel() for parameter in network(width, depth).parameters())
+        yield f"| {name}, {count:,} parameters | {own:.2f} | {hand:.2f} | {peer:.2f} |"
+
+
+def memory(folder):
+    yield "| Strategy | MB per process, after the backward pass | Relative to DDP |"
+    yield "|---|---|---|"
+    found = {}
+    for strategy in ("fsdp", "ddp"):
+        samples = []
+        note = LambdaCallback(on_after_backward=lambda *_, to=samples: to.append(resident()))
+        options = {"strategy": strategy, "enable_checkpointing": False}
+        with_treadle(network(8, 1), dataset(1), folder, **options)  # Whatever it imports does not count.
+        before = resident()
+        with_treadle(network(1024, 32), dataset(3), folder, callbacks=note, **options)
+        found[strategy] = (max(samples) - before) / 2**20
+    for strategy, megabytes in found.items():
+        yield f"| {strategy} | {megabytes:.0f} | {megabytes / found['ddp']:.2f} |"
+
+
+def resident():
+    """The process's memory, less what the allocator only keeps for later."""
+    gc.collect()
+    ctypes.CDLL("libc.so.6").malloc_trim(0)
+    return psutil.Process().memory_info().rss
+
+
+def main():
+    strategy = treadle.Trainer(accelerator="cpu", devices=int(sys.argv[1]) if sys.argv[1:] else 2).strategy
+    strategy.barrier()
+    os.environ["TORCHELASTIC_RUN_ID"] = "benchmark"  # So that Lightning joins these processes too.
+    os.environ["GROUP_RANK"] = "0"
+    warnings.simplefilter("ignore")
+    with tempfile.TemporaryDirectory() as folder, open(os.devnull, "w") as nowhere:
+        with redirect_stdout(nowhere), redirect_stderr(nowhere):
+            lines = [*memory(folder), "", *speed(folder)]
+        strategy.barrier()
+    if strategy.is_global_zero:
+        print(*lines, sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,119 @@
+"""Several processes stop and resume exactly, and their checkpoints open anywhere."""
+
+import os
+import pickle
+import shutil
+from glob import glob
+
+import pytest
+import torch
+from distributed.ranks import on_ranks
+from distributed.toys import Net, assert_same, loader, make_trainer, rank, weights
+from torch import nn
+
+import treadle
+from treadle.callbacks import LambdaCallback, ModelCheckpoint
+
+
+class Noisy(Net):
+    def __init__(self, seed=0):
+        super().__init__(nn.BatchNorm1d, seed=seed, optimizer=torch.optim.AdamW)
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(nn.functional.dropout(batch, 0.3))
+        self.log("loss", loss, on_epoch=True)
+        return loss
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val", self.loss(batch))
+
+
+def fit(strategy, folder, stop=None, ckpt_path=None, **arguments):
+    def maybe_stop(trainer, module, *given):
+        calls.append(given)
+        if len(calls) == stop[1]:
+            trainer.terminate()
+
+    calls, model = [], Noisy(seed=0 if ckpt_path is None else 1)
+    callbacks = [ModelCheckpoint(folder), *([LambdaCallback(**{stop[0]: maybe_stop})] if stop else [])]
+    arguments = {"max_epochs": 2, "accumulate_grad_batches": 2, "enable_checkpointing": True} | arguments
+    trainer = make_trainer(strategy=strategy, callbacks=callbacks, **arguments)
+    return model, trainer.fit(model, loader(29, shuffle=True), loader(20), ckpt_path=ckpt_path)
+
+
+def assert_resumes_exactly(strategy, stops):
+    expected, unbroken = fit(strategy, "unbroken")
+    for number, stop in enumerate(stops):
+        assert fit(strategy, f"{number}", stop)[1].stop_reason is treadle.StopReason.TERMINATED
+        model, run = fit(strategy, f"{number}", ckpt_path="last")
+        assert_same(model, expected, rtol=0, atol=0)
+        assert run.history == unbroken.history, stop
+
+
+@on_ranks(2, 3)
+def test_a_stop_anywhere_then_a_resume_equals_no_stop(size):
+    stops = [("on_train_batch_end", count) for count in (1, 2, 3, 5)]
+    stops += [("on_train_batch_start", 2), ("on_validation_batch_end", 1), ("on_train_epoch_end", 1)]
+    assert_resumes_exactly("ddp", stops)
+
+
+@pytest.mark.parametrize("strategy", ["fsdp", "fsdp_sharded"])
+@on_ranks(2)
+def test_fsdp_resumes_exactly_with_pending_gradients(size, strategy):
+    assert_resumes_exactly(strategy, [("on_train_batch_end", 3)])
+
+
+@pytest.mark.parametrize("saver", ["ddp", "fsdp", "fsdp_sharded"])
+@on_ranks(2)
+def test_a_checkpoint_opens_in_one_process_and_under_any_strategy(size, saver):
+    model, run = fit(saver, "first", max_epochs=1)
+    saved = weights(model)
+    assert list(torch.load(run.last_checkpoint, weights_only=True)["state_dict"]) == list(
+        Noisy().state_dict()
+    )
+    torch.testing.assert_close(
+        weights(Noisy.load_from_checkpoint(run.last_checkpoint)), saved, rtol=0, atol=0
+    )
+    first, second = (fit(loading, loading, ckpt_path=run.last_checkpoint)[0] for loading in ("ddp", "fsdp"))
+    torch.testing.assert_close(weights(first)["layers.3.weight"], weights(second)["layers.3.weight"])
+
+
+@pytest.mark.parametrize("saver", ["ddp", "fsdp_sharded"])
+@on_ranks(2)
+def test_another_number_of_processes_keeps_weights_and_optimizer(size, saver):
+    def check(trainer, module):
+        torch.testing.assert_close(weights(module), saved, rtol=0, atol=0)
+        assert {state["step"].item() for state in trainer.optimizers[0].state.values()} == {1}
+
+    model, run = fit(saver, "two", ("on_train_batch_end", 2))
+    saved = weights(model)
+    options = {"max_epochs": 2, "callbacks": LambdaCallback(on_train_start=check)}
+    data = (loader(29, shuffle=True), loader(20))
+    alone = make_trainer(devices=1, **options).fit(Noisy(), *data, ckpt_path=run.last_checkpoint)
+    assert alone.global_step == 1 + 10  # It goes on from the next epoch.
+
+    model, run = fit("auto", f"one{rank()}", ("on_train_batch_end", 2), devices=1)
+    trainer = make_trainer(strategy=saver, **options)
+    saved, path = trainer.strategy.broadcast((weights(model), run.last_checkpoint))
+    assert trainer.fit(Noisy(), *data, ckpt_path=path).global_step == 1 + 5
+
+
+@on_ranks(2)
+def test_shards_go_with_the_last_file_that_needs_them(size):
+    saver = ModelCheckpoint("kept", monitor="step", mode="min", every_n_train_steps=1)
+    trainer = make_trainer(strategy="fsdp_sharded", callbacks=saver, enable_checkpointing=True)
+    model = Noisy()
+    trainer.fit(model, loader(24))
+    assert (len(glob("kept/*.ckpt")), len(glob("kept/shards/*"))) == (2, 2)
+    assert torch.load("kept/last.ckpt")["state_dict"]["layers.0.weight"].is_meta
+    assert not torch.equal(Noisy.load_from_checkpoint(saver.best_model_path).scale, model.scale)
+    assert_same(Noisy.load_from_checkpoint(shutil.copytree("kept", f"moved{rank()}") + "/last.ckpt"), model)
+
+    for index in glob(f"moved{rank()}/shards/*/.metadata"):
+        with open(index, "wb") as file:
+            pickle.dump(os.getcwd, file)
+    with pytest.raises(treadle.CheckpointError, match="getcwd, and loading that could run code"):
+        Noisy.load_from_checkpoint(f"moved{rank()}/last.ckpt")
+    shutil.rmtree(f"moved{rank()}/shards")
+    with pytest.raises(treadle.CheckpointError, match="it is sharded"):
+        Noisy.load_from_checkpoint(f"moved{rank()}/last.ckpt")

@@ -1,0 +1,69 @@
+"""Which process of which job this is, as torchrun, SLURM or Treadle's launcher tell it."""
+
+import functools
+import os
+import re
+from collections.abc import Callable
+from typing import NamedTuple, ParamSpec, TypeVar
+
+import torch.distributed as dist
+
+P = ParamSpec("P")
+T = TypeVar("T")
+FOLDER_AT_START = os.getcwd()  # A script that is run again may change folder again.
+
+
+class Seat(NamedTuple):
+    """A process's place in its job. The local figures count the processes on its machine."""
+
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+
+
+def given_seat() -> Seat | None:
+    """This process's seat, if something has started it as one of a job."""
+    env = os.environ
+    if "RANK" in env and "WORLD_SIZE" in env:
+        rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
+    elif started_by_srun():
+        size = int(env["SLURM_STEP_NUM_TASKS"])
+        nodes = int(env["SLURM_STEP_NUM_NODES"])
+        return Seat(int(env["SLURM_PROCID"]), size, int(env["SLURM_LOCALID"]), -(-size // nodes))
+    elif dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        rank, size = dist.get_rank(), dist.get_world_size()
+    else:
+        return None
+    return Seat(rank, size, int(env.get("LOCAL_RANK", rank)), int(env.get("LOCAL_WORLD_SIZE", size)))
+
+
+def started_by_srun() -> bool:
+    """Whether this is one of several tasks of a step. A batch script itself has no step."""
+    return int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
+
+
+def slurm_meeting_point() -> dict[str, str]:
+    """The step's first host, and a port that other jobs and steps on it are unlikely to use."""
+    first = re.split(r",(?![^[]*\])", os.environ["SLURM_STEP_NODELIST"])[0]
+    number = int(os.environ["SLURM_JOB_ID"]) * 16 + int(os.environ.get("SLURM_STEP_ID", 0))
+    return {
+        "MASTER_ADDR": re.sub(r"\[(\d+)[^]]*\]", r"\1", first),
+        "MASTER_PORT": str(15000 + number % 15000),
+    }
+
+
+def is_first_process() -> bool:
+    """Whether this is rank 0, or alone."""
+    seat = given_seat()
+    return seat is None or seat.rank == 0
+
+
+def rank_zero_only(function: Callable[P, T], default: T | None = None) -> Callable[P, T | None]:
+    """Decorate a function so that it runs on the first process, and returns `default` on the others."""
+
+    @functools.wraps(function)
+    def on_first(*args: P.args, **kwargs: P.kwargs) -> T | None:
+        return function(*args, **kwargs) if is_first_process() else default
+
+    return on_first

@@ -1,0 +1,181 @@
+"""The weighted mean of the processes' gradients, in a few large collectives."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from ..torch_private import copy_each
+from .strategy import Weight
+
+_BUCKET_BYTES = 16 * 2**20
+
+
+class Bucket:
+    """Some parameters' gradients, side by side in one tensor of at least single precision."""
+
+    def __init__(
+        self, parameters: list[Tensor], dtype: torch.dtype, device: torch.device, extra: int
+    ) -> None:
+        sizes = [parameter.numel() for parameter in parameters]
+        self.parameters = parameters
+        self.flat = torch.zeros(sum(sizes) + extra, dtype=dtype, device=device)
+        self.body, self.tail = self.flat.split([sum(sizes), extra])
+        self._views = [part.view(p.shape) for part, p in zip(self.body.split(sizes), parameters, strict=True)]
+
+    def fill(self, unit: Weight, total: Weight) -> None:
+        """Take gradient x unit. What has no weight is left out, since it may well be NaN."""
+        pairs = [(view, p.grad) for view, p in zip(self._views, self.parameters, strict=True) if _is_dense(p)]
+        if not isinstance(total, Tensor) and total == 0:
+            pairs = []
+        if len(pairs) < len(self._views):
+            self.body.zero_()
+        if pairs:
+            copy_each(*zip(*pairs, strict=True))
+            self.body.mul_(unit)
+        if isinstance(total, Tensor):
+            self.body.masked_fill_(total == 0, 0)
+
+    def pour(self, factor: Weight, skipped: set[Tensor]) -> None:
+        """Make the sums, times `factor`, the gradients of all but the `skipped` parameters."""
+        self.body.mul_(factor)
+        pairs = list(zip(self.parameters, self._views, strict=True))
+        pairs = [pair for pair in pairs if pair[0] not in skipped] if skipped else pairs
+        for parameter, _ in pairs:
+            if parameter.grad is None:
+                parameter.grad = torch.empty_like(parameter)
+        if pairs:
+            copy_each([parameter.grad for parameter, _ in pairs], [view for _, view in pairs])
+
+
+class Exchange:
+    """Exchanges the gradients of one set of parameters. All processes must make the same one.
+
+    The last bucket also holds the total weight. Each process's marks (whether it has any weight, whether
+    a bucket left too early, and which gradients it has) are needed on the host: on the CPU they go in that
+    bucket too, and otherwise in a collective of their own, so that nothing waits for the accelerator.
+    """
+
+    def __init__(self, parameters: list[Tensor], device: torch.device) -> None:
+        self._parameters, self._is_on_host = parameters, device.type == "cpu"
+        self._stride = dist.get_world_size() + 1  # One sum counts dense gradients and sparse ones.
+        *early, last = _in_buckets(parameters) or [[]]
+        if last and (last[0].is_complex() or last[0].device != device):
+            early, last = [*early, last], []
+        extra = 1 + (2 + len(parameters)) * self._is_on_host
+        self._early = [Bucket(group, _sum_type(group[0]), group[0].device, 0) for group in early]
+        self._last = Bucket(last, _sum_type(last[0]) if last else torch.float32, device, extra)
+        self._sent: list[dist.Work] = []
+        self._hooks: list[RemovableHandle] = []
+        self._is_stale = False
+
+    def overlap(self, unit: Weight, total: Weight) -> None:
+        """Send each early bucket as soon as the backward pass that begins has filled it, in their order."""
+        missing = [set(bucket.parameters) for bucket in self._early]
+
+        def arrive(index: int, parameter: Tensor) -> None:
+            self._is_stale |= index < len(self._sent)  # Reentrant checkpointing adds to a gradient again.
+            missing[index].discard(parameter)
+            while len(self._sent) < len(missing) and not missing[len(self._sent)]:
+                self._send_next(unit, total)
+
+        self._hooks = [
+            parameter.register_post_accumulate_grad_hook(partial(arrive, index))
+            for index, bucket in enumerate(self._early)
+            for parameter in bucket.parameters
+        ]
+
+    def _send_next(self, unit: Weight, total: Weight) -> None:
+        bucket = self._early[len(self._sent)]
+        bucket.fill(unit, total)
+        self._sent.append(dist.all_reduce(bucket.flat, async_op=True))
+
+    def unhook(self) -> None:
+        """Stop listening to backward passes."""
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    @torch.no_grad()
+    def finish(
+        self, unit: Weight, total: Weight, add_up: Callable[[Tensor], None]
+    ) -> tuple[Weight | None, list[Tensor]]:
+        """Make the gradients the weighted mean. `add_up` sums a tensor on the host over the processes.
+
+        Returns 1 / the total weight (`None` if no process had any), and the parameters that were left
+        alone because a gradient of theirs is sparse.
+        """
+        self.unhook()
+        while len(self._sent) < len(self._early):
+            self._send_next(unit, total)
+        has_weight = isinstance(total, Tensor) or total > 0
+        marks = [
+            float(has_weight),
+            float(self._is_stale),
+            *(self._mark(p, has_weight) for p in self._parameters),
+        ]
+        self._last.fill(unit, total)
+        whole, (anyone_has_weight, is_stale, *counts) = self._add_up_last(total, marks, add_up)
+        for work in self._sent:
+            work.wait()
+        self._sent, self._is_stale = [], False
+        if is_stale:
+            return self.finish(unit, total, add_up)
+        if not anyone_has_weight:
+            return None, []
+        factor = torch.where(whole > 0, 1 / whole, 0) if isinstance(whole, Tensor) else 1 / whole
+        skipped = {p: n for p, n in zip(self._parameters, counts, strict=True) if not 0 < n < self._stride}
+        for bucket in (*self._early, self._last):
+            bucket.pour(factor, set(skipped))
+        for parameter in (parameter for parameter, count in skipped.items() if not count):
+            parameter.grad = None
+        return factor, [parameter for parameter, count in skipped.items() if count]
+
+    def _mark(self, parameter: Tensor, has_weight: bool) -> int:
+        if (gradient := parameter.grad) is None:
+            return 0
+        return self._stride if gradient.is_sparse else int(has_weight)
+
+    def _add_up_last(
+        self, total: Weight, marks: list[float], add_up: Callable[[Tensor], None]
+    ) -> tuple[Weight, list[float]]:
+        last = self._last
+        if self._is_on_host:
+            last.tail.numpy()[:] = [total, *marks]
+            add_up(last.flat)
+            whole, *marks = last.tail.tolist()
+            return whole, marks
+        last.tail.fill_(total)
+        self._sent.append(dist.all_reduce(last.flat, async_op=True))
+        on_host = torch.tensor(marks, dtype=torch.float32, device="cpu")
+        add_up(on_host)
+        return last.tail[0], on_host.tolist()
+
+
+def room_for(parameters: list[Tensor]) -> int:
+    """The most numbers that an exchange among these parameters, on the CPU, hands to `add_up`."""
+    return 3 + sum(parameter.numel() + 1 for parameter in parameters)
+
+
+def _is_dense(parameter: Tensor) -> bool:
+    return (gradient := parameter.grad) is not None and not gradient.is_sparse
+
+
+def _sum_type(parameter: Tensor) -> torch.dtype:
+    return torch.promote_types(parameter.dtype, torch.float32)
+
+
+def _in_buckets(parameters: list[Tensor]) -> list[list[Tensor]]:
+    """Groups of one type and device, roughly in the order in which a backward pass fills them."""
+    full: list[list[Tensor]] = []
+    filling: dict[object, tuple[list[Tensor], int]] = {}
+    for parameter in reversed(parameters):
+        kind = (_sum_type(parameter), parameter.device)
+        group, size = filling.get(kind, ([], 0))
+        if size >= _BUCKET_BYTES:
+            full, group, size = [*full, group], [], 0
+        group.append(parameter)
+        filling[kind] = (group, size + parameter.nbytes)
+    return full + [group for group, _ in filling.values()]
