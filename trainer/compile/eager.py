@@ -1,0 +1,66 @@
+"""The update that a recording stands for, up to its clipped gradients, in ordinary PyTorch."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .. import nested
+from ..loops.steps import Arguments
+from ..optimization.automatic import AutomaticOptimization, loss_of
+from ..parts import Parts
+from .logs import HeldLogs, Logged
+
+
+class Result(NamedTuple):
+    """What a step returned and logged."""
+
+    output: Any
+    logs: list[Logged]
+    loss: Tensor | None
+
+    def named(self) -> Iterator[tuple[str, Any]]:
+        """Each value, with what to call it in a message."""
+        yield from nested.named_leaves(self.output, "output")
+        yield from ((f"logged {name!r}", value) for name, value, _, _ in self.logs)
+
+
+class EagerUpdate:
+    """One optimizer's turn, as a function of the leaves of `(batch, batch_idx, hiddens)`."""
+
+    def __init__(
+        self,
+        call: Callable[[Arguments], Any],
+        structure: nested.Structure,
+        turn: int,
+        optimization: AutomaticOptimization,
+        parts: Parts,
+    ) -> None:
+        self._call = parts.precision.wrap(call, cache_casts=False)
+        self._structure, self._turn, self._optimization = structure, turn, optimization
+        self._logs = HeldLogs(parts.module)
+        window = optimization.windows[turn]
+        self.steppers, self.parameters = window.steppers, window.parameters()
+
+    def forward(self, leaves: list[Any]) -> Result:
+        """Run the step."""
+        batch, batch_idx, hiddens = nested.unflatten(self._structure, iter(leaves))
+        with self._logs as logs:
+            output = self._call((batch, batch_idx, self._turn, hiddens, 0))
+        return Result(output, logs, loss_of(output))
+
+    def gradients(self, leaves: list[Any]) -> Result:
+        """Run the step, the backward pass and the clipping."""
+        output, logs, loss = self.forward(leaves)
+        self.clear_gradients()
+        if loss is not None and (trainable := [p for p in self.parameters if p.requires_grad]):
+            loss.backward(inputs=trainable)
+            self._optimization._clip(self.parameters, None, None)
+        return Result(
+            nested.map_tensors(output, Tensor.detach), logs, None if loss is None else loss.detach()
+        )
+
+    def clear_gradients(self) -> None:
+        """Drop the gradients of the last update."""
+        for parameter in self.parameters:
+            parameter.grad = None

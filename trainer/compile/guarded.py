@@ -1,0 +1,60 @@
+"""`compile=True`: `torch.compile` around a step, with its guards and its graph breaks."""
+
+from collections.abc import Callable
+from functools import cache
+from types import FunctionType
+from typing import Any
+
+import torch
+import torch.compiler.config
+
+from ..loops.epoch import HOOK_NAMES
+from ..loops.steps import Arguments
+from ..module import Module
+from ..optimization.base import Updates
+from ..optimization.manual import ManualOptimization
+from ..state import Stage
+from .logs import HeldLogs
+
+_BATCH_IDX = "L['treadle_batch_idx']"
+
+
+def compile_step(
+    call: Callable[[Arguments], Any], stage: Stage, module: Module
+) -> Callable[[Arguments], Any]:
+    """`call`, compiled. The module is left as it is, so its keys are the same and it still pickles."""
+    config = torch.compiler.config
+    if _BATCH_IDX not in config.dynamic_sources:  # Or the first index would be compiled in as a constant.
+        config.dynamic_sources = ",".join(filter(None, [config.dynamic_sources, _BATCH_IDX]))
+    cls: type = type(module)
+    compiled, logs = torch.compile(_entry_for(cls, HOOK_NAMES[stage])), HeldLogs(module)
+
+    def run(arguments: Arguments) -> Any:
+        with logs as held:
+            output = compiled(call, *arguments)
+        for logged in held:
+            module._record(*logged)
+        return output
+
+    return run
+
+
+def keep_eager(updates: Updates) -> None:
+    """What a step asks of the optimization in manual mode runs as it is, between the step's graphs."""
+    if isinstance(updates, ManualOptimization):
+        methods: list[tuple[object, str]] = [(stepper, "zero_grad") for stepper in updates.steppers]
+        methods += [(updates, name) for name in ("manual_backward", "step", "clip", "toggle", "untoggle")]
+        for owner, name in methods:
+            setattr(owner, name, torch.compiler.disable(getattr(owner, name)))
+
+
+def _entry(
+    call: Callable[[Arguments], Any], batch: Any, treadle_batch_idx: int, turn: int, hiddens: Any, loader: int
+) -> Any:
+    return call((batch, treadle_batch_idx, turn, hiddens, loader))
+
+
+@cache
+def _entry_for(cls: type, stage: str) -> Callable[..., Any]:
+    """A copy of `_entry`. torch counts recompiles per code object, and gives up after eight."""
+    return FunctionType(_entry.__code__.replace(co_name=f"{cls.__name__}_{stage}_step"), globals())

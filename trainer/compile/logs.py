@@ -1,0 +1,32 @@
+"""Holding back what a step logs, so that the bookkeeping stays outside its graph."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ..module import Module
+
+# The arguments of `Tape.record`: name, value, batch size and options.
+Logged = tuple[str, Any, Any, tuple[Any, ...]]
+
+
+class HeldLogs:
+    """Inside `with`, `Module.log` only appends to the list that this gives."""
+
+    def __init__(self, module: Module) -> None:
+        self._homes = [vars(part) for part in module.modules() if isinstance(part, Module)]
+        self._held: list[Logged] = []
+
+    def _hold(self, name: str, value: Any, batch_size: Any, options: tuple[Any, ...]) -> None:
+        self._held.append((name, value.detach() if isinstance(value, Tensor) else value, batch_size, options))
+
+    def __enter__(self) -> list[Logged]:
+        self._record, self._held = self._homes[0]["_record"], []
+        for home in self._homes:
+            home["_record"] = self._hold
+        return self._held
+
+    def __exit__(self, *exception: object) -> None:
+        self._held = []
+        for home in self._homes:
+            home["_record"] = self._record

@@ -1,0 +1,171 @@
+"""`compile="static"`: each training step, with its backward pass and its update, is one replay."""
+
+import inspect
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from torch import Tensor, strided
+from torch.nn.parameter import is_lazy
+from torch.optim import LBFGS
+
+from treadle.callbacks import LearningRateMonitor, TerminateOnNaN
+
+from .. import nested
+from ..hooks import overrides
+from ..loops.steps import Arguments
+from ..notices import notice
+from ..optimization.automatic import AutomaticOptimization
+from ..optimization.base import Updates
+from ..optimization.stepping import Stepper, parameters_of
+from ..parts import Parts
+from ..torch_private import is_dense, note_stepped, version_of
+from . import private
+from .audit import TO_A_BUFFER
+from .eager import EagerUpdate
+from .recording import Recording
+from .refusal import refusal
+
+MOST_SHAPES = 16
+_KEPT_PER_SHAPE = 3
+_MID_UPDATE_HOOKS = (
+    "on_before_zero_grad", "optimizer_zero_grad", "on_before_backward", "backward", "on_after_backward",
+    "on_before_optimizer_step", "configure_gradient_clipping", "optimizer_step",
+)  # fmt: skip
+# These only read the loss and the rates, which they can do as well right after the update.
+_ONLOOKERS = (LearningRateMonitor.on_before_backward, TerminateOnNaN.on_before_backward)
+
+
+class StaticUpdates(Updates):
+    """`run` takes the step's place and does the whole update, so that nothing is left to follow it."""
+
+    def __init__(self, call: Callable[[Arguments], Any], optimization: Updates, parts: Parts) -> None:
+        if not isinstance(optimization, AutomaticOptimization):
+            raise refusal("in manual mode the module runs its own", "Return the loss in automatic mode")
+        _check_run(optimization, parts)
+        self._call, self._optimization, self._parts = call, optimization, parts
+        self._recordings: dict[Hashable, list[Recording]] = {}  # The one that was used last comes first.
+
+    def turns(self) -> Sequence[int]:
+        """The `optimizer_idx` of each call of the step, for one split of the batch that begins."""
+        return self._optimization.turns()
+
+    def run(self, arguments: Arguments) -> Any:
+        """Do one turn's update, and return the step's output."""
+        if self._parts.settings.updates.accumulate > 1:  # A callback can set it at any time.
+            raise refusal("accumulate_grad_batches spreads one over several batches", "Use larger batches")
+        batch, batch_idx, turn, hiddens, _ = arguments
+        leaves: list[Any] = []
+        structure = nested.flatten((batch, batch_idx, hiddens), leaves)
+        leaves = [_dense(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        known = self._recordings.setdefault((turn, structure, *map(_kind, leaves)), [])
+        if not known or known[0].change() is not None:
+            self._renew(known, arguments, structure, leaves)
+        recording, tape = known[0], self._parts.book.tape
+        recording.replays += 1
+        output, logs, loss = recording.replay(leaves)
+        for logged in logs:
+            tape.record(*logged)
+        if loss is not None:
+            tape.watch(loss)
+            self._parts.hooks.on_before_backward(loss)
+            for stepper in self._optimization.windows[turn].steppers:
+                if stepper in recording.left_out:
+                    _step(stepper, loss)
+                stepper.has_stepped = True
+                note_stepped(stepper.optimizer)
+        return output
+
+    def _renew(
+        self, known: list[Recording], arguments: Arguments, structure: nested.Structure, leaves: list[Any]
+    ) -> None:
+        """Put a recording that holds at the front of those for this kind of batch."""
+        if (recording := next((old for old in known if old.change() is None), None)) is not None:
+            known.remove(recording)
+        else:
+            change = known[0].change() if known else None
+            if change and len(known) == _KEPT_PER_SHAPE and all(old.replays == 1 for old in known):
+                problem = f"training_step depends on {change}, which changes at every step"
+                raise refusal(problem, TO_A_BUFFER, known[0].lines.get(change))
+            recording = self._record(arguments, structure, leaves)
+            _report(recording, leaves, change)
+        known[:] = [recording, *known[: _KEPT_PER_SHAPE - 1]]
+
+    def _record(self, arguments: Arguments, structure: nested.Structure, leaves: list[Any]) -> Recording:
+        batch, batch_idx, turn, hiddens, _ = arguments
+        if len(self._recordings) > MOST_SHAPES * len(self._optimization.windows):
+            raise refusal(f"the batches come in over {MOST_SHAPES} shapes", "Pad them to a few sizes")
+        given = {"batch": batch, "batch_idx": batch_idx, "hiddens": hiddens}
+        names = [name for root, value in given.items() for name, _ in nested.named_leaves(value, root)]
+        device = self._parts.strategy.root_device
+        for name, leaf in zip(names, leaves, strict=True):
+            if isinstance(leaf, Tensor) and (leaf.device != device or leaf.requires_grad):
+                raise refusal(f"{name} is not on {device}, or requires a gradient", "Move or detach it")
+        for name, parameter in self._parts.module.named_parameters():
+            if is_lazy(parameter):
+                raise refusal(f"{name} is lazy and has no shape yet", "Run the layer once, in setup")
+            if any(private.gradient_hooks(parameter)):
+                raise refusal(f"a hook on the gradient of {name} would not run in it", "Remove the hook")
+        eager = EagerUpdate(self._call, structure, turn, self._optimization, self._parts)
+        return Recording(eager, leaves, names, self._parts)
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    """A view with gaps, such as a split, is copied: its strides depend on what it was cut from."""
+    if tensor.layout is not strided:
+        raise refusal("the batch holds a sparse or jagged tensor", "Make it dense")
+    return tensor if is_dense(tensor) else tensor.contiguous()
+
+
+def _kind(leaf: Any) -> Hashable:
+    return (leaf.shape, leaf.dtype, leaf.stride()) if isinstance(leaf, Tensor) else leaf is None
+
+
+def _step(stepper: Stepper, loss: Tensor) -> None:
+    """An optimizer's own step, on the gradients that the replay has left."""
+    version = version_of(parameters_of(stepper.optimizer))
+
+    def closure() -> Tensor:
+        if version != version_of(parameters_of(stepper.optimizer)):
+            raise _needs_closure(stepper)
+        return loss
+
+    stepper.step(closure if stepper.wants_closure else None)
+
+
+def _needs_closure(stepper: Stepper) -> RuntimeError:
+    name = type(stepper.optimizer).__name__
+    return refusal(f"{name} evaluates the loss several times in one", "Choose another optimizer")
+
+
+def _check_run(optimization: AutomaticOptimization, parts: Parts) -> None:
+    if parts.strategy.world_size > 1:
+        raise refusal("several processes must exchange gradients in the middle of it", "Set devices=1")
+    if parts.precision.scaler is not None:
+        raise refusal('"16-mixed" skips those that overflow', 'Set precision="bf16-mixed"')
+    if parts.settings.torch.detect_anomaly:
+        raise refusal("detect_anomaly must look at each operation as it runs", "Turn it off")
+    if parts.strategy.root_device.type not in ("cpu", "cuda"):
+        raise refusal(f"none can be recorded on {parts.strategy.root_device}", "Train on a CPU or with CUDA")
+    for stepper in optimization.steppers:
+        if isinstance(stepper.optimizer, LBFGS):
+            raise _needs_closure(stepper)
+    for owner in (parts.module, *parts.module.trainer.callbacks):
+        for name in _MID_UPDATE_HOOKS:
+            if overrides(owner, name) and getattr(type(owner), name) not in _ONLOOKERS:
+                code = getattr(inspect.unwrap(getattr(owner, name)), "__code__", None)
+                raise refusal(
+                    f"{type(owner).__name__}.{name} must run in the middle of it",
+                    "Move its work to on_train_batch_end, where the gradients are still there",
+                    code and (code.co_filename, code.co_firstlineno),
+                )
+
+
+def _report(recording: Recording, leaves: list[Any], change: str | None) -> None:
+    shapes = ", ".join(str(list(leaf.shape)) for leaf in leaves if isinstance(leaf, Tensor))
+    gain = "It is no quicker than the eager update."
+    if recording.saving > 0:
+        steps = math.ceil(recording.seconds / recording.saving)
+        gain = f"It saves about {recording.saving * 1e6:,.0f} µs a step, and so pays after {steps:,} steps."
+    again = f" again, since {change} changed," if change else ""
+    notice(f"Compiled the update for {shapes}{again} in {recording.seconds:.1f} s. {gain}")
