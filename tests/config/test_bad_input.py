@@ -35,6 +35,7 @@ FILES = [
         ["layers.a.0", "p, inplace"],
     ),
     ("model: {class_path: toy.Typed, layer: {class_path: os.getcwd}}", ["subclass of Module"]),
+    ("optimizer: sgd", ["more.yaml:1", "Did you mean 'SGD'"]),
     ("optimizer: AdamV", ["more.yaml:1", "Did you mean 'Adam"]),
     ("optimizer:\n  lr: -1", ["more.yaml", "optimizer", "Invalid learning rate"]),
     (
@@ -140,6 +141,14 @@ def test_a_failed_import_in_a_module_of_the_users_is_not_caught(command, write):
     with pytest.raises(ModuleNotFoundError) as caught:
         command("fit", "--model", "broken.Model")
     assert caught.traceback[-1].path.name == "broken.py"
+
+
+def test_two_modules_of_one_name_are_not_mistaken_for_each_other(write, monkeypatch):
+    load_config("base.yaml")
+    write(Path("toy.py").read_text() + "# Changed.", "other/toy.py")
+    monkeypatch.chdir("other")
+    with pytest.raises(ConfigError, match=r"other.toy\.py cannot be imported"):
+        load_config("../base.yaml")
 
 
 def test_python_gets_the_same_message_as_an_exception():

@@ -1,5 +1,6 @@
 """Finding what a `class_path` names, and the arguments that it takes."""
 
+import filecmp
 import importlib
 import inspect
 import pkgutil
@@ -7,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
+from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NotRequired, get_origin
@@ -59,7 +61,7 @@ def parameters(target: Callable[..., Any]) -> Sequence[Parameter]:
 
 def search_in(folders: Iterable[str]) -> None:
     """Let imports find the modules in `folders`, ahead of installed ones."""
-    sys.path[:0] = [folder for folder in dict.fromkeys(folders) if folder not in sys.path]
+    sys.path[:] = dict.fromkeys([*folders, *sys.path])
     importlib.invalidate_caches()
 
 
@@ -128,6 +130,7 @@ def _import(path: str, where: Where) -> Any:
         nearest = did_you_mean(first, modules)
         raise where.error(f"There is no module {first!r} here, beside the config or installed.{nearest}")
     found: Any = importlib.import_module(first)
+    _refuse_namesake(found, where)
     for count, name in enumerate(names, 1):
         is_last = count == len(names) and hasattr(found, name)
         if hasattr(found, "__path__") and not is_last and find_spec(f"{found.__name__}.{name}"):
@@ -141,3 +144,13 @@ def _import(path: str, where: Where) -> Any:
                 owner += f" ({file})"
             raise where.error(f"There is no {name!r} in {owner}.{did_you_mean(name, valid)}")
     return found
+
+
+def _refuse_namesake(module: Any, where: Where) -> None:
+    """Python would hand back the `model.py` of an earlier config in place of this one's."""
+    spec = PathFinder.find_spec(module.__name__)
+    paths = [getattr(module, "__file__", None) or "", (spec and spec.origin) or ""]
+    if all(Path(path).is_file() for path in paths) and not filecmp.cmp(paths[0], paths[1]):
+        raise where.error(
+            f"{paths[1]} cannot be imported, since {paths[0]} already has its name. Rename one."
+        )
