@@ -1,12 +1,13 @@
 """How long Treadle takes to start, beside `import torch`: python benchmarks/startup.py"""
 
+import os
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-ROUNDS = 4
+ROUNDS = 5
 
 # Each first step ends its process at once, so that what is timed is the way there.
 MODEL = """
@@ -40,8 +41,9 @@ CONTENDERS = {
 
 
 def seconds(arguments: list[str], folder: str) -> float:
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}  # An installed package has its bytecode.
     start = time.perf_counter()
-    subprocess.run([sys.executable, *arguments], cwd=folder, check=True, capture_output=True)
+    subprocess.run([sys.executable, *arguments], cwd=folder, env=environment, check=True, capture_output=True)
     return time.perf_counter() - start
 
 

@@ -63,7 +63,7 @@ def test_gan_draws_closer_to_digits_than_noise_and_logs_images(fit):
     out = fit("gan", "--trainer.max_epochs=8")
     assert number_after("nearest real digit", out) < 0.8 * number_after("for noise", out)
     events = EventAccumulator("treadle_logs/version_0", size_guidance={"images": 0}).Reload()
-    assert [(image.width, image.height) for image in events.Images("digits")] == [(64, 64)] * 8
+    assert [(image.width, image.height) for image in events.Images("digits")] == [(80, 80)] * 8
     assert len(events.Scalars("loss/generator")) == len(events.Scalars("loss/discriminator")) == 8
 
 

@@ -6,7 +6,7 @@ model:
   init_args:
     noise: 16
     width: 128
-    lr: 1e-3
+    lr: 2e-3
     batch_size: 64
 
 trainer:

@@ -24,7 +24,7 @@ class GAN(treadle.Module):
         lr: Both optimizers' learning rate.
     """
 
-    def __init__(self, noise: int = 16, width: int = 128, lr: float = 1e-3, batch_size: int = 64) -> None:
+    def __init__(self, noise: int = 16, width: int = 128, lr: float = 2e-3, batch_size: int = 64) -> None:
         super().__init__()
         self.save_hyperparameters()
         self.generator = nn.Sequential(network(noise, width, 64), nn.Sigmoid())
@@ -55,7 +55,8 @@ class GAN(treadle.Module):
         fake = self.generator(self.preview_noise).cpu()
         self.log("distance", torch.cdist(fake, self.images).min(1).values.mean(), prog_bar=True)
         if isinstance(self.logger, treadle.loggers.TensorBoardLogger):
-            sheet = fake[:64].view(8, 8, 8, 8).transpose(1, 2).reshape(1, 64, 64)
+            tiles = nn.functional.pad(fake[:64].view(8, 8, 8, 8), (1, 1, 1, 1))
+            sheet = tiles.transpose(1, 2).reshape(1, 80, 80)
             self.logger.experiment.add_image("digits", sheet, self.global_step)
 
     def on_fit_end(self) -> None:
