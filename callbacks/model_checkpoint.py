@@ -19,6 +19,7 @@ from treadle.notices import notice, printable, warn
 from treadle.state import StopReason
 from treadle.storage import files
 from treadle.storage.atomic import ensure_writable
+from treadle.storage.ranking import Ranking
 from treadle.storage.reading import LAST
 
 if TYPE_CHECKING:
@@ -90,8 +91,9 @@ class ModelCheckpoint(Callback):
         self._check_arguments()
 
         self.last_model_path = ""
-        self._kept: dict[str, float] = {}  # Each named file with its score, oldest first.
-        self._retired: list[str] = []  # What the latest save deletes.
+        # Without a monitor, a file's score is its step.
+        self._ranking = Ranking(save_top_k, 1 if monitor and mode == "min" else -1)
+        self._last_step = math.inf  # The step at which this object last wrote `last.ckpt`.
         self._named_step = 0  # The step of the latest candidate for a named file.
         self._stamp: int | None = None  # The monitor's latest value that belongs to earlier weights.
         self._due: int | None = None  # The epoch of a save that waits for the next save point.
@@ -102,14 +104,13 @@ class ModelCheckpoint(Callback):
     @property
     def best_model_path(self) -> str:
         """The best named file, or the newest without a monitor; empty before the first."""
-        if self.monitor is None:
-            return next(reversed(self._kept), "")
-        return min(self._kept, key=lambda path: self._badness(self._kept[path]), default="")
+        return self._ranking.best
 
     @property
     def best_k_models(self) -> dict[str, Tensor]:
         """The monitor's value for each file that is kept."""
-        return {path: torch.tensor(score) for path, score in self._kept.items()} if self.monitor else {}
+        scores = self._ranking.scores if self.monitor else {}
+        return {path: torch.tensor(score) for path, score in scores.items()}
 
     @property
     def best_model_score(self) -> Tensor | None:
@@ -119,7 +120,7 @@ class ModelCheckpoint(Callback):
     @property
     def kth_best_model_path(self) -> str:
         """The file that the next better one will replace."""
-        return max(self._kept, key=lambda path: self._badness(self._kept[path]), default="")
+        return self._ranking.worst
 
     @property
     def state_key(self) -> str:
@@ -132,17 +133,17 @@ class ModelCheckpoint(Callback):
         return {
             "dirpath": self.dirpath,
             "best_model_path": self.best_model_path,
-            "best_model_score": self._kept.get(self.best_model_path) if self.monitor else None,
-            "best_k_models": dict(self._kept),
-            "retired": self._retired,
+            "best_model_score": self._ranking.scores.get(self.best_model_path) if self.monitor else None,
+            "best_k_models": dict(self._ranking.scores),
+            "retired": self._ranking.retired,
             "schedule": (self._named_step, self._stamp, self._due, self._awaits_value),
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take back what `state_dict`, or Lightning's, returned."""
         scores = state_dict["best_k_models"] or {state_dict["best_model_path"]: 0.0}
-        self._kept = {path: float(score) for path, score in scores.items() if path}
-        self._retired = state_dict.get("retired", [])
+        self._ranking.scores = {path: float(score) for path, score in scores.items() if path}
+        self._ranking.retired = state_dict.get("retired", [])
         self._loaded_from = state_dict["dirpath"]
         if "schedule" in state_dict:
             self._named_step, self._stamp, self._due, self._awaits_value = state_dict["schedule"]
@@ -178,10 +179,14 @@ class ModelCheckpoint(Callback):
         if trainer.fast_dev_run:
             return
         if trainer.is_global_zero:
-            self._follow_files(trainer)
+            if self._loaded_from is not None and trainer.ckpt_path is not None:
+                resumed = files.resolve(trainer.ckpt_path)
+                self._ranking.follow(self._loaded_from, self._folder, resumed, trainer.continues_last)
             self._claim_last(trainer)
-        self._kept = trainer.strategy.broadcast(self._kept)
-        self._loaded_from, self._retired, self._clock = None, [], time.monotonic()
+        self._ranking = trainer.strategy.broadcast(self._ranking)
+        self._loaded_from, self._clock = None, time.monotonic()
+        if trainer.global_step == 0:  # It may have served an earlier Trainer.
+            self._named_step, self._stamp = 0, None
         if self._due is not None:
             trainer.request_save_point()
 
@@ -286,11 +291,6 @@ class ModelCheckpoint(Callback):
         if self.monitor is not None and (reading := trainer.monitor(self.monitor, strict=False)):
             self._stamp = reading.stamp
 
-    def _badness(self, score: float) -> float:
-        if math.isnan(score):
-            return math.inf
-        return -score if self.mode == "max" or self.monitor is None else score
-
     def _admit(self, trainer: Trainer, epoch: int) -> str | None:
         """Rank the present weights, and return their file's path if they are to be kept."""
         if self.save_top_k == 0 or trainer.global_step == self._named_step:
@@ -301,19 +301,16 @@ class ModelCheckpoint(Callback):
             return None
         self._use_up_score(trainer)
         self._named_step = trainer.global_step
-        worst = [self.kth_best_model_path] if 0 < self.save_top_k <= len(self._kept) else []
-        if worst and self.monitor and self._badness(score) >= self._badness(self._kept[worst[0]]):
+        ranking = self._ranking
+        if self.monitor and not ranking.admits(score):
             self._say(trainer, f"{self.monitor} is {score:.5g}, not among the best {self.save_top_k}")
             return None
-        own = [path for path in worst if files.is_inside(path, self._folder)]
-        path: str = trainer.strategy.broadcast(self._free_name(trainer, epoch, own + self._retired))
-        self._kept = {kept: value for kept, value in self._kept.items() if kept not in (*worst, path)}
-        self._kept[path] = score
+        own = [path for path in ranking.outgoing if files.is_inside(path, self._folder)]
+        path: str = trainer.strategy.broadcast(self._free_name(trainer, epoch, own + ranking.retired))
         resumed = trainer.ckpt_path and files.resolve(trainer.ckpt_path)
-        self._retired = [old for old in own if old not in (path, resumed)]
-        self._say(
-            trainer, f"saving {path}" + (f", with {self.monitor} at {score:.5g}" if self.monitor else "")
-        )
+        ranking.add(path, score)
+        ranking.retired = [old for old in own if old not in (path, resumed)]
+        self._say(trainer, f"saving {path}" + (f" ({self.monitor} is {score:.5g})" if self.monitor else ""))
         return path
 
     def _free_name(self, trainer: Trainer, epoch: int, reusable: list[str]) -> str:
@@ -322,41 +319,20 @@ class ModelCheckpoint(Callback):
         paths = (self.format_checkpoint_name(values, ver=version) for version in versions)
         if not self.enable_version_counter:
             return next(paths)
-        return next(
-            path for path in paths if path in reusable or not (path in self._kept or files.exists(path))
-        )
+        kept = self._ranking.scores  # The newest of them may not be on disk yet.
+        return next(path for path in paths if path in reusable or not (path in kept or files.exists(path)))
 
     def _write(self, trainer: Trainer, named: str | None) -> None:
         last = [] if self.save_last is False else [os.path.join(self._folder, LAST)]
-        self.last_model_path = "".join(last)
+        self.last_model_path, self._last_step = "".join(last), trainer.global_step
         paths = [named, *last] if named else last
-        replaces = self._retired if named else []
+        replaces = self._ranking.retired if named else []
         if named and self.save_weights_only:
             trainer.save_checkpoint(paths.pop(0), True, replaces=[] if last else replaces, background=True)
         if paths:
             trainer.save_checkpoint(paths[0], copies=paths[1:], replaces=replaces, background=True)
         for logger in trainer.loggers if trainer.is_global_zero else ():
             logger.after_save_checkpoint(self)
-
-    def _follow_files(self, trainer: Trainer) -> None:
-        """Find the files of a loaded ranking, whose folder may have been moved or copied since."""
-        if self._loaded_from is None or trainer.ckpt_path is None:
-            return
-        resumed, before = files.resolve(trainer.ckpt_path), self._loaded_from
-        homes = [before, os.path.dirname(resumed)]
-        if files.is_inside(resumed, self._folder):
-            homes.insert(0, self._folder)
-
-        def locate(path: str) -> str | None:
-            moved = [home + path.removeprefix(before) for home in homes if files.is_inside(path, before)]
-            return next(filter(files.exists, moved or [path]), None)
-
-        found = {now: score for path, score in self._kept.items() if (now := locate(path))}
-        if trainer.continues_last and len(found) == len(self._kept):  # It may have died before deleting.
-            for path in filter(None, map(locate, self._retired)):
-                if files.is_inside(path, self._folder):
-                    files.remove(path)
-        self._kept = found
 
     def _claim_last(self, trainer: Trainer) -> None:
         """Set aside a `last.ckpt` that this run does not continue, rather than overwrite it."""
@@ -366,8 +342,8 @@ class ModelCheckpoint(Callback):
         resumes_last = os.path.basename(trainer.ckpt_path or "") == LAST and (
             self._loaded_from == self._folder or files.resolve(trainer.ckpt_path or "") == last
         )
-        if resumes_last or (self.last_model_path and trainer.global_step and not trainer.ckpt_path):
-            self.last_model_path = last
+        if resumes_last or (not trainer.ckpt_path and trainer.global_step >= self._last_step):
+            self.last_model_path, self._last_step = last, trainer.global_step
         elif self.enable_version_counter:
             names = (self.format_checkpoint_name({}, "last", version) for version in itertools.count(1))
             aside = next(name for name in names if not files.exists(name))

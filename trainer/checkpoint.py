@@ -18,6 +18,7 @@ from .optimization.configuration import Configuration
 from .parts import Parts
 from .storage import portable
 from .storage.reading import FORMAT, FORMAT_KEY, LAST, CheckpointError
+from .torch_private import note_stepped
 
 Checkpoint = dict[str, Any]
 
@@ -100,8 +101,9 @@ class Checkpointing:
         if lines:
             raise CheckpointError(
                 path,
-                f"it is the newest {LAST} but belongs to another experiment ({'; '.join(lines)}). Use another "
-                "default_root_dir, leave ckpt_path out to start afresh, or name the file to resume it anyway.",
+                f"it is the newest {LAST} but belongs to another experiment ({'; '.join(lines)}). "
+                "Use another default_root_dir, leave ckpt_path out to start afresh, "
+                "or name the file to resume it anyway.",
             )
 
     def load_model(self, checkpoint: Checkpoint, path: str, is_fit: bool) -> None:
@@ -148,6 +150,8 @@ class Checkpointing:
                 self._add_missing_groups(optimizer, groups)
                 self._strategy.load_optimizer_state(self._module, optimizer, dict(state))
                 del state["state"]  # Frees the file's copy of the moments.
+            if checkpoint.get("global_step"):  # Or a scheduler that steps next would warn that it is first.
+                note_stepped(optimizer)
             for group, saved in zip(optimizer.param_groups, state["param_groups"], strict=False):
                 group.update({key: copy.deepcopy(value) for key, value in saved.items() if key != "params"})
         for config, state in zip(configuration.schedulers, schedulers, strict=True):

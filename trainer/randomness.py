@@ -42,6 +42,7 @@ def derive_seed(*sources: object) -> int:
     """A 63-bit seed that follows from `sources`, without drawing from any stream."""
     digest = hashlib.blake2b(digest_size=8)
     for source in sources:
+        source = source.tolist() if isinstance(source, torch.Tensor) else source  # Its repr is abridged.
         digest.update(source if isinstance(source, bytes) else repr(source).encode())
     return int.from_bytes(digest.digest()) >> 1
 
@@ -82,6 +83,10 @@ def _get_numpy() -> tuple[Any, ...]:
     return name, np.asarray(keys).tobytes(), *rest
 
 
+def _set_numpy(state: tuple[str, bytes, int, int, float]) -> None:
+    np.random.set_state((state[0], np.frombuffer(state[1], np.uint32), *state[2:]))
+
+
 def _get_python() -> tuple[Any, ...]:
     version, words, gauss = random.getstate()
     return version, _TWISTER.pack(*words), gauss
@@ -95,7 +100,7 @@ def as_tensor(state: bytes) -> torch.Tensor:
 _STREAMS: dict[str, tuple[Callable[[], Any], Callable[[Any], None]]] = {
     "torch": (_get_torch, lambda state: torch.set_rng_state(as_tensor(state))),
     "cuda": (_get_cuda, lambda state: torch.cuda.set_rng_state(as_tensor(state))),
-    "numpy": (_get_numpy, lambda s: np.random.set_state((s[0], np.frombuffer(s[1], np.uint32), *s[2:]))),
+    "numpy": (_get_numpy, _set_numpy),
     "random": (_get_python, lambda state: random.setstate((state[0], _TWISTER.unpack(state[1]), state[2]))),
 }
 

@@ -77,8 +77,8 @@ class Feed:
                 "Pass something that can be iterated again: a list, a DataLoader, or an object with __iter__."
             )
         return ValueError(
-            f"The {self._name} loader is empty: it gave no batches in epoch {epoch}. Check that its dataset has "
-            "samples, can be iterated more than once and, with drop_last=True, fills at least one batch."
+            f"The {self._name} loader is empty: it gave no batches in epoch {epoch}. Check that its dataset "
+            "has samples, can be iterated more than once and, with drop_last=True, fills at least one batch."
         )
 
     def _place(self) -> dict[str, Any]:

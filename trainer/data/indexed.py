@@ -1,7 +1,7 @@
 """The stream of a map-style DataLoader, which resumes without reading any sample twice."""
 
 from collections.abc import Iterator, Sized
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -39,17 +39,19 @@ class IndexedStream(Stream):
         if loader.num_workers:
             fresh_seed = randomness.derive_seed(generator_state(loader), self.epoch, self._sharing.rank)
             self._seed = saved["seed"] if saved else fresh_seed
-            with stop_signals_held(), self._streams_to_open_with(saved):
+            with stop_signals_held(), randomness.preserved() if saved else nullcontext():
                 self._start_workers()
             self._batches = self._from_workers()
         else:
             self._order.start()
-            with self._streams_to_open_with(saved):  # A DataLoader draws its workers' seed even without any.
-                torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
+            with randomness.preserved() if saved else nullcontext():
+                self._draw_workers_seed()
             self._batches = self._from_here(self._order.rest())
 
-    def _streams_to_open_with(self, saved: dict[str, Any] | None) -> AbstractContextManager[None]:
-        return self._sharing.streams or (randomness.preserved() if saved else nullcontext())
+    def _draw_workers_seed(self) -> None:
+        """A DataLoader draws it even without any workers, and the order follows from the next draw."""
+        with self._sharing.streams or nullcontext():
+            torch.empty((), dtype=torch.int64).random_(generator=self.loader.generator)
 
     def _from_here(self, rest: Iterator[Any]) -> Iterator[Fetched]:
         """Being a generator, this turns a dataset's StopIteration into an error, not a short epoch."""
@@ -64,8 +66,11 @@ class IndexedStream(Stream):
             tasks = {"batch_sampler" if self._is_batched else "sampler": Fresh(self._start_tasks)}
             start = WorkerStart(loader.worker_init_fn)
             self._workers = copy_loader(loader, worker_init_fn=start, in_order=True, **tasks)
+        if self._sharing.streams and not self._is_warm:
+            self._draw_workers_seed()
         # Workers that are already warm draw no seed, so neither may those that stand in for them.
-        self._workers.generator = torch.Generator() if self._is_warm else loader.generator
+        draws = not (self._is_warm or self._sharing.streams)
+        self._workers.generator = loader.generator if draws else torch.Generator().manual_seed(self._seed)
         self._pool = iter(self._workers)
         self._is_warm = loader.persistent_workers
 

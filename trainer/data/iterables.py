@@ -106,14 +106,16 @@ class StatefulStream(Stream):
             with randomness.preserved():  # A sampler without a state of its own draws its order again.
                 randomness.restore(self._streams_at_start)
                 self._batches = iter(()) if self._has_ended else self._passes.begin()
-        elif left_off is not None:
+            return
+        if left_off is not None:
             self._keeper.load_state_dict(left_off)
-            self._batches = self._or_next_pass(self._passes.begin())
-        else:
-            if self._passes.lacks_warm_workers:  # Starting them draws an order, which warm ones would not.
-                self._passes.begin(counts=False)
-                self._undo_draws()
-            self._batches = self._passes.begin()
+        # The epoch before the resume was a pass too: it took up a loaded state, and started the workers.
+        if left_off is not None or self._passes.lacks_warm_workers:
+            self._passes.begin(counts=False)
+            self._undo_draws()
+        self._batches = self._passes.begin()
+        if left_off is not None:
+            self._batches = self._or_next_pass(self._batches)
 
     def _undo_draws(self) -> None:
         randomness.restore(self._streams_at_start)

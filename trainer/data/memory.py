@@ -1,37 +1,48 @@
 """What a loader's parts remember between epochs: their own generators, counters and orders."""
 
 import random
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from types import ModuleType
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+_LONGEST_SEARCHED = 32  # A list of transforms or datasets, as opposed to one of samples.
 _LONGEST_ORDER = 2**22  # Anything longer is taken for data, which is not worth copying in each epoch.
 
 
-def find_generators(root: object, path: str = "", depth: int = 5) -> dict[str, Any]:
+def find_generators(root: Any, path: str = "", depth: int = 5) -> dict[str, Any]:
     """The random generators that `root` holds, directly or through a few attributes, by their paths."""
-    if isinstance(root, _GENERATORS):
-        return (
-            {} if root is torch.default_generator or isinstance(root, random.SystemRandom) else {path: root}
-        )
-    children: Any = ()
-    if isinstance(root, list | tuple) and len(root) <= 32:
-        children = enumerate(root)
-    elif hasattr(root, "__dict__") and not isinstance(root, Tensor | type | type(random)):
-        is_model = isinstance(root, nn.Module) and next(root.parameters(), None) is not None
-        children = (
-            ()
-            if is_model
-            else [item for item in vars(root).items() if item[0] not in ("trainer", "_iterator")]
-        )
+    cls: type = type(root)
+    kind = _kind_of(cls)
+    if kind == "generator":
+        return {} if root is torch.default_generator else {path: root}
+    children: Iterable[tuple[Any, Any]] = ()
+    if kind == "sequence":
+        children = enumerate(root) if len(root) <= _LONGEST_SEARCHED else ()
+    elif kind == "object" or (kind == "module" and next(root.parameters(), None) is None):  # A transform.
+        children = getattr(root, "__dict__", {}).items()
     found: dict[str, Any] = {}
     for name, child in children if depth else ():
-        found |= find_generators(child, f"{path}.{name}", depth - 1)
+        cls = type(child)
+        if _kind_of(cls) != "other" and name not in ("trainer", "_iterator"):
+            found |= find_generators(child, f"{path}.{name}", depth - 1)
     return found
+
+
+@lru_cache(maxsize=1024)
+def _kind_of(cls: type) -> Literal["generator", "sequence", "module", "object", "other"]:
+    if issubclass(cls, _GENERATORS):
+        return "other" if issubclass(cls, random.SystemRandom) else "generator"
+    if issubclass(cls, list | tuple):
+        return "sequence"
+    if issubclass(cls, Tensor | type | ModuleType) or cls.__module__ == "builtins":
+        return "other"
+    return "module" if issubclass(cls, nn.Module) else "object"
 
 
 def generator_states(generators: dict[str, Any]) -> dict[str, Any]:

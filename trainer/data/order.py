@@ -34,7 +34,7 @@ _ROUNDS_PER_DRAW = 64  # Switching to the processes' common random streams is to
 
 def samplers_of(loader: DataLoader[Any]) -> list[Any]:
     """The sampler that gives the loader its indices, then the one that this batches, if any."""
-    outer = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    outer: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     return [outer, outer.sampler] if hasattr(outer, "sampler") else [outer]
 
 

@@ -139,11 +139,12 @@ class _SeededStream(StandIn, IterableDataset[Any]):
         self._generators = find_generators(self.dataset)
         first = self._at_first = self._at_first or self._streams()
         # Each stream follows from its own first state, so those that the workers share stay shared.
-        for name, state in first["global"].items() if (number := int(self.number)) else ():
-            randomness.seed_stream(name, randomness.derive_seed(state, number))
-        for path, generator in self._generators.items() if number else ():
-            reseed(generator, randomness.derive_seed(first["own"].get(path), number))
-        iterator = iter(self.dataset)
+        if number := int(self.number):
+            for name, state in first["global"].items():
+                randomness.seed_stream(name, randomness.derive_seed(state, number))
+            for path, generator in self._generators.items():
+                reseed(generator, randomness.derive_seed(first["own"].get(path), number))
+        iterator: Iterator[Any] = iter(self.dataset)
         self._is_stateful = has_state(self.dataset) or has_state(iterator)
         if self._loaded is not None:
             randomness.restore(self._loaded["global"])

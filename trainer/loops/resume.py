@@ -1,6 +1,6 @@
 """A fit's place, as one process holds it: saving it, and going back to it."""
 
-import copy
+import json
 from dataclasses import asdict
 from typing import Any
 
@@ -22,6 +22,8 @@ class Place:
 
     def __init__(self, parts: Parts, control: Control, loop: FitLoop) -> None:
         self._parts, self._control, self._loop = parts, control, loop
+        self._owes_scheduler_step = False  # For an epoch that was given up.
+        self._history: list[str] = []
 
     def state_dict(self) -> State:
         """The place as it is now. All processes must ask together."""
@@ -49,10 +51,12 @@ class Place:
 
     def _course_as_of_now(self) -> State:
         course = self._loop.course
+        # Each epoch is encoded once, or saving after each would take time quadratic in their number.
+        self._history += map(json.dumps, course.history[len(self._history) :])
         return {
             "action": course.action.value,
             "seconds": self._loop.seconds,
-            "history": list(course.history),
+            "history": f"[{','.join(self._history)}]",
             "validation_metrics": dict(course.validation_metrics),
         }
 
@@ -66,7 +70,7 @@ class Place:
     def load_state_dict(self, state: State, world_size: int) -> State:
         """Go to a place that was saved by `world_size` processes, and return what `put_back` needs."""
         parts, loop, state = self._parts, self._loop, dict(state)
-        loop.course = Course(**copy.deepcopy(state["course"]) | {"action": Action(state["course"]["action"])})
+        loop.course = _course_from(state["course"])
         parts.state.should_stop |= state["should_stop"]
         self._control.agreed |= Request.END_EPOCH if state["ends_epoch"] else Request.NONE
 
@@ -99,6 +103,8 @@ class Place:
         loop, data, side = self._loop, state["train_data"], state["training_side"]
         self._parts.book.tape.settle()
         self._load_values(state)
+        if self._owes_scheduler_step:  # No sooner, since the schedulers have only now been put back.
+            loop.optimization.after_batches()
         if data is not None:
             loop.source.load_state_dict(data, same_processes=True)
         loop.training_side.load_state_dict(side | {"generators": {}})
@@ -136,8 +142,7 @@ class Place:
                 f"The place within epoch {progress.epoch} cannot be kept, since {' and '.join(changes)}. "
                 f"Training goes on from the start of epoch {progress.epoch + 1}."
             )
-        if course.has_batches_left or course.action is Action.CLOSE_BATCHES:
-            loop.optimization.after_batches()
+        self._owes_scheduler_step = course.has_batches_left or course.action is Action.CLOSE_BATCHES
         course.action, course.has_batches_left = Action.NEXT_EPOCH, False
         progress.batches_in_window = 0
         for feed in loop.source.feeds:
@@ -148,3 +153,10 @@ class Place:
         randomness.restore(side["random"])
         randomness.diverge(self._parts.strategy.global_rank)
         return side | {"random": randomness.capture()}
+
+
+def _course_from(saved: State) -> Course:
+    course = Course(**saved)
+    course.action, course.history = Action(saved["action"]), json.loads(saved["history"])
+    course.validation_metrics = dict(course.validation_metrics)
+    return course

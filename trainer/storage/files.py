@@ -26,7 +26,10 @@ def resolve(path: PathLike) -> str:
     text = os.fspath(path).removeprefix("file://")
     if is_url(text):
         return text.rstrip("/")
-    return os.path.realpath(os.path.expanduser(text))
+    local = os.path.expanduser(text)
+    if os.path.islink(local) and not os.path.isdir(local):  # A write replaces the link, not its target.
+        return os.path.join(os.path.realpath(os.path.dirname(local)), os.path.basename(local))
+    return os.path.realpath(local)
 
 
 def is_inside(path: str, folder: str) -> bool:

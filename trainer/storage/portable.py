@@ -101,7 +101,10 @@ class _Encoder:
                 return cls(value)
             return cls([self.encode(child, (*place, index)) for index, child in enumerate(value)])
         if cls in (dict, OrderedDict, Counter) and TAG not in value and _SCALARS.issuperset(map(type, value)):
-            children = {key: self.encode(child, (*place, key)) for key, child in value.items()}
+            children = {
+                key: child if type(child) in _SCALARS else self.encode(child, (*place, key))
+                for key, child in value.items()
+            }
             return children if cls is dict else _with_metadata(cls(children), value)
         if isinstance(value, np.number | np.bool_) and type(value.item()) in _SCALARS:
             return value.item()

@@ -18,6 +18,7 @@ from .portable import decode
 
 FORMAT = 1
 FORMAT_KEY = "treadle_format"
+SHARDS_KEY = "treadle_shards"
 LAST = "last.ckpt"
 
 
@@ -35,11 +36,12 @@ def find_last(folders: Iterable[files.PathLike]) -> str | None:
 
 
 def read_checkpoint(
-    path: files.PathLike | IO[bytes], map_location: Any = "cpu", weights_only: bool = True
+    path: files.PathLike | IO[bytes], map_location: Any = "cpu", weights_only: bool = True, mesh: Any = None
 ) -> dict[str, Any]:
     """Read, check and decode a checkpoint.
 
     One of Lightning's keeps its own keys and gains `"next_epoch"`, the epoch at which `fit` goes on.
+    A sharded one is put together, or with a device `mesh` shared out, unless `map_location` is "meta".
     """
     with _open(path) as file:
         _check_archive(file, path)
@@ -57,9 +59,14 @@ def read_checkpoint(
             path, f"its format is {content[FORMAT_KEY]!r} and this version reads {FORMAT}. Upgrade Treadle."
         )
     try:
-        return decode(content)  # type: ignore[no-any-return]
+        checkpoint: dict[str, Any] = decode(content)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise CheckpointError(path, f"it is damaged: a stored value is malformed ({error!r}).") from error
+    if SHARDS_KEY not in checkpoint or map_location == "meta":
+        return checkpoint
+    from ..distributed.shards import put_back
+
+    return put_back(checkpoint, path, mesh)
 
 
 def _open(path: files.PathLike | IO[bytes]) -> IO[bytes]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.utils.serialization  # Or the thread would import it, and a worker forked meanwhile could hang.
 from torch import Tensor
 
 from . import files

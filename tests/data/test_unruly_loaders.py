@@ -1,0 +1,98 @@
+import pytest
+import torch
+from data.reading import BARE, Reader, batches_of
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+import treadle
+from treadle.data.combined import CombinedLoader
+
+
+class StopsAtNine(Dataset):
+    def __len__(self):
+        return 32
+
+    def __getitem__(self, index):
+        if index == 9:
+            raise StopIteration
+        return index
+
+
+class Misjudged(IterableDataset):
+    def __init__(self, claimed):
+        self.claimed = claimed
+
+    def __len__(self):
+        return self.claimed
+
+    def __iter__(self):
+        return iter(range(10))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_stop_iteration_from_a_dataset_is_an_error(workers):
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        batches_of(DataLoader(StopsAtNine(), 4, num_workers=workers))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("claimed", [0, 4, 40])
+def test_an_iterable_datasets_length_is_a_hint(claimed):
+    module = Reader()
+    trainer = treadle.Trainer(max_epochs=1, accumulate_grad_batches=3, **BARE)
+    trainer.fit(module, DataLoader(Misjudged(claimed), 2), [torch.ones(1)])
+    assert torch.cat(module.seen).tolist() == list(range(10))
+    assert (trainer.global_step, module.weight.item(), module.validations) == (2, 2, 1)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (list, "is empty"),
+        (lambda: DataLoader([]), "is empty"),
+        (lambda: DataLoader([1], 2, drop_last=True), "drop_last"),
+        (lambda: iter(()), "is empty"),
+        (lambda: (torch.ones(1) for _ in range(2)), "used up"),
+        (StopsAtNine, "Wrap it in a DataLoader"),
+        (lambda: 3, "iterable of batches"),
+    ],
+)
+def test_data_that_gives_no_batches_is_an_error_that_says_why(make, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        batches_of(make(), max_epochs=2)
+
+
+def test_a_generator_goes_on_across_limited_epochs_and_a_resume():
+    def numbers():
+        return map(torch.tensor, range(100))
+
+    options = {"limit_train_batches": 3, "enable_checkpointing": True, "ckpt_path": "last"}
+    first = batches_of(numbers(), int, max_epochs=2, **options)
+    second = batches_of(numbers(), int, max_epochs=4, max_steps=8, **options)
+    assert first + second + batches_of(numbers(), int, max_epochs=4, **options) == list(range(12))
+
+
+@pytest.mark.parametrize(
+    ("mode", "expected"),
+    [
+        ("min_size", [(0, 0), (1, 1)]),
+        ("max_size", [(0, 0), (1, 1), (2, None)]),
+        ("max_size_cycle", [(0, 0), (1, 1), (2, 0)]),
+    ],
+)
+def test_loaders_are_combined_as_lightning_does(mode, expected):
+    loaders = CombinedLoader({"a": DataLoader(range(3)), "b": DataLoader(range(2))}, mode)
+    found = batches_of(
+        loaders, lambda batch: tuple(part if part is None else int(part) for part in batch.values())
+    )
+    assert found == expected
+
+
+def test_a_replay_that_may_not_be_exact_says_so(monkeypatch):
+    class Drawing:
+        def __iter__(self):
+            return (torch.rand(1) for _ in range(9))
+
+    monkeypatch.setattr("treadle.data.replay._MOST_MARKS", 4)
+    batches_of(Drawing(), torch.rand_like, max_steps=6, enable_checkpointing=True)
+    with pytest.warns(UserWarning, match="generator of its own"):
+        assert len(batches_of(Drawing(), torch.rand_like, ckpt_path="last")) == 3
