@@ -1,19 +1,17 @@
-"""From the Trainer's arguments to its callbacks, loggers and profiler, and from `ckpt_path` to a file."""
+"""From the Trainer's arguments to its callbacks, loggers and profiler."""
 
-import os
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from treadle.callbacks import EarlyStopping, ModelCheckpoint, ModelSummary, ProgressBar
 from treadle.loggers import Logger, TensorBoardLogger
 
 from .callback import Callback
-from .notices import describe, notice
+from .datamodule import DataModule
+from .notices import describe
 from .porting import check_base_class, check_hooks
 from .profilers import Profiler, PyTorchProfiler, SimpleProfiler
-from .run import Equipment
 from .settings import check_flag
-from .storage import files
-from .storage.reading import LAST, find_last, read_checkpoint
 
 _DEFAULTS: dict[str, type[Callback]] = {
     "enable_progress_bar": ProgressBar,
@@ -75,35 +73,18 @@ def make_profiler(given: Profiler | str | None) -> Profiler:
     return _PROFILERS[given]()
 
 
-def find_checkpoint(ckpt_path: files.PathLike, equipment: Equipment, is_fit: bool) -> str | None:
-    """The file that `ckpt_path` means, or `None` if a fit is to start afresh."""
-    if ckpt_path not in ("last", "best"):
-        return os.fspath(ckpt_path)
-    savers = [callback for callback in equipment.callbacks if isinstance(callback, ModelCheckpoint)]
-    if ckpt_path == "best" and savers and savers[0].best_model_path:
-        return savers[0].best_model_path
-    folders = [saver.dirpath for saver in savers if saver.dirpath]
-    folders = folders or [
-        equipment.root_dir,
-        *filter(None, (logger.root_dir for logger in equipment.loggers)),
-    ]
-    last = find_last(folders)
-    if last is None and ckpt_path == "last" and is_fit:
-        notice(f"There is no {LAST} under {folders[0]}, so training starts afresh.")
-        return None
-    found = _best_beside(last, savers) if last and ckpt_path == "best" else last
-    if found is None:
-        raise FileNotFoundError(
-            f'ckpt_path="{ckpt_path}" found no checkpoint under {folders[0]}. Fit first, or give a path.'
-        )
-    return found
-
-
-def _best_beside(last: str, savers: list[ModelCheckpoint]) -> str | None:
-    """The best file of the run that wrote `last`, whose folder may have moved since."""
-    states = read_checkpoint(last, map_location="meta").get("callbacks", {})
-    keys = [saver.state_key for saver in savers[:1] if saver.state_key in states] or list(states)
-    for state in (states[key] for key in keys if states[key].get("best_model_path")):
-        moved = os.path.dirname(last) + state["best_model_path"].removeprefix(state["dirpath"])
-        return next(filter(files.exists, (moved, state["best_model_path"])), None)
-    return None
+def sort_data(
+    datamodule: Any, loaders: dict[str, Any], entry: str
+) -> tuple[DataModule | None, dict[str, Any]]:
+    """An entry point's DataModule, which may have come in the first loader's place, and its loaders."""
+    first = next(iter(loaders))
+    if datamodule is None and hasattr(loaders[first], f"{first}_dataloader"):
+        datamodule, loaders = loaders[first], loaders | {first: None}
+    if datamodule is not None:
+        check_base_class(datamodule, DataModule, "datamodule")
+        check_hooks(datamodule)
+        if any(loader is not None for loader in loaders.values()):
+            raise ValueError(
+                f"Trainer.{entry} received both loaders and a DataModule. Pass one or the other."
+            )
+    return datamodule, loaders

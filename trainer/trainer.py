@@ -1,21 +1,18 @@
 """The Trainer: its arguments and its entry points."""
 
 import os
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeVar
 
-from treadle.callbacks.tables import print_metrics
 from treadle.loggers import Logger
 
-from . import assembly, randomness
+from . import assembly
 from .callback import Callback
-from .checkpoint import Checkpoint
 from .datamodule import DataModule
 from .distributed import choose_strategy
-from .fit_run import FitRun
 from .loops.epoch import HOOK_NAMES
 from .module import Module
 from .notices import notice
@@ -23,8 +20,10 @@ from .porting import check_arguments, check_base_class, check_hooks
 from .precision import Precision
 from .profilers import Profiler
 from .results import EpochResult, FitResult
-from .results.types import FrozenMetrics
-from .run import DATA_NAMES, Equipment, Run
+from .runs.equipment import Equipment
+from .runs.evaluation import EvaluationRun
+from .runs.fit import FitRun
+from .runs.run import DATA_NAMES, Run
 from .settings import (
     DataSettings,
     Limits,
@@ -39,7 +38,6 @@ from .settings import (
 from .signals import signals_as_requests
 from .state import Entry, Stage
 from .storage import files
-from .storage.reading import read_checkpoint
 from .torch_private import uncompiled
 from .view import TrainerView
 
@@ -211,6 +209,8 @@ class Trainer(TrainerView):
             is_dry=bool(fast_dev_run),
         )
         self._is_running = False
+        if compile:
+            self._compile(compile)
 
     def fit(
         self,
@@ -231,20 +231,18 @@ class Trainer(TrainerView):
             ckpt_path: What to resume: a path, `"best"`, or `"last"`, which starts afresh if there is none.
             weights_only: Pass `False` to load a checkpoint that needs to run code, if you trust it.
         """
-        model = self._unwrap(model)
-        loaders = {"train": train_dataloaders, "val": val_dataloaders}
-        earlier = (
-            self._fit if self._fit is not None and self._fit.module is model and self._fit.loop else None
+        run = self._begin(
+            FitRun, Entry.FITTING, model, datamodule, {"train": train_dataloaders, "val": val_dataloaders}
         )
-        with ExitStack() as stack:
-            run = self._begin(stack, FitRun, Entry.FITTING, model, datamodule, loaders)
-            stack.enter_context(signals_as_requests(self.state))
-            with run:
-                checkpoint = self._read(run, ckpt_path, weights_only)
-                self._fit = run
-                stack.callback(self._forget_unless_started, earlier)
-                run.train(checkpoint, earlier if checkpoint is None else None)
-                return self._fit_result(run)
+        earlier = self._fit if self._fit is not None and self._fit.module is run.module else None
+        with self._running(run), signals_as_requests(self.state), run:
+            origin = run.find_origin(ckpt_path, weights_only, earlier)
+            self._fit = run
+            try:
+                run.train(origin)
+            finally:  # A fit that never got under way leaves the one before it ready to go on.
+                self._fit = run if run.loop is not None else earlier
+        return run.result(self.checkpoint_callback)
 
     def validate(
         self,
@@ -353,118 +351,56 @@ class Trainer(TrainerView):
         verbose: bool = False,
         keep: bool | None = None,
     ) -> EpochResult[Any]:
-        model = self._unwrap(model)
         if model is None:
             if self._run is None:
                 raise TypeError(f"Trainer.{stage} needs a module, since this Trainer has not run one yet.")
             model, saver = self._run.module, self.checkpoint_callback
             if ckpt_path is None and saver is not None and saver.best_model_path:
                 ckpt_path = "best"
-        name, is_new = DATA_NAMES[HOOK_NAMES[stage]], self._run is None or self._run.module is not model
-        with (
-            ExitStack() as stack,
-            self._begin(stack, Run, Entry(stage.value), model, datamodule, {name: loaders}) as run,
-        ):
-            run.step(stage)
-            run.source(name)
-            checkpoint = self._read(run, ckpt_path, weights_only)
-            if checkpoint is not None and self.is_global_zero:
-                notice(f"Using the weights in {run.ckpt_path}.")
-            run.open_logs()
-            run.set_up(checkpoint)
-            del checkpoint
+        run = self._begin(
+            EvaluationRun, Entry(stage.value), model, datamodule, {DATA_NAMES[HOOK_NAMES[stage]]: loaders}
+        )
+        is_new = self._run is None or self._run.module is not run.module
+        with self._running(run), run:
+            run.prepare(stage, ckpt_path, weights_only)
             if is_new:
                 run.log_hyperparameters()
-            loop = run.evaluation(stage)
-            randomness.diverge(self.global_rank)
-            result = loop.run(keep=keep)
-            if verbose and result.metrics and self.is_global_zero:
-                print_metrics(result.metrics, f"{HOOK_NAMES[stage].capitalize()} metric")
-            run.tear_down()
-        return result
-
-    def _forget_unless_started(self, earlier: FitRun | None) -> None:
-        """A fit that was refused at the outset leaves the one before it ready to go on."""
-        if self._fit is not None and self._fit.loop is None:
-            self._fit = earlier
-
-    def _unwrap(self, model: Any) -> Any:
-        """A module that the user has compiled is run as `compile=True` would run it."""
-        inner, settings = uncompiled(model), self._equipment.settings.torch
-        if inner is not model and not settings.compile:
-            settings.compile = True
-            notice(
-                "The module came wrapped by torch.compile, so its steps are compiled, with default options."
-            )
-        return inner
+            return run.evaluate(stage, keep, verbose)
 
     def _begin(
-        self,
-        stack: ExitStack,
-        kind: type[R],
-        entry: Entry,
-        model: Any,
-        datamodule: Any,
-        loaders: dict[str, Any],
+        self, kind: type[R], entry: Entry, given: object, datamodule: Any, loaders: dict[str, Any]
     ) -> R:
         """Check what an entry point was given, and make its run."""
         if self._is_running:
             raise RuntimeError(
                 f"Trainer.{entry} was called during Trainer.{self.state.fn}. Use a second Trainer."
             )
+        model: Any = uncompiled(given)
         check_base_class(model, Module, "model")
-        first = next(iter(loaders))
-        if datamodule is None and hasattr(loaders[first], f"{first}_dataloader"):
-            datamodule, loaders = loaders[first], loaders | {first: None}
-        has_loaders = any(loader is not None for loader in loaders.values())
-        if datamodule is not None:
-            check_base_class(datamodule, DataModule, "datamodule")
-            check_hooks(datamodule)
-            if has_loaders:
-                raise ValueError(
-                    f"Trainer.{entry} received both loaders and a DataModule. Pass one or the other."
-                )
-        elif self._run is not None and not has_loaders and self._run.module is model:
-            datamodule = self._run.datamodule
-            loaders = {
-                name: self._fit.loaders.get(name) if self._fit and self._fit.module is model else None
-                for name in loaders
-            }
         check_hooks(model)
-        equipment = self._equipment
-        if self._run is None or self._run.module is not model:
-            equipment.callbacks[:] = assembly.merge_callbacks(
-                equipment.callbacks, model.configure_callbacks()
+        if model is not given and self._equipment.use_compiled is None:
+            self._compile(True)
+            notice(
+                "The module came wrapped by torch.compile, so its steps are compiled, with default options."
             )
+        datamodule, loaders = assembly.sort_data(datamodule, loaders, entry)
+        if self._run is None or self._run.module is not model:
+            self.callbacks[:] = assembly.merge_callbacks(self.callbacks, model.configure_callbacks())
+        elif datamodule is None and all(loader is None for loader in loaders.values()):
+            datamodule = self._run.datamodule
+            loaders = self._fit.loaders if self._fit is not None and self._fit.module is model else {}
         self.state.begin(entry)
-        run = self._run = kind(self, equipment, model, datamodule, loaders)
-        self._is_running, self.strategy.saver = True, self._save
-        stack.callback(setattr, self, "_is_running", False)
-        return run
+        return kind(self, self._equipment, model, datamodule, loaders)
 
-    def _read(self, run: Run, ckpt_path: str | Path | None, weights_only: bool | None) -> Checkpoint | None:
-        if ckpt_path is None:
-            return None
-        is_fit = self.state.fn is Entry.FITTING
-        found = assembly.find_checkpoint(ckpt_path, self._equipment, is_fit) if self.is_global_zero else None
-        run.ckpt_path = self.strategy.broadcast(found)
-        run.continues_last = ckpt_path == "last" and run.ckpt_path is not None
-        return (
-            None
-            if run.ckpt_path is None
-            else read_checkpoint(run.ckpt_path, "cpu", weights_only is not False, self.strategy.device_mesh)
-        )
+    @contextmanager
+    def _running(self, run: Run) -> Iterator[None]:
+        self._run, self._is_running, self.strategy.saver = run, True, self._save
+        try:
+            yield
+        finally:
+            self._is_running = False
 
-    def _fit_result(self, run: FitRun) -> FitResult[Any, Any]:
-        assert run.loop is not None and self.stop_reason is not None
-        loop, saver = run.loop, self.checkpoint_callback
-        return FitResult(
-            stop_reason=self.stop_reason,
-            global_step=self.global_step,
-            metrics=FrozenMetrics(run.book.latest()),
-            history=tuple(map(FrozenMetrics, loop.course.history)),
-            last_epoch=loop.last_epoch if loop.last_epoch is not None else loop.empty_result(),
-            last_validation=loop.last_validation,
-            best_checkpoint=(saver.best_model_path or None) if saver else None,
-            last_checkpoint=(saver.last_model_path or None) if saver else None,
-        )
+    def _compile(self, mode: bool | str) -> None:
+        from .compile import use_compiled  # It brings in torch's compiler.
+
+        self._equipment.settings.torch.compile, self._equipment.use_compiled = mode, use_compiled

@@ -16,7 +16,6 @@ from .data.feed import Feed
 from .data.source import Source
 from .datamodule import DataModule
 from .distributed.strategy import Strategy
-from .fit_run import FitRun
 from .metrics.logbook import Reading
 from .module import Module
 from .optimization.base import Optimization
@@ -24,7 +23,9 @@ from .optimization.configuration import SchedulerConfig
 from .porting import missing_attribute
 from .profilers import Profiler
 from .results import BatchResult
-from .run import Equipment, Run
+from .runs.equipment import Equipment
+from .runs.fit import FitRun
+from .runs.run import Run
 from .settings import check_count
 from .state import Request, Stage, StopReason, TrainerState
 

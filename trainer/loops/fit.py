@@ -1,12 +1,9 @@
 """The training loop."""
 
-import math
-import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from enum import StrEnum, auto
 from typing import Any
 
+from .. import randomness
 from ..data.feed import Feed
 from ..data.source import Source
 from ..metrics.ledger import Ledger
@@ -16,37 +13,10 @@ from ..results import EpochResult
 from ..state import Request, Stage, StopReason
 from .batches import BatchRunner
 from .control import Control
+from .course import BETWEEN_EPOCHS, TRAIN, Action, Course, Timetable
 from .epoch import Epoch
 from .evaluation import EvaluationLoop
 from .training_side import TrainingSide
-
-
-class Action(StrEnum):
-    """What a fit does next. It is stored in checkpoints, and never inferred."""
-
-    START_EPOCH = auto()
-    TRAIN = auto()
-    CLOSE_BATCHES = auto()
-    VALIDATE = auto()
-    END_EPOCH = auto()
-    NEXT_EPOCH = auto()
-
-
-_TRAIN = Action.TRAIN  # Looking a member up takes as long as a function call.
-
-
-@dataclass
-class Course:
-    """Where a fit stands, beyond its counters."""
-
-    action: Action = Action.START_EPOCH
-    has_batches_left: bool = False
-    has_validated: bool = False  # From start to end.
-    validated_at: int = -1  # In batches, over all epochs.
-    validated_second: float = 0
-    seconds: float = 0  # Spent before this call of `fit`.
-    validation_metrics: dict[str, float] = field(default_factory=dict)
-    history: list[dict[str, float]] = field(default_factory=list)
 
 
 class FitLoop:
@@ -63,18 +33,14 @@ class FitLoop:
     ) -> None:
         self._parts, self._control, self._runner = parts, control, runner
         self._hooks, self._progress, self._book = parts.hooks, parts.progress, parts.book
-        self._limits, self._schedule = parts.settings.limits, parts.settings.validation
         self.source, self.optimization, self.validation = source, optimization, validation
         self.training_side = TrainingSide(parts.module, source, runner)
-        self.course = Course()
+        self.course, self.timetable = Course(), Timetable(parts, validation is not None)
         self.ledger = Ledger(Stage.TRAINING, parts.module)  # One for all epochs, since points span them.
         self.epoch: Epoch | None = None
         self.last_epoch: EpochResult[Any] | None = None
         self.last_validation: EpochResult[Any] | None = None
         self.after_batch: Callable[[], None] = lambda: None
-        self._validate_every: int | None = None
-        self._validates_within = False  # By a count of batches or by the clock, and not at each epoch's end.
-        self._began = time.monotonic()
 
     def run(self, put_back: Callable[[], None] | None = None) -> None:
         """Train until something stops it. A resumed fit calls `put_back` after the hooks that it reruns."""
@@ -95,7 +61,7 @@ class FitLoop:
         self._hooks.on_train_end()
 
     def _start(self, put_back: Callable[[], None] | None) -> None:
-        self._began = time.monotonic()
+        self.timetable.start_clock()
         self._use_feed()
         is_mid_epoch = self.epoch is not None
         self.epoch = self.epoch or self.new_epoch()
@@ -110,54 +76,47 @@ class FitLoop:
 
     def _goes_on(self) -> bool:
         """The boundary between two actions: carry out what has been asked, and say whether to go on."""
-        control, is_training = self._control, self.course.action is _TRAIN
+        control, course = self._control, self.course
         if control.halted:
             return False
-        limit = self.limit_reached()
+        limit, is_training = self.timetable.limit_reached(course), course.action is TRAIN
         agreed = control.settle(
             not is_training or limit is not None or self._feed.is_fresh,
             hold_signals=is_training and self._progress.batches_in_window > 0 and limit is None,
         )
         if not agreed and limit is None:
             return True
-        if agreed & Request.END_EPOCH and self.course.action is not Action.START_EPOCH:
-            self._cut_epoch()
-        if reason := self._reason_to_stop(limit):
+        self._change_course(limit)
+        may_stop = course.action in (TRAIN, *BETWEEN_EPOCHS) and not agreed & Request.HALT
+        if may_stop and (reason := _reason_to_stop(agreed, limit)):
+            self._parts.state.should_stop |= reason is StopReason.EARLY_STOPPED
             control.take(Request.SAVE)
-            if not agreed & Request.SIGNAL:
-                control.stop(reason)
-                return False
+            control.stop(reason)
+            return False
         return control.carry_out()
 
-    def limit_reached(self) -> StopReason | None:
-        """The limit that the counters have reached. Those that a process sees alone become requests."""
-        limits, progress, state, action = self._limits, self._progress, self._parts.state, self.course.action
-        epochs_done = progress.epoch + (action is not _TRAIN and action is Action.NEXT_EPOCH)
-        is_late = state.time_is_up or (limits.max_seconds < math.inf and self.seconds >= limits.max_seconds)
-        if (state.should_stop or is_late) and limits.minimum_met(epochs_done, progress.global_step):
-            state.requests |= Request.EARLY_STOP if state.should_stop else Request.OUT_OF_TIME
-        if action is not _TRAIN:
-            if action not in (Action.START_EPOCH, Action.NEXT_EPOCH):
-                return None
-            if 0 <= limits.max_epochs <= epochs_done:
-                return StopReason.MAX_EPOCHS
-        return StopReason.MAX_STEPS if 0 <= limits.max_steps <= progress.global_step else None
-
-    def _reason_to_stop(self, limit: StopReason | None) -> StopReason | None:
-        """An epoch whose batches have all run gets its validation and its end first."""
+    def _change_course(self, limit: StopReason | None) -> None:
+        """What has been asked may put another action first."""
         control, course = self._control, self.course
-        if course.action is Action.TRAIN and limit is None:
-            wants_validation = control.take(Request.VALIDATE) or control.agreed & Request.EARLY_STOP
-            if wants_validation and self._may_validate():
+        if course.action is not Action.START_EPOCH and control.take(Request.END_EPOCH):
+            if self.epoch is not None and (course.has_batches_left or course.action is Action.CLOSE_BATCHES):
+                self.epoch.is_complete = False
+                self._leave_batches()
+        elif course.action is TRAIN and limit is None:
+            is_wanted = control.take(Request.VALIDATE) or Request.EARLY_STOP in control.agreed
+            if is_wanted and self.timetable.may_validate(course):
                 course.action = Action.VALIDATE
-        if course.action not in (Action.TRAIN, Action.START_EPOCH, Action.NEXT_EPOCH):
-            return None
-        if control.agreed & Request.TERMINATE:
-            return None
-        if control.agreed & Request.EARLY_STOP:
-            self._parts.state.should_stop = True
-            return StopReason.EARLY_STOPPED
-        return limit or (StopReason.MAX_TIME if control.agreed & Request.OUT_OF_TIME else None)
+        elif course.action is TRAIN and self._feed.position == self._feed.length and self._has_run_out():
+            self._leave_batches()
+
+    def _has_run_out(self) -> bool:
+        """Whether a loader whose length is only a hint ends where it said. A batch that comes is put back."""
+        self._feed.bookmark(True)
+        before = randomness.capture()
+        has_run_out = all(self._parts.strategy.gather_objects(self._feed.next() is None))
+        if not has_run_out:
+            randomness.restore(before)
+        return has_run_out
 
     def _start_epoch(self) -> None:
         self.advance_epoch()
@@ -185,11 +144,11 @@ class FitLoop:
             return
         progress.total_batches += 1
         progress.batches_in_window += 1
+        if self.timetable.validates_within and self.timetable.is_validation_due(self.course):
+            self.course.action = Action.VALIDATE
         if is_last:
             feed.next()  # A sampler may draw as it runs out, as it would in a plain loop.
             self._leave_batches()
-        if self._validates_within:
-            self._plan_validation()
         if closes_window:
             self._close_window(is_applied=True)
         self._runner.announce_end()
@@ -214,14 +173,6 @@ class FitLoop:
         elif book.tape.pages:
             book.tape.fold(wait=False)
 
-    def _cut_epoch(self) -> None:
-        self._control.take(Request.END_EPOCH)
-        if self.epoch is not None and (
-            self.course.has_batches_left or self.course.action is Action.CLOSE_BATCHES
-        ):
-            self.epoch.is_complete = False
-            self._leave_batches()
-
     def _leave_batches(self) -> None:
         self._feed.close()
         self.course.action, self.course.has_batches_left = Action.CLOSE_BATCHES, False
@@ -235,35 +186,16 @@ class FitLoop:
         self.epoch.hiddens.clear()
         self.epoch.resume_logging()
         self.optimization.after_batches()
+        timetable, course = self.timetable, self.course
+        is_asked = self._control.take(Request.VALIDATE) or Request.EARLY_STOP in self._control.agreed
         is_due = (
-            not self._validates_within or not self.epoch.is_complete or self._control.take(Request.VALIDATE)
+            is_asked
+            or not (timetable.validates_within and self.epoch.is_complete)
+            or timetable.is_validation_due(course)
         )
-        is_due = is_due or Request.EARLY_STOP in self._control.agreed or self._is_validation_due()
-        self.course.action = Action.VALIDATE if is_due and self._may_validate() else Action.END_EPOCH
+        course.action = Action.VALIDATE if is_due and timetable.may_validate(course) else Action.END_EPOCH
         if not self.epoch.is_complete:
             self._hooks.on_terminate_epoch()
-
-    def _plan_validation(self) -> None:
-        """The clock can only ask for a validation, since each process has its own."""
-        if self.seconds - self.course.validated_second >= self._schedule.seconds and self._may_validate():
-            self._parts.state.requests |= Request.VALIDATE
-        elif self.course.has_batches_left and self._is_validation_due():
-            self.course.action = Action.VALIDATE
-
-    def _is_validation_due(self) -> bool:
-        """Whether the count of batches calls for a validation."""
-        if self._validate_every is None:
-            return False
-        count = (
-            self._progress.total_batches
-            if self._schedule.every_n_epochs is None
-            else self._progress.batch_idx + 1
-        )
-        return count % self._validate_every == 0 and self._may_validate()
-
-    def _may_validate(self) -> bool:
-        is_fresh = self.course.validated_at != self._progress.total_batches
-        return self.validation is not None and is_fresh and self._schedule.covers(self._progress.epoch)
 
     def _validate(self) -> None:
         assert self.validation is not None and self.epoch is not None
@@ -307,7 +239,7 @@ class FitLoop:
     def _wind_down(self) -> None:
         """What follows a stop. It is no part of the run: a resume goes on from before it."""
         self.source.close()
-        is_under_way = self.course.action not in (Action.START_EPOCH, Action.NEXT_EPOCH)
+        is_under_way = self.course.action not in BETWEEN_EPOCHS
         if self.epoch is not None and self.course.has_batches_left:
             self.epoch.is_complete = False
         if is_under_way and not self._control.halted:
@@ -338,11 +270,15 @@ class FitLoop:
 
     def _use_feed(self, reload_at: int | None = None) -> None:
         self._feed: Feed = self.source.load(reload_at)[0]
-        if self.validation is not None:
-            self._validate_every = self._schedule.batches_between(self._feed.length)
-            self._validates_within = self._validate_every is not None or self._schedule.seconds < math.inf
+        self.timetable.set_epoch_length(self._feed.length)
 
     @property
     def seconds(self) -> float:
         """The time spent training, over all resumes."""
-        return self.course.seconds + time.monotonic() - self._began
+        return self.timetable.seconds(self.course)
+
+
+def _reason_to_stop(agreed: Request, limit: StopReason | None) -> StopReason | None:
+    if agreed & Request.EARLY_STOP:
+        return StopReason.EARLY_STOPPED
+    return limit or (StopReason.MAX_TIME if agreed & Request.OUT_OF_TIME else None)

@@ -19,7 +19,6 @@ class Step:
         self.name, self.method = name, method
         parameters = list(inspect.signature(method).parameters.values())
         self.names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        self.takes_only_varargs = not self.names
         self._parameters = parameters
         if "dataloader_iter" in self.names:
             raise TypeError(f"Treadle leaves out Lightning's dataloader_iter. Have {name} take a batch.")

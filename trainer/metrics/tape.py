@@ -169,7 +169,4 @@ class Tape:
 
 
 def _warn_of_loss(loss: float, moment: Moment) -> None:
-    warn(
-        f"The training loss is {loss} at global step {moment[1]}. To stop there, add the TerminateOnNaN "
-        "callback."
-    )
+    warn(f"The training loss is {loss} at global step {moment[1]}.")

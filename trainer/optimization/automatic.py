@@ -178,7 +178,7 @@ class AutomaticOptimization(Optimization):
         if all(parameter.grad is None for parameter in parameters_of(stepper.optimizer)):
             return False
         self._is_unscaled = True
-        return not self._strategy.any_shard(self._parts.precision.unscale(stepper.optimizer))
+        return not self._strategy.unscale(stepper.optimizer, self._parts.precision.unscale)
 
     def _step(self, stepper: Stepper, closure: Callable[[], Any] | None) -> None:
         if self._hooks.optimizer_step:

@@ -55,9 +55,7 @@ class ManualOptimization(Optimization):
         if self._scaler is None or all(parameter.grad is None for parameter in parameters_of(optimizer)):
             return False
         if id(optimizer) not in self._overflowed:
-            self._overflowed[id(optimizer)] = self._strategy.any_shard(
-                self._parts.precision.unscale(optimizer)
-            )
+            self._overflowed[id(optimizer)] = self._strategy.unscale(optimizer, self._parts.precision.unscale)
         return self._overflowed[id(optimizer)]
 
     def step(self, stepper: Stepper, closure: Callable[[], Any] | None, options: dict[str, Any]) -> Any:

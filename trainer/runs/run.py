@@ -1,77 +1,40 @@
-"""One call of `fit`, `validate`, `test` or `predict`: setting it up, and cleaning up however it ends."""
+"""What all entry points do to set a run up, and to clean up however it ends."""
 
-import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Any, Self
 
 import torch
 
-from treadle.loggers import Logger
-
-from . import randomness
-from .callback import Callback
-from .checkpoint import Checkpoint, Checkpointing
-from .data.source import Source
-from .datamodule import DataModule
-from .distributed.strategy import Strategy
-from .hooks import Hooks, overrides
-from .hyperparameters import logged_hyperparameters
-from .loops.batches import BatchRunner
-from .loops.control import Control
-from .loops.epoch import HOOK_NAMES, Epoch
-from .loops.evaluation import EvaluationLoop
-from .loops.last_batch import LastBatch
-from .loops.steps import Step
-from .metrics.logbook import Logbook
-from .module import Module
-from .notices import throttled_warnings
-from .optimization.base import Updates
-from .parts import Parts
-from .precision import Precision
-from .profilers import Profiler
-from .settings import Settings, TorchSettings
-from .state import Entry, Progress, Stage, TrainerState
-from .storage.writer import Writer
+from .. import randomness
+from ..callback import Callback
+from ..checkpoint import Checkpoint, Checkpointing
+from ..data.source import Source
+from ..datamodule import DataModule
+from ..hooks import Hooks, overrides
+from ..hyperparameters import logged_hyperparameters
+from ..loops.batches import BatchRunner
+from ..loops.control import Control
+from ..loops.epoch import HOOK_NAMES, Epoch
+from ..loops.evaluation import EvaluationLoop
+from ..loops.last_batch import LastBatch
+from ..loops.steps import Step
+from ..metrics.logbook import Logbook
+from ..module import Module
+from ..notices import throttled_warnings
+from ..optimization.base import Updates
+from ..parts import Parts
+from ..profilers import Profiler
+from ..settings import TorchSettings
+from ..state import Entry, Stage
+from ..storage import files
+from ..storage.reading import read_checkpoint
+from .equipment import Equipment
+from .finding import find_checkpoint
 
 DATA_NAMES = {"train": "train", "validation": "val", "test": "test", "predict": "predict"}
-
-
-@dataclass
-class Equipment:
-    """What a Trainer keeps from one run to the next."""
-
-    settings: Settings
-    strategy: Strategy
-    precision: Precision
-    profiler: Profiler
-    callbacks: list[Callback]
-    loggers: list[Logger]
-    root_dir: str
-    logs_hyperparameters: bool
-    is_dry: bool  # A `fast_dev_run`, whose loggers write nothing.
-    state: TrainerState = field(default_factory=TrainerState)
-    progress: Progress = field(default_factory=Progress)
-    writer: Writer = field(default_factory=Writer)
-
-    @property
-    def log_dir(self) -> str:
-        """The first logger's folder, or one named after its run; with no logger, the root."""
-        if self.is_dry or not self.loggers:
-            return self.root_dir
-        if folder := next(filter(None, (logger.log_dir for logger in self.loggers)), None):
-            return folder
-        first = self.loggers[0]
-        version = first.version if isinstance(first.version, str) else f"version_{first.version}"
-        return os.path.join(first.save_dir or self.root_dir, str(first.name), version)
-
-    def write(self, metrics: Mapping[str, float], step: int) -> None:
-        """Hand a point to every logger, on the first process."""
-        for logger in self.loggers if self.strategy.global_rank == 0 and not self.is_dry else ():
-            logger.log_metrics(dict(metrics), step)
 
 
 class Run:
@@ -98,6 +61,7 @@ class Run:
         self.checkpointing = Checkpointing(self.parts, datamodule, equipment.callbacks, equipment.loggers)
         self.last_batch = LastBatch()
         self.sources: dict[str, Source] = {}
+        self._earlier_sources: dict[str, Source] = {}  # Of the fit that this one continues.
         self.evaluations: dict[Stage, EvaluationLoop] = {}
         self.optimizers: Sequence[torch.optim.Optimizer] = ()
         self.ckpt_path: str | None = None
@@ -121,19 +85,19 @@ class Run:
             if error is not None:
                 self._status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
                 self.equipment.state.interrupted = True
-                self._keep_last_point()
+                self._keep_last_point(error)
                 self.hooks.on_exception(error)
             elif self.equipment.state.signal:
                 self._status = "interrupted"
         finally:
             self._cleanup.__exit__(*(sys.exc_info() if sys.exception() else (kind, error, traceback)))
 
-    def _keep_last_point(self) -> None:
-        """Write what was logged before an exception, unless that needs other processes or the GPU."""
-        strategy = self.equipment.strategy
-        if strategy.world_size == 1:
-            for ledger in self.book.tape.ledgers if strategy.root_device.type == "cpu" else ():
+    def _keep_last_point(self, error: BaseException) -> None:
+        """Write what was logged before an exception, unless that needs other processes or a failed GPU."""
+        if self.equipment.strategy.world_size == 1 and not isinstance(error, torch.AcceleratorError):
+            for ledger in self.book.tape.ledgers:
                 self.book.add_point(ledger)
+                self.book.write_points(ledger)
 
     @contextmanager
     def _attached(self) -> Iterator[None]:
@@ -157,10 +121,22 @@ class Run:
                 vars(module).pop("_record", None)
             self.equipment.state.stage = None
 
+    def read(self, ckpt_path: files.PathLike | None, weights_only: bool | None) -> Checkpoint | None:
+        """The checkpoint that `ckpt_path` means. The first process finds it, and all read it."""
+        if ckpt_path is None:
+            return None
+        strategy = self.equipment.strategy
+        found = find_checkpoint(ckpt_path, self.equipment) if strategy.global_rank == 0 else None
+        self.ckpt_path = strategy.broadcast(found)
+        if self.ckpt_path is None:
+            return None
+        self.continues_last = ckpt_path == "last"
+        return read_checkpoint(self.ckpt_path, "cpu", weights_only is not False, strategy.device_mesh)
+
     def open_logs(self) -> None:
         """Claim the log folders, and start the profiler."""
         equipment, strategy = self.equipment, self.equipment.strategy
-        writes = strategy.global_rank == 0 and not equipment.is_dry
+        writes = bool(equipment.writing_loggers)
         identities = strategy.broadcast([logger.open() if writes else {} for logger in equipment.loggers])
         for logger, identity in zip(equipment.loggers, identities, strict=True):
             if writes:
@@ -203,9 +179,7 @@ class Run:
         equipment = self.equipment
         values = logged_hyperparameters(self.datamodule) if self.datamodule else {}
         values |= logged_hyperparameters(self.module)
-        for logger in (
-            equipment.loggers if equipment.strategy.global_rank == 0 and not equipment.is_dry else ()
-        ):
+        for logger in equipment.writing_loggers:
             if values and equipment.logs_hyperparameters:
                 logger.log_hyperparams(values)
             if equipment.state.fn is Entry.FITTING:
@@ -215,7 +189,7 @@ class Run:
         """Whether loaders were given for a stage, or a hook provides them."""
         return self.loaders.get(name) is not None or bool(self.hooks.of_data(f"{name}_dataloader"))
 
-    def source(self, name: str, earlier: "Run | None" = None) -> Source:
+    def source(self, name: str) -> Source:
         """A stage's loaders. Their workers end with the run."""
         if name not in self.sources:
             if not self.has_data(name):
@@ -226,7 +200,7 @@ class Run:
             given = self.loaders.get(name)
             get = self.hooks.of_data(f"{name}_dataloader") if given is None else lambda: given
             is_optional = name == "val" and given is None and self.equipment.state.fn is Entry.FITTING
-            parts, before = self.parts, earlier.sources.get(name) if earlier else None
+            parts, before = self.parts, self._earlier_sources.pop(name, None)
             self.sources[name] = Source(
                 name, get, parts.settings.data, parts.progress, parts.strategy, before, is_optional
             )
@@ -250,10 +224,8 @@ class Run:
         """What runs a stage's batches."""
         runner = BatchRunner(self.parts, self.control, self.last_batch, stage, step, updates)
         call = step.bind(several_loaders)
-        if self.equipment.settings.torch.compile:
-            from .compile import use_compiled
-
-            use_compiled(runner, call, stage, self.parts)
+        if self.equipment.use_compiled is not None:
+            self.equipment.use_compiled(runner, call, stage, self.parts)
         else:
             runner.use(call)
         return runner

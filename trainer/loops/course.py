@@ -1,0 +1,100 @@
+"""Where a fit stands, and what its limits and its validation schedule call for there."""
+
+import math
+import time
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
+
+from ..parts import Parts
+from ..state import Request, StopReason
+
+
+class Action(StrEnum):
+    """What a fit does next. It is stored in checkpoints, and never inferred."""
+
+    START_EPOCH = auto()
+    TRAIN = auto()
+    CLOSE_BATCHES = auto()
+    VALIDATE = auto()
+    END_EPOCH = auto()
+    NEXT_EPOCH = auto()
+
+
+TRAIN = Action.TRAIN  # For every batch: looking a member up takes as long as a function call.
+BETWEEN_EPOCHS = (Action.START_EPOCH, Action.NEXT_EPOCH)
+
+
+@dataclass
+class Course:
+    """Where a fit stands, beyond its counters."""
+
+    action: Action = Action.START_EPOCH
+    has_batches_left: bool = False
+    has_validated: bool = False  # From start to end.
+    validated_at: int = -1  # In batches, over all epochs.
+    validated_second: float = 0
+    seconds: float = 0  # Spent before this call of `fit`.
+    validation_metrics: dict[str, float] = field(default_factory=dict)
+    history: list[dict[str, float]] = field(default_factory=list)
+
+
+class Timetable:
+    """Says when to validate and when to stop.
+
+    Counters are the same on all processes, so they can decide. A clock or a flag can only make a request.
+    """
+
+    def __init__(self, parts: Parts, validates: bool) -> None:
+        self._progress, self._state, self._validates = parts.progress, parts.state, validates
+        self._limits, self._schedule = parts.settings.limits, parts.settings.validation
+        self._validate_every: int | None = None
+        self.validates_within = False
+        """Whether validation goes by a count of batches or by the clock, and not by epochs."""
+        self._began = time.monotonic()
+
+    def start_clock(self) -> None:
+        """Training begins now."""
+        self._began = time.monotonic()
+
+    def seconds(self, course: Course) -> float:
+        """The time spent training, over all resumes."""
+        return course.seconds + time.monotonic() - self._began
+
+    def set_epoch_length(self, batches: int | float) -> None:
+        """The training loader has been made, or made again."""
+        if self._validates:
+            self._validate_every = self._schedule.batches_between(batches)
+            self.validates_within = self._validate_every is not None or self._schedule.seconds < math.inf
+
+    def limit_reached(self, course: Course) -> StopReason | None:
+        """The limit that stops the fit here. An epoch whose batches have all run is ended first."""
+        limits, progress, state, action = self._limits, self._progress, self._state, course.action
+        epochs_done = progress.epoch + (action is not TRAIN and action is Action.NEXT_EPOCH)
+        is_late = state.time_is_up or (
+            limits.max_seconds < math.inf and self.seconds(course) >= limits.max_seconds
+        )
+        if (state.should_stop or is_late) and limits.minimum_met(epochs_done, progress.global_step):
+            state.requests |= Request.EARLY_STOP if state.should_stop else Request.OUT_OF_TIME
+        if action is not TRAIN:
+            if action not in BETWEEN_EPOCHS:
+                return None
+            if 0 <= limits.max_epochs <= epochs_done:
+                return StopReason.MAX_EPOCHS
+        return StopReason.MAX_STEPS if 0 <= limits.max_steps <= progress.global_step else None
+
+    def may_validate(self, course: Course) -> bool:
+        """Whether this epoch has validation, and the latest batch has not yet had one."""
+        is_fresh = course.validated_at != self._progress.total_batches
+        return self._validates and is_fresh and self._schedule.covers(self._progress.epoch)
+
+    def is_validation_due(self, course: Course) -> bool:
+        """Whether the latest batch is one to validate after."""
+        progress = self._progress
+        if self._validate_every is None:
+            if self.seconds(course) - course.validated_second >= self._schedule.seconds and self.may_validate(
+                course
+            ):
+                self._state.requests |= Request.VALIDATE
+            return False
+        count = progress.total_batches if self._schedule.every_n_epochs is None else progress.batch_idx + 1
+        return count % self._validate_every == 0 and self.may_validate(course)

@@ -1,0 +1,33 @@
+"""The optimization that a module and its step ask for."""
+
+from collections.abc import Collection
+
+from ..notices import warn
+from ..parts import Parts
+from .automatic import AutomaticOptimization
+from .base import Optimization
+from .configuration import Configuration
+from .manual import ManualOptimization
+from .stepping import parameters_of
+
+
+def choose_optimization(
+    parts: Parts, configuration: Configuration, step_names: Collection[str]
+) -> Optimization:
+    """Automatic or manual, for a `training_step` whose arguments have these names."""
+    takes_turns = "optimizer_idx" in step_names
+    if not parts.module.automatic_optimization:
+        if takes_turns:
+            raise TypeError(
+                "In manual mode training_step runs once per batch. Remove its optimizer_idx argument."
+            )
+        return ManualOptimization(parts, configuration)
+    if len(configuration.optimizers) > 1 and not step_names:
+        raise TypeError(
+            "With several optimizers, training_step(*args) does not say whether it runs once for each. "
+            "Name its arguments: (batch, batch_idx, optimizer_idx) for a loss each, or (batch, "
+            "batch_idx) for one loss."
+        )
+    if not any(p.requires_grad for optimizer in configuration.optimizers for p in parameters_of(optimizer)):
+        warn("The optimizers' parameters are all frozen, so nothing is trained until one is unfrozen.")
+    return AutomaticOptimization(parts, configuration, takes_turns)

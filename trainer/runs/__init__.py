@@ -1,0 +1,1 @@
+"""One call of an entry point: assembling its parts, running its loop, and cleaning up."""

@@ -1,0 +1,61 @@
+"""What a fit starts from: nothing, a checkpoint, or an earlier call of `fit`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..checkpoint import Checkpoint, is_last_file
+from ..data.source import Source
+from ..distributed.strategy import Strategy
+from ..optimization.configuration import Configuration
+from ..state import Progress
+
+
+@dataclass
+class Origin:
+    """The defaults are those of a fit that starts afresh."""
+
+    progress: Progress = field(default_factory=Progress)
+    place: dict[str, Any] | None = None
+    """Where this process was, if that is known exactly."""
+    world_size: int = 1
+    """How many processes there were."""
+    logs: Sequence[tuple[str, dict[str, Any]]] = ()
+    """Where the logs stood, if they are continued."""
+    checkpoint: Checkpoint | None = None
+    configuration: Configuration | None = None
+    """An earlier call's optimizers, which are used again."""
+    trainable: frozenset[str] | None = None
+    """The parameters that those were training."""
+    sources: dict[str, Source] = field(default_factory=dict)
+
+    @classmethod
+    def of_checkpoint(cls, checkpoint: Checkpoint, path: str, strategy: Strategy) -> "Origin":
+        """Lightning's checkpoints have counters but no place, and one of weights alone has neither."""
+        origin = cls(checkpoint=checkpoint, logs=checkpoint.get("loggers", ()) if is_last_file(path) else ())
+        if places := checkpoint.get("loop"):
+            origin.world_size = len(places)
+            place = origin.place = places[strategy.global_rank if len(places) == strategy.world_size else 0]
+            origin.progress = Progress(**place["progress"])
+        elif origin.has_optimizer_states:
+            origin.progress = Progress(checkpoint.get("next_epoch", 0), checkpoint.get("global_step", 0))
+        return origin
+
+    @property
+    def has_optimizer_states(self) -> bool:
+        """Whether the checkpoint holds more than weights."""
+        return self.checkpoint is not None and "optimizer_states" in self.checkpoint
+
+    @property
+    def is_resumed(self) -> bool:
+        """Whether training has begun before."""
+        return self.has_optimizer_states or self.configuration is not None
+
+    def check_trainable(self, now: frozenset[str]) -> None:
+        """Refuse to go on with optimizers that were made for other parameters."""
+        if self.trainable is not None and (changed := sorted(self.trainable ^ now)):
+            raise RuntimeError(
+                "Calling fit again goes on with the same optimizers, but the trainable parameters have "
+                f"changed ({', '.join(changed[:5])}{', ...' * (len(changed) > 5)}). Use a new Trainer "
+                "for the new stage."
+            )
