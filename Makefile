@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# A strict editable install links each file, which mypy needs, so it is repeated when a file is added.
+INSTALL := $(BIN)/pip install --quiet -c constraints.txt --config-settings editable_mode=strict -e
+SOURCES := pyproject.toml constraints.txt $(shell find trainer callbacks loggers -name '*.py')
+
+.PHONY: demo test lint bench bench-gpu
+
+demo: .venv/examples.installed
+	$(BIN)/treadle fit --config examples/digits/config.yaml
+
+test: .venv/dev.installed
+	$(BIN)/pytest -n auto --dist worksteal
+
+lint: .venv/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p treadle
+	$(BIN)/mypy tests/typed_user.py
+	$(BIN)/lint-imports
+
+bench: .venv/dev.installed
+	for name in loop scale compiled callbacks checkpoints startup distributed; do $(BIN)/python benchmarks/$$name.py || exit; done
+
+bench-gpu: .venv/dev.installed
+	$(BIN)/pytest -m cuda
+	$(BIN)/python benchmarks/loop.py --device cuda
+	$(BIN)/python benchmarks/compiled.py --device cuda
+
+.venv/%.installed: $(SOURCES) | $(BIN)/pip
+	$(INSTALL) '.[$*]'
+	touch $@
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
