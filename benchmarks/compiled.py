@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import treadle
 
-BATCH, ROUNDS = 64, 9
+BATCH, ROUNDS = 64, 7
 CACHE = os.environ.get("TORCHINDUCTOR_CACHE_DIR")  # Before torch fills in its default.
 
 
@@ -37,7 +37,7 @@ def cnn():
 
 
 # The model, a sample's shape, and the steps in an epoch.
-WORK = {"mlp": (mlp, (32,), 500), "cnn": (cnn, (1, 8, 8), 200)}
+WORK = {"mlp": (mlp, (32,), 400), "cnn": (cnn, (1, 8, 8), 120)}
 
 
 class Classifier(treadle.Module):

@@ -9,12 +9,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+import torchmetrics
 from compile_toys import Net, assert_alike, batches, fit
 
 import treadle
 from treadle.compile import private, rules, static
 
-CALLS = []
+CALLS, METRIC = [], torchmetrics.MeanMetric()
 
 
 class Doing(Net):
@@ -60,6 +61,7 @@ DEEDS = [
     ("last update's gradients", lambda self, loss, i: self.head.bias.grad),
     (r"assigns to \.data", lambda self, loss, i: setattr(self.head.bias, "data", self.head.bias.clone())),
     ("requires_grad", lambda self, loss, i: self.head.requires_grad_(False)),
+    ("use compile=True", lambda self, loss, i: METRIC.to(loss.device)(loss)),
     ("reads the clock", lambda self, loss, i: time.time()),
     ("prints", lambda self, loss, i: print("a step")),
     (r"changes Python state \(seen\)", lambda self, loss, i: self.seen.append(loss)),

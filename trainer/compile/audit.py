@@ -155,8 +155,7 @@ class Audit:
         self._check_streams()
         if event != "line":
             return self._on_line
-        if frame.f_code.co_filename != "<string>":  # Generated, like a dataclass's `__init__`.
-            self._line = (frame.f_code.co_filename, frame.f_lineno)
+        self._line = users_line(frame)
         for operation, name in _mentions(frame.f_code).get(frame.f_lineno, ()):
             if name not in self._stored:
                 self.lines[name] = self._line

@@ -5,8 +5,8 @@ import os
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable
 from functools import cache
+from itertools import takewhile
 from types import FrameType
 
 import numpy as np
@@ -29,10 +29,12 @@ def is_users(filename: str) -> bool:
     return not is_pythons and not filename.startswith(_LIBRARIES)
 
 
-def users_line(frames: Iterable[tuple[FrameType, int]] | None = None) -> Line | None:
-    """The first line among these frames that is the user's; by default, the innermost one that is running."""
-    lines = ((frame.f_code.co_filename, n) for frame, n in frames or traceback.walk_stack(sys._getframe()))
-    return next((line for line in lines if is_users(line[0])), None)
+def users_line(frame: FrameType | None = None) -> Line | None:
+    """The innermost running line of the user's. One in an installed package is the second choice."""
+    # What lies beyond `Trainer.fit` only started the run.
+    stack = takewhile(lambda f: f[0].f_code.co_name != "fit", traceback.walk_stack(frame or sys._getframe()))
+    lines = [(f.f_code.co_filename, number) for f, number in stack if is_users(f.f_code.co_filename)]
+    return min(lines, key=lambda line: "-packages" in line[0] or line[0] == "<string>", default=None)
 
 
 def refusal(problem: str, remedy: str, line: Line | None = None) -> RuntimeError:
