@@ -70,7 +70,9 @@ def test_each_kind_of_loader(loader):
 
 
 @pytest.mark.parametrize("persistent", [False, True])
-@pytest.mark.parametrize("loader", ["shuffled", "own sampler", "iterable", "torchdata", "torchdata iterable"])
+@pytest.mark.parametrize(
+    "loader", ["shuffled", "own sampler", "iterable", "subclass", "torchdata", "torchdata iterable"]
+)
 def test_augmentation_in_workers(loader, persistent):
     assert_equals_unbroken(Setup(loader, workers=2, persistent=persistent), MID_EPOCH_THEN_BETWEEN_EPOCHS)
 

@@ -50,6 +50,7 @@ class IterableStream(Stream):
         if self.is_one_shot and self._batches is not None:  # It cannot start again, and need not.
             self._put_back = saved is not None and saved["count"] < self._batches.count
         else:
+            self._passes.origin = saved["origin"] if saved else self._passes.origin
             self._batches = replayed(Fresh(self._passes.begin), saved)
 
     def next(self) -> Fetched | None:
@@ -71,7 +72,8 @@ class IterableStream(Stream):
 
     def _place(self) -> dict[str, Any]:
         assert self._batches is not None
-        return self._batches.place() | {"count": self._batches.count - self._put_back}
+        count = self._batches.count - self._put_back
+        return self._batches.place() | {"count": count, "origin": self._passes.origin}
 
     def _carried(self) -> Any:
         """For a generator that spans epochs, this includes how far it has come."""

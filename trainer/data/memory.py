@@ -28,8 +28,8 @@ def find_generators(root: Any, path: str = "", depth: int = 5) -> dict[str, Any]
         children = getattr(root, "__dict__", {}).items()
     found: dict[str, Any] = {}
     for name, child in children if depth else ():
-        cls = type(child)
-        if _kind_of(cls) != "other" and name not in ("trainer", "_iterator"):
+        child_type: type = type(child)
+        if _kind_of(child_type) != "other" and name not in ("trainer", "_iterator"):
             found |= find_generators(child, f"{path}.{name}", depth - 1)
     return found
 

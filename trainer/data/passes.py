@@ -29,7 +29,7 @@ class Passes:
         self._has_workers = isinstance(loader, DataLoader) and loader.num_workers > 0
         self._iterator: Any = None
         self._count = 0
-        self._origin: bytes | None = None  # The generator's state, from which the first workers were seeded.
+        self.origin: bytes | None = None  # The generator's state, from which the first workers were seeded.
         self._salt: Tensor | None = None  # In shared memory, to reach persistent workers.
         self._own: dict[str, Any] = {}  # The loader's attributes that are replaced until `end`.
 
@@ -54,10 +54,10 @@ class Passes:
     def _equip(self) -> None:
         loader, dataset = self._loader, self._loader.dataset
         changes: dict[str, Any] = {"worker_init_fn": WorkerStart(loader.worker_init_fn)}
-        self._origin = self._origin or generator_state(loader)
+        self.origin = self.origin or generator_state(loader)
         is_warm = loader.persistent_workers and self._count > 0
         if is_warm:  # Workers that stand in for an earlier run's get their seed, and draw none.
-            changes["generator"] = torch.Generator().set_state(randomness.as_tensor(self._origin))
+            changes["generator"] = torch.Generator().set_state(randomness.as_tensor(self.origin))
         # Otherwise a replay starts workers that draw just what these will.
         needs_seeds = loader.persistent_workers or has_state(loader)
         if needs_seeds and not isinstance(dataset, IterDataPipe | MapDataPipe):
@@ -65,7 +65,7 @@ class Passes:
             if isinstance(dataset, IterableDataset):
                 changes["dataset"] = _SeededStream(dataset, self._salt.fill_(self._count * is_warm))
             else:
-                seed = randomness.derive_seed(self._origin, self._count)
+                seed = randomness.derive_seed(self.origin, self._count)
                 changes["dataset"] = _SeededSamples(dataset, self._salt.fill_(seed))
         self._own = {name: vars(loader)[name] for name in changes}
         vars(loader).update(changes)
@@ -97,11 +97,11 @@ class Passes:
 
     def state_dict(self) -> dict[str, Any]:
         """What the next pass's seeds follow from."""
-        return {"count": self._count, "origin": self._origin}
+        return {"count": self._count, "origin": self.origin}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take back what `state_dict` returned."""
-        self._count, self._origin = state["count"], state["origin"]
+        self._count, self.origin = state["count"], state["origin"]
 
 
 @dataclass

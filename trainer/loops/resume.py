@@ -11,8 +11,9 @@ from ..notices import notice
 from ..parts import Parts
 from ..state import Request, Stage, StopReason
 from .control import Control
+from .course import Action, Course
 from .epoch import Epoch
-from .fit import Action, Course, FitLoop
+from .fit import FitLoop
 
 State = dict[str, Any]
 

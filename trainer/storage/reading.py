@@ -64,7 +64,7 @@ def read_checkpoint(
         raise CheckpointError(path, f"it is damaged: a stored value is malformed ({error!r}).") from error
     if SHARDS_KEY not in checkpoint or map_location == "meta":
         return checkpoint
-    from ..distributed.shards import put_back
+    from .shards import put_back
 
     return put_back(checkpoint, path, mesh)
 
