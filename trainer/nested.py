@@ -37,12 +37,18 @@ def flatten(value: Any, leaves: list[Any]) -> Structure:
     if cls is Tensor or (kind := kind_of(cls)) == "leaf":
         leaves.append(value)
         return None
-    if kind == "sequence":
-        return cls, None, tuple([flatten(child, leaves) for child in value])
+    keys = None
     if kind == "mapping":
-        return cls, tuple(value), tuple([flatten(child, leaves) for child in value.values()])
-    names = field_names(cls)
-    return cls, names, tuple([flatten(getattr(value, name, None), leaves) for name in names])
+        keys, value = tuple(value), value.values()
+    elif kind == "dataclass":
+        keys = field_names(cls)
+        value = [getattr(value, name, None) for name in keys]
+    parts: list[Structure] = []
+    for child in value:  # Most children are tensors, which need no call.
+        if type(child) is Tensor:
+            leaves.append(child)
+        parts.append(None if type(child) is Tensor else flatten(child, leaves))
+    return cls, keys, tuple(parts)
 
 
 def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:

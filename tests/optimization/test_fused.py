@@ -131,3 +131,30 @@ def test_a_scheduler_knows_that_the_optimizer_has_stepped(fused_calls):
 
     trainer().fit(net(configure_optimizers=configure), loader())
     assert len(fused_calls) == 5
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda optimizer, p: setattr(p, "grad", p.grad.t().contiguous().t()),
+        lambda optimizer, p: setattr(p, "data", p.data.t().contiguous().t()),
+        lambda optimizer, p: optimizer.state[p].update(exp_avg=torch.ones(4, 6).t()),
+        lambda optimizer, p: optimizer.state.clear(),
+        lambda optimizer, p: optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict())),
+        lambda optimizer, p: setattr(p, "grad", None),
+    ],
+)
+def test_it_notices_what_changes_between_steps(change):
+    def run(make_step):
+        torch.manual_seed(0)
+        parameter = nn.Parameter(torch.randn(6, 4))
+        optimizer = Adam([parameter], lr=0.1)
+        step = make_step(optimizer)
+        for index in range(4):
+            parameter.grad = torch.randn(6, 4)
+            if index == 2:
+                change(optimizer, parameter)
+            step()
+        return parameter, optimizer.state[parameter]
+
+    torch.testing.assert_close(run(lambda o: Stepper(o).step), run(lambda o: o.step))

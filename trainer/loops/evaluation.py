@@ -115,7 +115,9 @@ class EvaluationLoop:
 
     def _without_gradients(self) -> AbstractContextManager[Any]:
         # Within a fit, a tensor that the model caches in inference mode would break the next backward pass.
-        is_safe = self._parts.state.fn is not Entry.FITTING and self._parts.strategy.world_size == 1
+        strategy = self._parts.strategy
+        is_plain = strategy.world_size == 1 and strategy.device_mesh is None
+        is_safe = self._parts.state.fn is not Entry.FITTING and is_plain
         return (
             torch.inference_mode()
             if is_safe and self._parts.settings.torch.inference_mode
