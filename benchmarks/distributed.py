@@ -27,7 +27,8 @@ import treadle
 from treadle.callbacks import LambdaCallback
 
 ROUNDS = 5
-MODELS = {"small": (64, 1, 150), "large": (1024, 8, 8)}  # Width, hidden layers, and steps in a round.
+# Width, hidden layers, and steps in a round.
+MODELS = {"small": (64, 1, 150), "medium": (256, 4, 60), "large": (1024, 8, 8)}
 BATCH = 32
 
 

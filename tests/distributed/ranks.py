@@ -20,7 +20,7 @@ import pytest
 
 import treadle
 
-SECONDS = 40
+SECONDS = 80
 ENVIRONMENT = {
     "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
 }

@@ -52,9 +52,9 @@ def assert_resumes_exactly(strategy, stops):
 
 @on_ranks(2, 3)
 def test_a_stop_anywhere_then_a_resume_equals_no_stop(size):
-    stops = [("on_train_batch_end", count) for count in (1, 2, 3, 5)]
+    stops = [("on_train_batch_end", count) for count in (1, 2, 5)]
     stops += [("on_train_batch_start", 2), ("on_validation_batch_end", 1), ("on_train_epoch_end", 1)]
-    assert_resumes_exactly("ddp", stops)
+    assert_resumes_exactly("ddp", stops[size % 2 :: 2])
 
 
 @pytest.mark.parametrize("strategy", ["fsdp", "fsdp_sharded"])

@@ -3,6 +3,7 @@
 import os
 import time
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -263,3 +264,41 @@ def test_mistakes_get_an_error_on_every_rank(size):
         make_trainer(callbacks=LambdaCallback(on_fit_end=save_on_first)).fit(Net(), loader(6))
     with pytest.raises(ValueError, match="started with 2 on each of 1"):
         make_trainer(devices=3)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@on_ranks(2)
+def test_fit_again_then_test_the_best(size, strategy):
+    class Tested(Net):
+        def test_step(self, batch, batch_idx, dataloader_idx):
+            self.log("loss", self.loss(batch))
+
+    def stop_once(trainer, module):
+        if trainer.global_step == 2:
+            trainer.terminate()
+
+    model, expected = Tested(momentum=0.9), by_hand(Net(momentum=0.9), samples(20).split(6))
+    callback = LambdaCallback(on_after_update=stop_once)
+    trainer = make_trainer(strategy=strategy, callbacks=callback, enable_checkpointing=True)
+    assert [trainer.fit(model, loader(20)).global_step for _ in range(2)] == [2, 4]
+    metrics = trainer.test(dataloaders={"a": loader(2), "b": loader(7)}).metrics
+    assert list(metrics.values()) == pytest.approx([expected.loss(samples(n)).item() for n in (2, 7)])
+
+
+@on_ranks(2)
+def test_a_cycled_loader_with_fewer_batches_than_ranks(size):
+    class Pairs(Net):
+        def training_step(self, batch, batch_idx):
+            return self.loss(batch["long"]) + self.loss(batch["short"])
+
+    model, expected = Pairs(), Net()
+    make_trainer().fit(model, {"long": loader(18), "short": loader(3)})
+    expected.loss = lambda batch: Net.loss(expected, batch) + Net.loss(expected, samples(3))
+    assert_same(model, by_hand(expected, samples(18).split(6)))
+
+
+@on_ranks(2)
+def test_a_small_models_gradients_travel_with_the_vote(size):
+    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+        assert make_trainer().fit(Net(), loader(120)).global_step == 20
+    assert all_reduce.call_count < 10  # Only after a step that a busy machine has held up.

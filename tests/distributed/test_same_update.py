@@ -289,6 +289,26 @@ def test_the_module_chooses_what_to_shard(size):
     assert run.metrics["loss"] == pytest.approx(expected.loss(samples(7)).item())
 
 
+@on_ranks(2)
+def test_default_sharding_of_tied_weights_blocks_and_outputs_changed_in_place(size):
+    class Transformer(Net):
+        def __init__(self):
+            super().__init__()
+            self.table, self.head, self.mix = nn.Embedding(11, 8), nn.Linear(8, 11), nn.Linear(8, 8)
+            self.head.weight = self.table.weight
+            self.body = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, 0, batch_first=True), 2)
+
+        def loss(self, batch):
+            tokens = (batch.abs() * 2).long()
+            logits = self.head(self.mix(self.body(self.table(tokens))).relu_())
+            return nn.functional.cross_entropy(logits.flatten(0, 1), tokens.flatten())
+
+    model = Transformer()
+    make_trainer(strategy="fsdp").fit(model, loader(20))
+    assert model.body.layers[1].linear1.weight.to_local().shape == (8, 8)
+    assert_same(model, by_hand(Transformer(), samples(20).split(6)))
+
+
 def test_copy_each_converts_types_and_layouts():
     sources = [torch.arange(6.0).view(2, 3).T, torch.ones(2, dtype=torch.bfloat16)]
     targets = [torch.zeros(3, 2), torch.zeros(2)]

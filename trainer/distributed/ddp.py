@@ -1,15 +1,13 @@
 """Data parallelism: each process holds the whole model, and they exchange gradients once per update."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
-from torch.optim import Optimizer
 
 from ..state import Request
 from ..torch_private import copy_each
@@ -19,7 +17,7 @@ from .gradients import Exchange, room_for
 from .lockstep import Lockstep
 from .strategy import Weight
 
-_MOST_NUMBERS_IN_A_VOTE = 2**18
+_MOST_NUMBERS_IN_A_VOTE = 2**17
 _MOST_EXCHANGES = 8
 _SMALL_BYTES = 2**20
 _Slot = tuple[nn.Module, str]  # Where a buffer is. Modules may put another tensor there.
@@ -42,10 +40,12 @@ class DataParallel(Lockstep):
 
     @contextmanager
     def connected(self) -> Iterator[None]:
-        """Also takes everything off the model again, however the run ends."""
+        """Also leaves every process with the same buffers, and takes its hooks off the model."""
+        self._statistics, self._other_buffers = [], []
         with super().connected(), self._undo:
             self._undo.callback(self._drop_exchanges)
             yield
+            self.agree_on_buffers()
 
     # The model.
 
@@ -120,21 +120,15 @@ class DataParallel(Lockstep):
 
     @contextmanager
     def filling(self, module: nn.Module) -> Iterator[None]:
-        """Buffers are put back, apart from synchronised statistics, which the other processes moved."""
+        """The step gets copies of the buffers, apart from the statistics that all processes move together."""
         slots = [slot for slot in _buffer_slots(module, saved_only=False) if slot[0] not in self._synced]
-        saved = [(slot, tensor, tensor.clone()) for slot, tensor in zip(slots, _tensors(slots), strict=True)]
-        was_filling, self._is_filling = self._is_filling, True
-        try:
+        with ExitStack() as undo:
+            for (owner, name), buffer in zip(slots, _tensors(slots), strict=True):
+                undo.callback(setattr, owner, name, buffer)
+                setattr(owner, name, buffer.clone())
+            undo.callback(setattr, self, "_is_filling", self._is_filling)
+            self._is_filling = True
             yield
-        finally:
-            self._is_filling = was_filling
-        for (owner, name), tensor, before in saved:
-            setattr(owner, name, tensor.copy_(before))
-
-    def release(self, module: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-        """Leave every process with the same model."""
-        self.agree_on_buffers()
-        super().release(module, optimizers)
 
     # Gradients.
 
@@ -216,10 +210,13 @@ class DataParallel(Lockstep):
 
     def mean_loss(self, loss: Tensor | None, weight: Weight) -> Tensor | None:
         """The weighted mean of the processes' losses."""
-        own: Any = (0, 0) if loss is None or not weight > 0 else (loss.detach().double() * weight, weight)
-        total, whole = map(self._sum, own)
-        dtype = None if loss is None else loss.dtype
-        return torch.as_tensor(total / whole, dtype=dtype, device=self.root_device) if whole > 0 else None
+        self._before_collective()
+        sums = torch.zeros(2, dtype=torch.float64, device=self.root_device)
+        if loss is not None:
+            sums[1].fill_(weight)
+            sums[0] = torch.where(sums[1] > 0, loss.detach().reshape(()) * sums[1], 0)
+        dist.all_reduce(sums)
+        return (sums[0] / sums[1]).to(torch.float32 if loss is None else loss.dtype)
 
 
 def _buffer_slots(module: nn.Module, saved_only: bool) -> list[_Slot]:

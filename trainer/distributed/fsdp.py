@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard, share_comm_ctx
@@ -17,9 +18,9 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .. import nested
+from ..storage import shards
 from ..storage.files import PathLike
 from ..storage.writer import Writer
-from . import shards
 from .ddp import DataParallel
 from .environment import Seat
 from .strategy import Weight
@@ -42,7 +43,8 @@ class FullySharded(DataParallel):
     def device_mesh(self) -> DeviceMesh:  # type: ignore[override]
         """All processes, in a row."""
         self._join()
-        return DeviceMesh(self.root_device.type, list(range(self.world_size)))
+        assert dist.group.WORLD is not None
+        return DeviceMesh.from_group(dist.group.WORLD, self.root_device.type)
 
     # The model.
 
@@ -67,7 +69,6 @@ class FullySharded(DataParallel):
 
     def release(self, module: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         """The shards stay where they are, since the whole model may not fit anywhere."""
-        self.agree_on_buffers()
         _reshard(module)
 
     def model_state(self, module: nn.Module) -> dict[str, Any]:
@@ -83,7 +84,7 @@ class FullySharded(DataParallel):
         def gather(tensor: Tensor) -> Tensor:  # One at a time, so that a GPU holds no more than that.
             self._progress += 1
             whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-            return whole.to("cpu" if self.global_rank == 0 else "meta")
+            return whole.cpu() if self.global_rank == 0 else tensor
 
         return state if self._saves_shards else nested.map_tensors(state, gather)
 
@@ -217,12 +218,16 @@ def _shard_by_default(module: nn.Module, mesh: DeviceMesh) -> None:
     uses = Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
     sparse = {layer.weight for layer in module.modules() if getattr(layer, "sparse", None) is True}
     kept = {p for p, count in uses.items() if count > 1 or not p.ndim or not p.is_contiguous() or p in sparse}
-    units = [
+    units: list[Any] = [unit for unit in _units(module) if not kept.issuperset(unit.parameters())]
+    for unit in units:
+        unit.register_forward_hook(_copy_output)
         fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=kept)
-        for unit in list(_units(module))
-        if not kept.issuperset(unit.parameters())
-    ]
     share_comm_ctx(units)  # Or each would hold its whole gradient until the backward pass ends.
+
+
+def _copy_output(unit: nn.Module, inputs: object, output: Any) -> Any:
+    """FSDP hooks the backward pass onto a unit's output. On a view, an in-place change drops that hook."""
+    return nested.map_tensors(output, lambda tensor: tensor.clone() if tensor.requires_grad else tensor)
 
 
 def _units(parent: nn.Module) -> Iterator[nn.Module]:

@@ -6,7 +6,6 @@ import itertools
 import os
 import pickle
 import secrets
-import sys
 import time
 from datetime import timedelta
 from typing import Any
@@ -28,6 +27,7 @@ class Job:
         self.store = dist.group.WORLD.get_group_store()
         self.objects = host_group()
         self.run_numbers = itertools.count()
+        self.has_failed = False
 
     def exchange(self, obj: Any) -> list[Any]:
         """Every process's object. Small ones take one collective, and large ones one more each."""
@@ -76,7 +76,7 @@ def _job_of(world: object) -> Job:
 
 def _leave(pid: int) -> None:
     """After a failure, destroying the groups could wait for a process that is gone."""
-    if dist.is_initialized() and os.getpid() == pid and not hasattr(sys, "last_value"):
+    if dist.is_initialized() and os.getpid() == pid and not _job_of(dist.group.WORLD).has_failed:
         _job_of.cache_clear()
         dist.destroy_process_group()
 

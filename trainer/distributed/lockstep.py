@@ -49,7 +49,7 @@ class Lockstep(Strategy):
         """Start or join the other processes, and watch them for the length of one run."""
         job = self._join()
         store = dist.PrefixStore(f"treadle/run{next(job.run_numbers)}", job.store.clone())  # type: ignore[attr-defined]
-        self._progress = 0
+        self._progress, job.has_failed = 0, True  # Until the run has ended well.
         with super().connected(), Watch(store, self._seat, self._tick):
             self.barrier("the start of a run")
             group = host_group()  # A run that fails may leave a vote uncounted, so each has its own.
@@ -60,6 +60,7 @@ class Lockstep(Strategy):
                 self._ballots, self._is_in_hook = None, False
             self.barrier("the end of a run")
             dist.destroy_process_group(group)
+        job.has_failed = False
 
     def _tick(self) -> int:
         if (ballots := self._ballots) is not None:

@@ -219,10 +219,6 @@ class Strategy:
         """The loss that a closure returns, which must lead all processes' optimizers the same way."""
         return loss
 
-    def any_shard(self, flag: bool) -> bool:
-        """Whether `flag` holds for any shard of the gradients."""
-        return flag
-
     def unscale(self, optimizer: Optimizer, unscale: Callable[[Optimizer], bool]) -> bool:
         """Call `unscale`, so that all processes find the same answer: whether the gradients overflowed."""
         return unscale(optimizer)

@@ -21,6 +21,10 @@ GRACE_SECONDS = 3
 """How long a process has to end by itself, once the job has failed."""
 _TICK_SECONDS = 0.25
 _DEADLOCK_SECONDS = 60
+_WAITING_MODULES = (
+    ".distributed_c10d",
+    *(f"treadle.distributed.{name}" for name in ("ballots", "gradients", "job")),
+)
 _STORE_IS_GONE = "The job's store does not answer: rank 0, its machine or the launcher is gone."
 
 
@@ -59,6 +63,8 @@ class Watch:
         self._store, self._seat, self._tick = store, seat, tick
         self._limit, self._watched = stall_seconds(), threading.get_ident()
         self._patience = min(self._limit / 4, _DEADLOCK_SECONDS)  # When all wait, in different places.
+        self._doing: object = None
+        self._still_since = time.monotonic()
         self._has_ended = threading.Event()
         self._thread = threading.Thread(target=self._run, name="treadle-watch", daemon=True)
 
@@ -92,24 +98,27 @@ class Watch:
             os._exit(BYSTANDER_STATUS)
 
     def _watch(self) -> str | None:
-        last, since, asked_at = None, time.monotonic(), time.monotonic()
+        asked_at = time.monotonic()
         while not self._has_ended.wait(_TICK_SECONDS):
-            is_waiting, place = _describe(sys._current_frames()[self._watched])
-            now, doing = time.monotonic(), (is_waiting, self._tick(), place)
-            last, since = doing, since if doing == last else now
-            own = _Report(*doing, now - since)
-            self._store.set(f"report/{self._seat.rank}", json.dumps([now, *own]))
+            self._report()
             if self._store.check(["verdict"]):
                 return self._store.get("verdict").decode()
-            if own.idle_seconds > self._patience and now - asked_at > self._patience / 4:
-                asked_at = now
-                if verdict := self._judge(own):
+            if time.monotonic() - max(self._still_since, asked_at) > self._patience / 2:
+                verdict, asked_at = self._judge(self._reports(self._report)), time.monotonic()
+                if verdict and not self._has_ended.is_set():
                     return self._declare(verdict)
         return None
 
-    def _judge(self, own: _Report) -> str | None:
+    def _report(self) -> None:
+        is_waiting, place = _describe(sys._current_frames()[self._watched])
+        now, doing = time.monotonic(), (is_waiting, self._tick(), place)
+        self._doing, self._still_since = doing, self._still_since if doing == self._doing else now
+        self._store.set(f"report/{self._seat.rank}", json.dumps([now, *doing, now - self._still_since]))
+
+    def _judge(self, reports: list[_Report | None]) -> str | None:
         """Why this process has stopped moving, if that is another's fault and has gone on too long."""
-        reports = self._reports()
+        own = reports[self._seat.rank]
+        assert own is not None
         if all(r and r.is_waiting and r.idle_seconds > self._patience for r in reports):
             places = {report.place: rank for rank, report in enumerate(reports) if report}
             if len(places) > 1 or own.idle_seconds > self._limit:
@@ -127,7 +136,7 @@ class Watch:
             )
         return None
 
-    def _reports(self) -> list[_Report | None]:
+    def _reports(self, meanwhile: Callable[[], None] = lambda: None) -> list[_Report | None]:
         """Each process's latest report, or `None` if it has written none in a while."""
         keys = [f"report/{rank}" for rank in range(self._seat.size)]
 
@@ -135,7 +144,9 @@ class Watch:
             return [self._store.get(key) if self._store.check([key]) else None for key in keys]
 
         before = read()
-        time.sleep(5 * _TICK_SECONDS)
+        for _ in range(5):
+            self._has_ended.wait(_TICK_SECONDS)
+            meanwhile()
         pairs = zip(before, read(), strict=True)
         return [_Report(*json.loads(new)[1:]) if new and new != old else None for old, new in pairs]
 
@@ -171,7 +182,7 @@ def _package(frame: FrameType) -> str:
 
 
 def _is_collective(frame: FrameType) -> bool:
-    return _package(frame).startswith(("torch.distributed.", "treadle.distributed."))
+    return _package(frame).endswith(_WAITING_MODULES)
 
 
 def _describe(innermost: FrameType) -> tuple[bool, str]:
