@@ -112,8 +112,13 @@ class Source:
         if holds_loaders(loader) and loader:
             loader = CombinedLoader(loader, "max_size_cycle")
         if isinstance(loader, CombinedLoader):
-            children = nested.items(loader.iterables)
-            return CombinedStream(loader, {key: self._stream(child, sharing) for key, child in children})
+            children = dict(nested.items(loader.iterables))
+            streams = {key: self._stream(child, sharing) for key, child in children.items()}
+            empty = [key for key, stream in streams.items() if stream.length == 0]
+            if loader.mode == "max_size_cycle" and len(empty) < len(streams):  # Too short to go round.
+                whole = replace(sharing, streams=None, divide=False)
+                streams |= {key: self._stream(children[key], whole) for key in empty}
+            return CombinedStream(loader, streams)
         if isinstance(loader, list | tuple | range):
             return SequenceStream(loader, sharing)
         self._check(loader)
