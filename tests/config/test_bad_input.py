@@ -11,6 +11,9 @@ ALIASES = "x-0: &a0 [x, x, x, x, x, x, x, x]\n" + "".join(
     f"x-{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 8)}]\n" for n in range(1, 12)
 )
 
+DOUBLING_TEXT = "x-0: ab\n" + "".join(f"x-{n + 1}: ${{x-{n}}}${{x-{n}}}\n" for n in range(40))
+DOUBLING_LISTS = "x-0: [1]\n" + "".join(f"x-{n + 1}: ['${{..x-{n}}}', '${{x-{n}}}']\n" for n in range(40))
+
 FILES = [
     ("trainer:\n  max_epoch: 3", ["more.yaml:2", "trainer.max_epoch", "'max_epochs'"]),
     ("\ntrainner: {}", ["more.yaml:2", "'trainer'"]),
@@ -57,6 +60,14 @@ FILES = [
     ("trainer:\n  max_epochs: 1\n  min_epochs: 1\n  max_epochs: 2", ["more.yaml:4", "more.yaml:2", "twice"]),
     ("model: !!python/object/apply:os.mkdir [made]", ["more.yaml:1", "tag", "class_path"]),
     (ALIASES, ["more.yaml", "at most 50,000 values"]),
+    (DOUBLING_TEXT, ["more.yaml:", "at most 50,000 values"]),
+    (DOUBLING_LISTS, ["more.yaml:", "at most 50,000 values"]),
+    (f"x-a: {'a' * 10**4}\nx-b: {'${x-a}' * 200}", ["more.yaml:2", "at most 50,000 values"]),
+    ("x-a: 1\nx-b: ${oc.select:x-a}", ["more.yaml:2", "oc.select is not read"]),
+    ("x-a: ${x-b}\nx-b: ['${x-a}']", ["more.yaml:1", "back to itself"]),
+    ("model:\n  note:\xa0a", ["more.yaml:2", "\\xa0"]),
+    ("trainer.logger: {class_path: TensorBoardLogger, save_dir: ., flush_sec: 1}", ["'flush_secs'"]),
+    ("trainer.logger: {class_path: TensorBoardLogger, save_dir: ., purge_step: 3}", ["'purge_step'"]),
     ("x-loop: &loop [*loop]", ["more.yaml:1", "at most 50 deep"]),
     ("x-deep: " + "[" * 600, ["more.yaml", "at most 50 deep"]),
     ("#" * 2**20 + "\n", ["more.yaml", "1 MiB"]),

@@ -101,6 +101,16 @@ def test_a_reference_sees_defaults_overrides_and_the_text_as_written(printed, wr
     assert (arguments["inputs"], arguments["note"]) == (6, "v1.10-6")
 
 
+def test_a_reference_may_be_relative_computed_or_lead_through_another(printed, write):
+    later = """
+    x-sizes: {small: [2, 3], pick: small, first: "${.small.0}"}
+    x-alias: ${x-sizes}
+    model: {width: "${x-alias.first}", inputs: "${x-sizes.${x-sizes.pick}[-1]}"}
+    """
+    arguments = printed("-c", write(later))["model"]["init_args"]
+    assert (arguments["width"], arguments["inputs"]) == (2, 3)
+
+
 def test_a_reference_to_an_object_describes_another_like_it(write):
     later = (
         "x-layer: {class_path: Linear, in_features: 1, out_features: 2}\nmodel:\n  class_path: toy.Typed\n"

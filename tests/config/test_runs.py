@@ -175,6 +175,31 @@ def test_a_config_with_every_default_of_lightnings_trainer_works(command, write)
     assert torch.load(last())["global_step"] == 1
 
 
+def saved_by_lightning(name):
+    """A file that LightningCLI 2.6.6 wrote, with only its class paths changed."""
+    text = Path(__file__).with_name(name).read_text().replace("TQDMProgressBar", "ProgressBar")
+    text = text.replace("lightning.pytorch.cli.", "torch.optim.lr_scheduler.")
+    Path(name).write_text(text.replace("class_path: lightning.pytorch.", "class_path: treadle."))
+    return name
+
+
+def test_a_config_that_lightnings_cli_saved_trains_to_lightnings_rate():
+    experiment = load_config(saved_by_lightning("lightning_run.yaml"))
+    assert experiment.fit().global_step == 9
+    assert experiment.trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(5e-4)
+    assert [logger.name for logger in experiment.trainer.loggers] == ["lightning_logs"] * 2
+
+
+def test_a_scripts_config_that_lightnings_cli_printed_builds():
+    sys.path.insert(0, ".")
+    import toy
+
+    words = ["-c", saved_by_lightning("lightning_script.yaml"), "--trainer.logger.0.offline=true"]
+    trainer = treadle.CLI(toy.Line, toy.Points, args=words, run=False).trainer
+    parts = [*trainer.loggers, trainer.profiler]
+    assert [type(part).__name__ for part in parts] == ["WandbLogger", "MLFlowLogger", "SimpleProfiler"]
+
+
 def test_a_script_fills_in_its_classes_and_takes_flat_arguments(write):
     sys.path.insert(0, ".")
     import toy

@@ -82,12 +82,8 @@ def test_an_enum_goes_by_name_or_value(given_to_model):
     )
 
 
-def test_a_named_tuple_is_a_list_or_a_mapping(given_to_model):
-    assert (
-        given_to_model("size: [2, no]")["size"]
-        == given_to_model("size: {height: 2, unit: no}")["size"]
-        == (2, "no")
-    )
+def test_a_named_tuple_is_a_mapping(given_to_model):
+    assert given_to_model("size: {height: 2, unit: no}")["size"] == (2, "no")
 
 
 def test_a_function_can_be_given_some_of_its_arguments(given_to_model):
@@ -159,7 +155,6 @@ def test_what_is_written_is_read_back(value):
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
         lambda text: text.replace("\n", "\r\n").encode("utf-16"),
         lambda text: ("---\n# Größe\n" + text.replace("\n", "  \n\n") + "lr_scheduler:\n...").encode(),
-        lambda text: text.replace(": ", ":\xa0", 2).replace("\n  ", "\n\xa0 ").encode(),
         lambda text: text.replace("7", "'7'").replace("5e-2", '"5e-2"').encode(),
         lambda text: text.replace("toy.Points", "toy.Points\n  init_args:").encode(),
         lambda text: (
@@ -172,7 +167,6 @@ def test_what_is_written_is_read_back(value):
         "bom-crlf",
         "utf-16",
         "spaces-and-markers",
-        "no-break",
         "quoted",
         "empty-section",
         "merge-key",

@@ -12,7 +12,7 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from ..notices import did_you_mean
-from .classes import Parameter, find, parameters, path_of
+from .classes import Parameter, asks_for_nothing, find, is_built_in, parameters, path_of
 from .hints import NO_FIT, alternatives, callables_in, classes_in, made_by, mismatch, origin, read_scalar
 from .layers import SPEC_KEYS, as_section, merge, with_init_args
 from .recipes import Recipe
@@ -55,12 +55,9 @@ class Checker:
 
     def arguments(self, recipe: Recipe, given: Section, extra: Collection[str] = ()) -> Recipe:
         """Fill `recipe` from `given`, in the signature's order. `extra` are names that `**kwargs` takes."""
-        taken = [p for p in parameters(recipe.target)[recipe.leading :] if p.kind is not Kind.VAR_KEYWORD]
-        taken += [Parameter(name, Any, Kind.KEYWORD_ONLY) for name in extra]
-        for rest in parameters(recipe.target)[-1:]:
-            if rest.kind is Kind.VAR_KEYWORD and alternatives(rest.hint) != [Any]:  # As in LambdaCallback.
-                others = [key for key in given if all(key != parameter.name for parameter in taken)]
-                taken += [Parameter(name, rest.hint, Kind.KEYWORD_ONLY) for name in others]
+        for key in [key for key in given if asks_for_nothing(recipe.target, key, to_python(given[key]))]:
+            del given[key]
+        taken = _taken(recipe, given, extra)
         _refuse_unknown(recipe, given, [parameter.name for parameter in taken])
         for parameter in taken:
             self._argument(recipe, parameter, given)
@@ -115,9 +112,6 @@ class Checker:
         fitting = [o for o in options if origin(o) in _CONTAINERS and _item_hints(o, len(items)) is not None]
         if not fitting and torch.Tensor in options:
             return Recipe(torch.tensor, where, [self._sequence(items, [Any], where)])
-        for cls in classes_in(options) if not fitting else []:
-            if len(items) <= len(fields := getattr(cls, "_fields", ())) and fields:  # A named tuple.
-                return self.arguments(Recipe(cls, where), dict(zip(fields, items, strict=False)))
         if not fitting and Any not in options:
             raise mismatch(items, options, where)
         fitting = fitting or [list]
@@ -170,6 +164,18 @@ class Checker:
         if not given:
             del spec["init_args"]
         return recipe
+
+
+def _taken(recipe: Recipe, given: Section, extra: Collection[str]) -> list[Parameter]:
+    """The arguments that a config may set. Open `**kwargs` take any name only if something checks it."""
+    taken: list[Parameter] = []
+    for parameter in parameters(recipe.target)[recipe.leading :]:
+        if parameter.kind is not Kind.VAR_KEYWORD:
+            taken.append(parameter)
+        elif is_built_in(recipe.target) or alternatives(parameter.hint) != [Any]:
+            others = [key for key in given if all(key != named.name for named in taken)]
+            taken += [Parameter(name, parameter.hint, Kind.KEYWORD_ONLY) for name in others]
+    return taken + [Parameter(name, Any, Kind.KEYWORD_ONLY) for name in extra]
 
 
 def _recipe(target: Any, options: list[Any], where: Where) -> Recipe | None:

@@ -23,6 +23,19 @@ from ..notices import did_you_mean
 from .tree import Where
 
 _BUILT_IN = ("treadle.callbacks", "treadle.loggers", "torch.optim", "torch.optim.lr_scheduler", "torch.nn")
+_LIGHTNING_ONLY = {
+    "comment": "",
+    "emit_nvtx": False,
+    "extended": True,
+    "leave": False,
+    "multi_avg_fn": None,
+    "process_position": 0,
+    "purge_step": None,
+    "record_module_names": True,
+    "refresh_rate": 1,
+    "table_kwargs": None,
+}
+"""Arguments that Lightning's built-in classes have and Treadle's lack, with their defaults."""
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
@@ -57,6 +70,19 @@ def parameters(target: Callable[..., Any]) -> Sequence[Parameter]:
         hint = rest if p.kind is inspect.Parameter.VAR_KEYWORD else p.annotation
         found.append(Parameter(p.name, hint, p.kind, required, default, p.default, p.doc))
     return found
+
+
+def asks_for_nothing(target: Any, name: str, value: Any) -> bool:
+    """Whether this is a default of Lightning's that LightningCLI wrote out, and Treadle has no use for."""
+    lacks = is_built_in(target) and all(parameter.name != name for parameter in parameters(target))
+    return lacks and (name, value) in _LIGHTNING_ONLY.items()
+
+
+def is_built_in(target: Any) -> bool:
+    """Whether this is one of Treadle's callbacks, loggers or profilers."""
+    return str(getattr(target, "__module__", "")).startswith(
+        ("treadle.callbacks", "treadle.loggers", "treadle.profilers")
+    )
 
 
 def search_in(folders: Iterable[str]) -> None:

@@ -1,7 +1,6 @@
 """Reading YAML into a tree, and writing plain data as YAML."""
 
 import os
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +13,6 @@ MAX_BYTES = 2**20
 _TAG = "tag:yaml.org,2002:"
 _DATA_TAGS = {_TAG + name for name in ("null", "bool", "int", "float", "str", "seq", "map")}
 _UNTAGGED = "?"
-_PASTED_SPACES = re.compile(rb"^(?:[ -]|\xc2\xa0)*(?:[\w.+-]+:(?: |\xc2\xa0)+)?", re.MULTILINE)
 
 
 def read_file(path: str | os.PathLike[str]) -> Section:
@@ -27,8 +25,7 @@ def read_file(path: str | os.PathLike[str]) -> Section:
         raise where.error(f"Cannot read this config file: {error.strerror}.") from None
     if len(content) > MAX_BYTES:
         raise where.error(f"A config file may have at most {MAX_BYTES // 2**20} MiB.")
-    # After a key's colon or in indentation, a no-break space is one that was pasted from a web page.
-    tree = read_yaml(_PASTED_SPACES.sub(lambda run: run[0].replace(b"\xc2\xa0", b" "), content), str(path))
+    tree = read_yaml(content, str(path))
     if is_null(tree):
         return {}
     if not isinstance(tree, dict):
@@ -88,8 +85,6 @@ class _Reader:
             message += f", {error.context} that starts on line {error.context_mark.line + 1}"
         if "'\\t'" in message:
             message += ". Use spaces, not tabs"
-        elif "'`'" in message:
-            message += ". Remove the lines of ``` around it"
         elif "double-quoted" in message:
             message += ". Put text that has backslashes in single quotes"
         return self.where(error.problem_mark).error(f"{message}.")

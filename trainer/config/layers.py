@@ -1,9 +1,7 @@
 """How a later file or an override changes the config so far."""
 
-import re
-
 from ..notices import did_you_mean
-from .tree import Scalar, Section, Tree, Where, is_null, is_reference, is_spec
+from .tree import Scalar, Section, Tree, Where, is_null, is_reference, is_spec, split_key
 
 SPEC_KEYS = ("class_path", "init_args", "dict_kwargs")
 SCHEDULING_KEYS = ("interval", "frequency", "monitor", "strict", "name")
@@ -12,7 +10,7 @@ _CALLBACKS = ("trainer", "callbacks")
 
 def override(config: Section, key: Scalar, value: Tree) -> Section:
     """`config` with `value` laid over what it holds at a dotted key."""
-    for name in reversed(re.findall(r"[^.\[\]]+", key) or [key]):
+    for name in reversed(split_key(key) or [key]):
         value = {Scalar(name, key.place): value}
     assert isinstance(value, dict)
     return _merge_sections(config, value, Where())

@@ -3,16 +3,34 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from omegaconf import Container, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ..notices import did_you_mean
-from .tree import KeyPath, Scalar, Section, Tree, Where, dotted, from_python, is_reference, put, scalars
+from .tree import (
+    MAX_VALUES,
+    KeyPath,
+    Scalar,
+    Section,
+    Tree,
+    Where,
+    children,
+    dotted,
+    from_python,
+    is_reference,
+    put,
+    scalars,
+    split_key,
+)
 
 # As on the command line, `data.size` is short for `data.init_args.size`.
 _SHORT_KEY = re.compile(r"(\$\{(?:model|data|optimizer)\.)(?!init_args|class_path|dict_kwargs)")
+# A `${` that is not escaped, then a key, or a resolver's name and its colon.
+_OPENING = re.compile(r"(?<!\\)(?:\\\\)*\$\{\s*([^${}:\s]*)\s*(:?)")
+_CHARACTERS_PER_VALUE = 20
+_HOW = "Write ${other.key} or ${oc.env:NAME}, or \\${ for the characters themselves."
 
 
 def resolve_references(config: Section) -> dict[KeyPath, str]:
@@ -23,53 +41,99 @@ def resolve_references(config: Section) -> dict[KeyPath, str]:
         directly or through other keys, and those whose value would be taken for a reference.
     """
     references = [(path, scalar) for path, scalar in scalars(config) if is_reference(scalar)]
+    survey, size = _Survey(config), 0
     for path, reference in references:
-        with _explained(config, Where(reference.place, path)):
+        with _explained(where := Where(reference.place, path)):
             OmegaConf.create({"syntax": str(reference)})
-    with_environment, without = (
-        OmegaConf.create(_view(config, hide), flags={"allow_objects": True}) for hide in (False, True)
-    )
-    as_written = {}
+            size += survey.reach(path, reference).size
+        if size > MAX_VALUES:
+            raise where.error(f"A config's references may expand to at most {MAX_VALUES:,} values.")
+
+    view, as_written = OmegaConf.create(_view(config), flags={"allow_objects": True}), {}
     for path, reference in references:
-        where = Where(reference.place, path)
-        with _explained(config, where):
-            value = _value(with_environment, path)
-        if "${" in repr(value) or not _gives(without, path, value):
+        with _explained(where := Where(reference.place, path)):
+            value = _value(view, path)
+        if "${" in repr(value) or survey.reach(path, reference).environment:
             as_written[path] = str(reference)
         # Text from the environment has no quotes, so that it can be a number.
-        tree = (
-            Scalar(value, where.place, quoted=not value) if type(value) is str else from_python(value, where)
-        )
-        put(config, path, tree)
+        is_text = type(value) is str
+        put(config, path, Scalar(value, where.place, not value) if is_text else from_python(value, where))
     return as_written
 
 
-def _view(tree: Tree, hide_environment: bool) -> Any:
+class _Reach(NamedTuple):
+    """How many values a key expands to, and whether any comes from the environment."""
+
+    size: int
+    environment: bool
+
+
+class _Survey:
+    """Follows references without expanding them, which OmegaConf would do without bound."""
+
+    def __init__(self, config: Section) -> None:
+        self._config = config
+        self._known: dict[KeyPath, _Reach] = {}
+
+    def reach(self, path: KeyPath, tree: Tree) -> _Reach:
+        if path not in self._known:
+            if isinstance(tree, Scalar):
+                parts = list(self._parts(path, tree))
+            else:
+                parts = [self.reach((*path, key), child) for key, child in children(tree)]
+            self._known[path] = _Reach(1 + sum(p.size for p in parts), any(p.environment for p in parts))
+        return self._known[path]
+
+    def _parts(self, path: KeyPath, text: Scalar) -> Iterator[_Reach]:
+        where = Where(text.place, path)
+        yield _Reach(len(text) // _CHARACTERS_PER_VALUE, False)
+        for name, is_resolver in _OPENING.findall(_in_full(text)):
+            if not is_resolver:
+                yield self.reach(*self._find(name, where))
+            elif name == "oc.env":
+                yield _Reach(0, True)
+            elif name.startswith("oc."):  # These reach keys in ways that cannot be followed.
+                raise where.error(f"{name} is not read. {_HOW}")
+
+    def _find(self, key: str, where: Where) -> tuple[KeyPath, Tree]:
+        """What `key` names, or the reference that it leads through. Each leading dot is one level up."""
+        dots = len(key) - len(key.lstrip("."))
+        path: KeyPath = ()
+        tree: Any = self._config
+        for name in [*(where.path[:-dots] if dots else ()), *split_key(key)]:
+            if is_reference(tree):
+                break
+            own = int(name) if re.fullmatch(r"-?\d+", str(name)) and isinstance(tree, list) else name
+            if isinstance(tree, Scalar) or own not in (
+                tree if isinstance(tree, dict) else range(-len(tree), len(tree))
+            ):
+                keys = [dotted(other) for other, _ in scalars(self._config) if other != where.path]
+                raise where.error(f"There is no key {key!r} to refer to.{did_you_mean(key, keys)}")
+            path, tree = (*path, own), tree[own]
+        return path, tree
+
+
+def _in_full(text: str) -> str:
+    return _SHORT_KEY.sub(r"\1init_args.", text)
+
+
+def _view(tree: Tree) -> Any:
     """`tree` for OmegaConf. Scalars go in as objects, so that a reference to `1.10` gets that text."""
     if isinstance(tree, dict):
-        return {str(key): _view(child, hide_environment) for key, child in tree.items()}
+        return {str(key): _view(child) for key, child in tree.items()}
     if isinstance(tree, list):
-        return [_view(child, hide_environment) for child in tree]
-    if not is_reference(tree):
-        return tree
-    return "${hidden:}" if hide_environment and "oc.env" in tree else _SHORT_KEY.sub(r"\1init_args.", tree)
+        return list(map(_view, tree))
+    return _in_full(tree) if is_reference(tree) else tree
 
 
-def _value(config: Any, path: KeyPath) -> Any:
+def _value(view: Any, path: KeyPath) -> Any:
     for key in path:
-        config = config[key if isinstance(key, int) else str(key)]
-    return OmegaConf.to_container(config, resolve=True) if isinstance(config, Container) else config
-
-
-def _gives(config: Container, path: KeyPath, value: object) -> bool:
-    try:
-        return bool(_value(config, path) == value)
-    except OmegaConfBaseException:
-        return False
+        view = view[key if isinstance(key, int) else str(key)]
+    return OmegaConf.to_container(view, resolve=True) if isinstance(view, Container) else view
 
 
 @contextmanager
-def _explained(config: Section, where: Where) -> Iterator[None]:
+def _explained(where: Where) -> Iterator[None]:
     try:
         yield
     except RecursionError:
@@ -77,11 +141,6 @@ def _explained(config: Section, where: Where) -> Iterator[None]:
     except OmegaConfBaseException as error:
         message = str(error).splitlines()[0].rstrip(".")
         if missing := re.search(r"Environment variable '(.*?)' not found", message):
-            message = f"The environment variable {missing[1]} is not set. Set it, or give a default, "
-            message += f"as in ${{oc.env:{missing[1]},default}}."
-        elif missing := re.search(r"key '(.*?)' not found", message):
-            keys = [dotted(path) for path, _ in scalars(config) if path != where.path]
-            message = f"There is no key {missing[1]!r} to refer to.{did_you_mean(missing[1], keys)}"
-        else:
-            message += ". Write ${other.key} or ${oc.env:NAME}, or \\${ for the characters themselves."
-        raise where.error(message) from None
+            remedy = f"Set it, or give a default, as in ${{oc.env:{missing[1]},default}}."
+            raise where.error(f"The environment variable {missing[1]} is not set. {remedy}") from None
+        raise where.error(f"{message}. {_HOW}") from None

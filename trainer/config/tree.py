@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum
 from typing import Any, Self, TypeAlias, TypeGuard
 
@@ -21,6 +21,7 @@ _WORDS = {
     **dict.fromkeys(["true", "True", "TRUE", "yes", "Yes", "YES", "on", "On", "ON"], True),
     **dict.fromkeys(["false", "False", "FALSE", "no", "No", "NO", "off", "Off", "OFF"], False),
 }
+_LONGEST_NUMBER = 100
 _DIGITS = r"[0-9]+(_[0-9]+)*"
 
 
@@ -33,14 +34,14 @@ def usual_reading(text: str) -> Any:
 
     PyYAML follows YAML 1.1, where `5e-4` is text, `010` is 8 and `12:30` is 750. Nobody means that.
     """
-    if text in _WORDS:
-        return _WORDS[text]
-    if re.fullmatch(rf"[-+]?{_DIGITS}", text) and len(text) < 100:
+    if text in _WORDS or len(text) > _LONGEST_NUMBER:
+        return _WORDS.get(text, text)
+    if re.fullmatch(rf"[-+]?{_DIGITS}", text):
         return int(text)
     if re.fullmatch(r"0x[0-9a-fA-F]+|0o[0-7]+", text):
         return int(text, 0)
-    if re.fullmatch(rf"[-+]?({_DIGITS}\.?({_DIGITS})?|\.{_DIGITS})([eE][-+]?[0-9]+)?", text[:100]):
-        return float(text) if len(text) < 100 else text
+    if re.fullmatch(rf"[-+]?({_DIGITS}\.?({_DIGITS})?|\.{_DIGITS})([eE][-+]?[0-9]+)?", text):
+        return float(text)
     if re.fullmatch(r"[-+]?\.inf|\.nan", text, re.IGNORECASE):
         return float(text.replace(".", ""))
     return text
@@ -93,6 +94,11 @@ def dotted(path: KeyPath) -> str:
     return ".".join(map(str, path))
 
 
+def split_key(key: str) -> list[str]:
+    """The parts of a key such as `trainer.callbacks[0].patience`."""
+    return re.findall(r"[^.\[\]]+", key)
+
+
 def is_spec(tree: object) -> TypeGuard[Section]:
     """Whether `tree` describes an object by its `class_path`."""
     return isinstance(tree, dict) and "class_path" in tree
@@ -108,12 +114,17 @@ def is_reference(tree: object) -> TypeGuard[Scalar]:
     return isinstance(tree, Scalar) and "${" in tree
 
 
+def children(tree: Section | list[Tree]) -> Iterable[tuple[Any, Tree]]:
+    """The keys or indices of a mapping or list, with their values."""
+    return tree.items() if isinstance(tree, dict) else enumerate(tree)
+
+
 def scalars(tree: Tree, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Scalar]]:
     """Every scalar value in `tree`, with its key."""
     if isinstance(tree, Scalar):
         yield path, tree
     else:
-        for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
+        for key, child in children(tree):
             yield from scalars(child, (*path, key))
 
 
