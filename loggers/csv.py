@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from itertools import groupby
 from typing import Any, Self, cast
 
-from treadle.notices import describe
+from treadle.settings import check_count
 
 from . import files
 from .folder import FolderLogger
@@ -65,12 +65,9 @@ class CSVLogger(FolderLogger):
         flush_logs_every_n_steps: int = 100,
     ) -> None:
         super().__init__(save_dir, name, version, prefix)
-        if not isinstance(flush_logs_every_n_steps, int) or flush_logs_every_n_steps < 1:
-            raise ValueError(
-                f"flush_logs_every_n_steps must be a positive int, not {describe(flush_logs_every_n_steps)}."
-            )
+        check_count("flush_logs_every_n_steps", flush_logs_every_n_steps, 1)
         self._flush_every = flush_logs_every_n_steps
-        self._file: files.LocalFile | files.RemoteFile | None = None
+        self._file: files.LogFile | None = None
         self._columns: dict[str, None] = {}
         self._own_rows = self._published_step = 0
 
@@ -111,19 +108,19 @@ class CSVLogger(FolderLogger):
         self._columns = dict.fromkeys(sorted({"step"}.union(*rows)))
         return _encode([self._columns, *(map(row.get, self._columns) for row in rows)])
 
-    def _begin(self, own_rows: int | None = None) -> files.LocalFile | files.RemoteFile:
+    def _begin(self, own_rows: int | None = None) -> files.LogFile:
         """Take the table over, with all rows of other runs and the first `own_rows` of this one."""
-        marks_url = os.path.join(self.log_dir, MARKS_FILE)
+        path, marks_url = self._path(METRICS_FILE), self._path(MARKS_FILE)
         starts = {start: mark for mark, start in json.loads(files.read(marks_url) or b"[]")}
         rows, marks, mark, self._own_rows = [], [], None, 0
-        for index, row in enumerate(_decode(files.read(self.metrics_file_path))):
+        for index, row in enumerate(_decode(files.read(path))):
             mark = starts.get(index, mark)
             if mark != self._mark or self._own_rows != own_rows:
                 rows.append(row)
                 marks.append(mark)
                 self._own_rows += mark == self._mark
         runs = groupby(enumerate([*marks, self._mark]), key=lambda pair: pair[1])
-        self._file = files.create(self.metrics_file_path, self._lay_out(rows))
+        self._file = files.LogFile(path, self._lay_out(rows))
         self._file.publish(wait=True)
         files.replace(marks_url, json.dumps([(mark, next(run)[0]) for mark, run in runs]).encode())
         return self._file
@@ -131,8 +128,8 @@ class CSVLogger(FolderLogger):
     def _written(self) -> int:
         return self._own_rows
 
-    def _take_back(self, written: int) -> None:
-        self._begin(written)
+    def _take_back(self, written: int | None) -> None:
+        self._begin(written or 0)
 
     def _close(self) -> None:
         if self._file:

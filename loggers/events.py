@@ -9,7 +9,9 @@ from typing import Any
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
 
-from . import files
+from treadle.storage.files import is_url
+
+from .files import LogFile
 from .values import number
 
 REMOTE_FILE_SIZE = 4 * 2**20
@@ -26,9 +28,9 @@ class EventFile:
 
     def __init__(self, log_dir: str, suffix: str, flush_secs: float) -> None:
         self._log_dir, self._suffix, self._flush_secs = log_dir, suffix, flush_secs
-        self._remote = not files.is_local(log_dir)
+        self._remote = is_url(log_dir)
         self._next_upload = 0.0
-        self.file: files.LocalFile | files.RemoteFile | None = None
+        self.file: LogFile | None = None
 
     def add_scalars(self, metrics: Mapping[str, Any], step: int | None) -> None:
         """Write one event that holds all of a point's values."""
@@ -70,12 +72,12 @@ class EventFile:
             self._next_upload = time.monotonic() + self._flush_secs
             file.publish()
 
-    def _begin(self) -> files.LocalFile | files.RemoteFile:
+    def _begin(self) -> LogFile:
         # Readers take a folder's files in the order of their names.
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
         name = f"events.out.tfevents.{seconds:010d}.{nanoseconds:09d}{self._suffix}"
         header = _record(Event(wall_time=time.time(), file_version="brain.Event:2"))
-        self.file = files.create(os.path.join(self._log_dir, name), header)
+        self.file = LogFile(os.path.join(self._log_dir, name), header)
         return self.file
 
     def get_logdir(self) -> str:

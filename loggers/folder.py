@@ -3,10 +3,13 @@
 import os
 import re
 import secrets
+import zlib
 from abc import abstractmethod
+from contextlib import suppress
 from typing import Any
 
 from treadle.notices import describe
+from treadle.storage.files import filesystem, open_file, resolve
 
 from . import files
 from .logger import Logger, Params
@@ -34,6 +37,7 @@ class FolderLogger(Logger):
         self._prefix = prefix
         self._mark: str | None = None
         self._resumed_at: Any = None
+        self._has_run = False
         self.hparams: dict[str, Any] = {}
 
     @property
@@ -44,8 +48,11 @@ class FolderLogger(Logger):
     @property
     def version(self) -> int | str:
         """The given version, or the next free number, which is claimed when writing begins."""
+        if self._version is None and self._handover_key in os.environ:
+            self._version, self._claimed = int(os.environ.pop(self._handover_key)), True
         if self._version is None:
-            fs, root = files.locate(self.root_dir or ".")
+            root = resolve(self.root_dir)
+            fs = filesystem(root)
             fs.invalidate_cache(root)
             entries = fs.ls(root, detail=False) if fs.exists(root) else []
             found = [re.search(r"(?:^|/)version_(\d+)/?$", entry) for entry in entries]
@@ -72,26 +79,42 @@ class FolderLogger(Logger):
         version = self.version
         return os.path.join(self.root_dir, version if isinstance(version, str) else f"version_{version}")
 
+    @property
+    def _handover_key(self) -> str:
+        return f"TREADLE_VERSION_{zlib.crc32(os.fsencode(type(self).__name__ + resolve(self.root_dir)))}"
+
+    def _path(self, name: str = "") -> str:
+        return os.path.join(resolve(self.log_dir), name)
+
     def open(self) -> dict[str, Any]:
         """Claim the folder. No other run gets it, even one that starts in the same instant."""
         self._follows = False
-        while not (self._claimed or self._claim()):
+        while not self._claim(resolve(self._version_dir)):
             self._version = int(self.version) + 1
-        fs, path = files.locate(self.log_dir)
-        fs.makedirs(path, exist_ok=True)
+        filesystem(self._path()).makedirs(self._path(), exist_ok=True)
         self._mark = self._mark or secrets.token_hex(4)
         return {"version": self.version}
 
-    def _claim(self) -> bool:
-        fs, path = files.locate(self._version_dir)
-        fs.makedirs(path, exist_ok=True)
-        try:  # A file, because object stores have no folders to create exclusively.
-            with fs.open(f"{path}/{HPARAMS_FILE}", "xb") as file:
-                file.write(b"{}\n")
-        except FileExistsError:
-            return False
-        self._claimed = True
-        return True
+    def _claim(self, folder: str) -> bool:
+        if not self._claimed:
+            filesystem(folder).makedirs(folder, exist_ok=True)
+            # A file, because object stores have no folders to create exclusively.
+            with suppress(FileExistsError):
+                with open_file(f"{folder}/{HPARAMS_FILE}", "xb") as file:
+                    file.write(b"{}\n")
+                self._claimed = True
+        return self._claimed
+
+    def hand_over(self) -> None:
+        """If the script has used this logger, leave its folder to the processes that will repeat that."""
+        if self._version is None or self._has_run:
+            return
+        self.open()
+        self._close()
+        self._take_back(None)
+        self._close()
+        if self._given_version is None:
+            os.environ[self._handover_key] = str(self.version)
 
     def follow(self, identity: dict[str, Any]) -> None:
         """Name the first process's folder, and write nothing."""
@@ -105,7 +128,7 @@ class FolderLogger(Logger):
         if self._writes:
             self.hparams = self.hparams | plain_params(params)
             self.open()
-            url = os.path.join(self.log_dir, HPARAMS_FILE)
+            url = self._path(HPARAMS_FILE)
             merged = yaml.safe_load(files.read(url) or b"{}") | self.hparams
             files.replace(url, yaml.safe_dump(merged, encoding="utf-8", allow_unicode=True, sort_keys=False))
 
@@ -113,6 +136,7 @@ class FolderLogger(Logger):
         """Close the files. Later logging goes on in the same folder."""
         self._close()
         self._mark = self._resumed_at = None
+        self._has_run = True
 
     def state_dict(self) -> dict[str, Any]:
         """The folder's name, and how much this run has written there."""
@@ -144,7 +168,7 @@ class FolderLogger(Logger):
 
     @abstractmethod
     def _take_back(self, written: Any) -> None:
-        """Remove what has this run's mark and came after `written`."""
+        """Remove what has this run's mark and came after `written`; with `None`, all of it."""
 
     @abstractmethod
     def _close(self) -> None:

@@ -81,6 +81,9 @@ class Logger(ABC):
         """Name the same run as the first process, whose `open` returned `identity`, and write nothing."""
         self._follows = True
 
+    def hand_over(self) -> None:
+        """This process is about to start several, which run the script again and log in its place."""
+
     def log_graph(self, model: Module, input_array: Any = None) -> None:
         """Record the model's graph, if the back end can show one."""
 

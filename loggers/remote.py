@@ -1,15 +1,18 @@
 """What the loggers of tracking services share."""
 
 import importlib.util
+import os
 import secrets
+import tempfile
 import time
 from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from treadle.notices import describe
+from treadle.storage import files
 
-from . import files, sender
+from . import sender
 from .logger import Logger, Params
 from .values import plain_params, prefixed
 
@@ -101,7 +104,7 @@ class RemoteLogger(Logger):
         if self._sender is None:
             return
         if checkpoints:
-            self._sender.wait(sender.PATIENCE)
+            self.save()
         for path_and_aliases in checkpoints.items():
             self._submit("checkpoint", path_and_aliases)
         self._submit("end notice", status)
@@ -139,15 +142,12 @@ class RemoteLogger(Logger):
 
     def _checkpoints(self) -> dict[str, list[str]]:
         """The files to upload, each with its aliases."""
-        found: dict[str, list[str]] = {}
-        for callback in self._checkpoint_callbacks:
-            for path in filter(
-                None, [*callback.best_k_models, callback.best_model_path, callback.last_model_path]
-            ):
-                fs, inner = files.locate(path)
-                if fs.exists(inner):
-                    found[path] = ["best"] * (path == callback.best_model_path)
-        return found
+        return {
+            path: ["best"] * (path == callback.best_model_path)
+            for callback in self._checkpoint_callbacks
+            for path in [*callback.best_k_models, callback.best_model_path, callback.last_model_path]
+            if path and files.exists(path)
+        }
 
     def _deliver(self, kind: str, items: list[Any]) -> None:
         if not self._connected:
@@ -160,10 +160,16 @@ class RemoteLogger(Logger):
             if kind == "hyperparameter set":
                 self._send_params(item)
             elif kind == "checkpoint":
-                with files.local_copy(item[0]) as path:
-                    self._send_checkpoint(path, item[1])
+                self._upload(*item)
             elif kind == "end notice":
                 self._send_status(item)
+
+    def _upload(self, path: str, aliases: list[str]) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            local = os.path.join(scratch, os.path.basename(path)) if files.is_url(path) else path
+            if local != path:  # The clients read only from a disk.
+                files.filesystem(path).get_file(path, local)
+            self._send_checkpoint(local, aliases)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_sender": None, "_checkpoint_callbacks": []}

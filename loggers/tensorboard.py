@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import tempfile
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, cast
 
 from treadle.notices import did_you_mean, warn
+from treadle.storage.files import resolve
 
 from . import files
 from .example import has_lazy_layers, rehearsal
@@ -22,8 +24,6 @@ if TYPE_CHECKING:
 
     from .events import EventFile
 
-WRITER_ARGUMENTS = ("flush_secs", "filename_suffix", "max_queue")
-
 
 class TensorBoardLogger(FolderLogger):
     """Writes TensorBoard's event files to `save_dir/name/version_N`.
@@ -37,8 +37,9 @@ class TensorBoardLogger(FolderLogger):
             If false, they reach the HParams tab only when they come with metrics.
         prefix: Goes before each metric's name, with a hyphen.
         sub_dir: A folder within the run's, for the event files.
-        **kwargs: `SummaryWriter`'s `filename_suffix`, `max_queue` and `flush_secs` (30). The last
-            paces uploads to a URL; a local file gets each point at once.
+        flush_secs: Paces uploads to a URL. A local file gets each point at once.
+        filename_suffix: Ends the names of the event files.
+        max_queue: As for `SummaryWriter`. It bears only on the charts of `add_scalars`.
     """
 
     def __init__(
@@ -50,19 +51,21 @@ class TensorBoardLogger(FolderLogger):
         default_hp_metric: bool = True,
         prefix: str = "",
         sub_dir: str | os.PathLike[str] | None = None,
-        **kwargs: Any,
+        *,
+        flush_secs: int = 30,
+        filename_suffix: str = "",
+        max_queue: int = 10,
+        **others: Any,
     ) -> None:
         super().__init__(save_dir, name, version, prefix)
-        for key in kwargs.keys() - WRITER_ARGUMENTS:
-            own = ("name", "version", "log_graph", "default_hp_metric", "prefix", "sub_dir")
-            raise TypeError(
-                f"TensorBoardLogger has no argument {key!r}.{did_you_mean(key, own + WRITER_ARGUMENTS)}"
-                f" Of SummaryWriter's it takes {', '.join(WRITER_ARGUMENTS)}."
-            )
+        for key in others:  # Lightning passes on any of `SummaryWriter`'s, such as `purge_step`.
+            nearest = did_you_mean(key, inspect.signature(TensorBoardLogger).parameters)
+            advice = nearest or " Of SummaryWriter's it takes flush_secs, filename_suffix and max_queue."
+            raise TypeError(f"TensorBoardLogger has no argument {key!r}.{advice}")
         self.sub_dir = None if sub_dir is None else os.fspath(sub_dir)
         self._log_graph = log_graph
         self._default_hp_metric = default_hp_metric
-        self._options = {"flush_secs": 30, "filename_suffix": "", **kwargs}
+        self._flush_secs, self._filename_suffix, self._max_queue = flush_secs, filename_suffix, max_queue
         self._events: EventFile | None = None
         self._writer: SummaryWriter | None = None
 
@@ -82,7 +85,12 @@ class TensorBoardLogger(FolderLogger):
             # A live reader follows only a folder's newest file, so the writer gets ours for its own.
             events = self._open_events()
             with tempfile.TemporaryDirectory() as scratch:
-                writer = SummaryWriter(scratch, **self._options | {"filename_suffix": self._suffix})
+                writer = SummaryWriter(
+                    scratch,
+                    max_queue=self._max_queue,
+                    flush_secs=self._flush_secs,
+                    filename_suffix=self._suffix,
+                )
                 outlet: Any = writer.file_writer
                 outlet.close()
             outlet.event_writer, writer.log_dir = events, self.log_dir
@@ -139,18 +147,20 @@ class TensorBoardLogger(FolderLogger):
 
     @property
     def _suffix(self) -> str:
-        return f".{self._mark}{self._options['filename_suffix']}"
+        return f".{self._mark}{self._filename_suffix}"
 
     def _open_events(self) -> EventFile:
         if self._events is None:
             from .events import EventFile
 
             self._start_writing()
-            self._events = EventFile(self.log_dir, self._suffix, self._options["flush_secs"])
+            self._events = EventFile(resolve(self.log_dir), self._suffix, self._flush_secs)
         return self._events
 
     def _written(self) -> dict[str, int]:
-        fs, folder = files.locate(self.log_dir)
+        from fsspec import url_to_fs
+
+        fs, folder = url_to_fs(resolve(self.log_dir))
         fs.invalidate_cache(folder)
         found = fs.find(folder, maxdepth=2, detail=True)  # `add_scalars` writes one folder down.
         sizes = {
@@ -160,15 +170,15 @@ class TensorBoardLogger(FolderLogger):
             sizes[os.path.basename(file.url)] = file.size
         return sizes
 
-    def _take_back(self, written: dict[str, int]) -> None:
+    def _take_back(self, written: dict[str, int] | None) -> None:
         for name, size in self._written().items():
-            if size > written.get(name, 0):
-                files.shorten(os.path.join(self.log_dir, name), written.get(name, 0))
+            if size > (kept := (written or {}).get(name, 0)):
+                files.shorten(self._path(name), kept)
 
     def _close(self) -> None:
         if self._writer:
             self._writer.close()
-            self._writer.filename_suffix = self._options["filename_suffix"]  # The user may write on.
+            self._writer.filename_suffix = self._filename_suffix  # The user may write on.
         if self._events:
             self._events.close()
         self._writer = self._events = None

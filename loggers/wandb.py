@@ -70,6 +70,7 @@ class WandbLogger(RemoteLogger):
 
         if anonymous:
             raise ValueError("W&B no longer has anonymous runs. Run `wandb login`, or pass offline=True.")
+        kwargs = {key: value for key, value in kwargs.items() if value is not None}  # `None` is unset.
         known = inspect.signature(wandb.init).parameters.keys() | inspect.signature(WandbLogger).parameters
         for key in kwargs.keys() - known:
             raise TypeError(f"Neither WandbLogger nor wandb.init takes {key!r}.{did_you_mean(key, known)}")
@@ -210,13 +211,9 @@ class WandbLogger(RemoteLogger):
 
         # Unless checkpoints are on their way, a W&B that is down must not hold up the process's exit.
         settings = {"init_timeout": OFFLINE_AFTER, "finish_timeout": 0 if self._log_model else EXIT_PATIENCE}
-        resume = "allow" if self._online else None
-        options: dict[str, Any] = {
-            "id": self._version,
-            "resume": resume,
-            "settings": settings,
-            **self._options,
-        }
+        options = {"id": self._version, "resume": "allow" if self._online else None, **self._options}
+        own = options.get("settings", {})
+        options["settings"] = settings | own if isinstance(own, dict) else own
         try:
             run = wandb.init(**options)
         except wandb.Error as error:

@@ -124,6 +124,18 @@ def test_a_follower_names_the_same_folder_and_writes_nothing(kind, tmp_path):
 
 
 @both
+def test_a_launching_process_leaves_its_folder_to_the_script_that_runs_again(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    launching, first_process, next_run = (kind(tmp_path) for _ in range(3))
+    log_steps(launching, [0])
+    launching.hand_over()
+    log_steps(first_process, [0, 1])
+    first_process.finalize("success")
+    assert (first_process.version, next_run.version) == (0, 1)
+    assert curve(first_process, "loss") == halves([0, 1])
+
+
+@both
 def test_under_torchrun_only_the_first_process_writes_even_before_a_run(kind, tmp_path, monkeypatch):
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")
@@ -370,5 +382,5 @@ def test_bad_arguments_are_refused_at_once():
         TensorBoardLogger("logs", flush_sec=1)
     with pytest.raises(TypeError, match="save_dir must be a path"):
         CSVLogger(None)
-    with pytest.raises(ValueError, match="flush_logs_every_n_steps must be a positive int"):
+    with pytest.raises(ValueError, match="flush_logs_every_n_steps expected a whole number of at least 1"):
         CSVLogger("logs", flush_logs_every_n_steps=0)
