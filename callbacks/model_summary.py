@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from treadle.callback import Callback
 from treadle.loggers.example import has_lazy_layers, rehearsal
 from treadle.nested import named_leaves
-from treadle.notices import describe
+from treadle.settings import check_count
 
 from .tables import format_number, print_table
 
@@ -29,8 +29,7 @@ class ModelSummary(Callback):
     """
 
     def __init__(self, max_depth: int = 1) -> None:
-        if not isinstance(max_depth, int) or max_depth < -1:
-            raise ValueError(f"max_depth must be -1, 0 or a positive int, not {describe(max_depth)}.")
+        check_count("max_depth", max_depth, -1)
         self.max_depth = max_depth
 
     def on_fit_start(self, trainer: Trainer, pl_module: Module) -> None:

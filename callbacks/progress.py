@@ -7,7 +7,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from treadle.callback import Callback
-from treadle.notices import describe
+from treadle.settings import check_count
 from treadle.state import Entry
 
 from .displays import Display, Task, open_display
@@ -24,18 +24,13 @@ class ProgressBar(Callback):
     """
 
     def __init__(self, lines_every_n_steps: int = 1000) -> None:
-        if not isinstance(lines_every_n_steps, int) or lines_every_n_steps < 1:
-            raise ValueError(
-                f"lines_every_n_steps must be a positive int, not {describe(lines_every_n_steps)}."
-            )
+        check_count("lines_every_n_steps", lines_every_n_steps, 1)
         self.lines_every_n_steps = lines_every_n_steps
         self.is_enabled = True
         self._display: Display | None = None
         self._epoch: Task | None = None
         self._evaluation: Task | None = None
         self._epoch_ended = False
-        # All that a step pays for: a countdown, and a look at the clock.
-        self._steps_left = self._batches_left = lines_every_n_steps
         self._due = math.inf
 
     def enable(self) -> None:
@@ -50,27 +45,19 @@ class ProgressBar(Callback):
         """The values to show. Override it to add or hide some."""
         return dict(sorted(trainer.progress_bar_metrics.items()))
 
-    def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
-        """Let lines fall on round steps, after a resume too."""
-        self._steps_left = self.lines_every_n_steps - trainer.global_step % self.lines_every_n_steps
-
     def on_train_epoch_start(self, trainer: Trainer, pl_module: Module) -> None:
         """Begin a bar."""
         self._report_epoch(trainer, pl_module)
         self._epoch_ended = False
         last = f"/{trainer.max_epochs - 1}" if trainer.max_epochs and trainer.max_epochs > 0 else ""
-        total = trainer.num_training_batches
-        if trainer.max_steps >= 0:
-            batches_left = (trainer.max_steps - trainer.global_step) * trainer.accumulate_grad_batches
-            total = min(total, trainer.batches_done + batches_left)
-        self._epoch = Task(f"Epoch {trainer.current_epoch}{last}", total, trainer.batches_done)
+        self._epoch = Task(
+            f"Epoch {trainer.current_epoch}{last}", _epoch_length(trainer), trainer.batches_done
+        )
         self._begin(trainer, pl_module, self._epoch)
 
     def on_after_update(self, trainer: Trainer, pl_module: Module) -> None:
         """Show the epoch's progress, if it is time."""
-        self._steps_left -= 1
-        if not self._steps_left or monotonic() >= self._due:
-            self._steps_left = self._steps_left or self.lines_every_n_steps
+        if trainer.global_step % self.lines_every_n_steps == 0 or monotonic() >= self._due:
             self._advance(trainer, pl_module, self._epoch)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:
@@ -113,9 +100,7 @@ class ProgressBar(Callback):
         dataloader_idx: int = 0,
     ) -> None:
         """Show the evaluation's progress, if it is time."""
-        self._batches_left -= 1
-        if not self._batches_left or monotonic() >= self._due:
-            self._batches_left = self._batches_left or self.lines_every_n_steps
+        if trainer.batches_done % self.lines_every_n_steps == 0 or monotonic() >= self._due:
             self._advance(trainer, pl_module, self._evaluation)
 
     on_test_batch_end = on_predict_batch_end = on_validation_batch_end
@@ -144,10 +129,7 @@ class ProgressBar(Callback):
         self._close()
 
     def _begin_evaluation(self, trainer: Trainer, pl_module: Module, label: str, totals: list[Any]) -> None:
-        self._evaluation, self._batches_left = (
-            Task(label, sum(totals), trainer.batches_done),
-            self.lines_every_n_steps,
-        )
+        self._evaluation = Task(label, sum(totals), trainer.batches_done)
         self._begin(trainer, pl_module, self._evaluation)
 
     def _begin(self, trainer: Trainer, pl_module: Module, task: Task) -> None:
@@ -187,3 +169,12 @@ class ProgressBar(Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_display": None}
+
+
+def _epoch_length(trainer: Trainer) -> float:
+    """The number of batches after which the epoch ends, or `max_steps` ends it."""
+    if trainer.max_steps < 0:
+        return trainer.num_training_batches
+    window = trainer.accumulate_grad_batches
+    updates = trainer.batches_done // window + trainer.max_steps - trainer.global_step
+    return min(trainer.num_training_batches, updates * window)

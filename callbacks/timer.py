@@ -92,19 +92,13 @@ class Timer(Callback):
 
     def on_validation_start(self, trainer: Trainer, pl_module: Module) -> None:
         """Start the clock."""
-        self._start(Stage.VALIDATING)
+        self._start(Stage.TESTING if trainer.testing else Stage.VALIDATING)
 
     def on_validation_end(self, trainer: Trainer, pl_module: Module) -> None:
         """Stop the clock."""
-        self._ends[Stage.VALIDATING] = time.monotonic()
+        self._ends[Stage.TESTING if trainer.testing else Stage.VALIDATING] = time.monotonic()
 
-    def on_test_start(self, trainer: Trainer, pl_module: Module) -> None:
-        """Start the clock."""
-        self._start(Stage.TESTING)
-
-    def on_test_end(self, trainer: Trainer, pl_module: Module) -> None:
-        """Stop the clock."""
-        self._ends[Stage.TESTING] = time.monotonic()
+    on_test_start, on_test_end = on_validation_start, on_validation_end
 
     def on_exception(self, trainer: Trainer, pl_module: Module, exception: BaseException) -> None:
         """Stop the clocks that run, or the time until the next `fit` would count as training."""

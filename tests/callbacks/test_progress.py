@@ -110,6 +110,14 @@ def test_a_resumed_run_counts_on(capsys):
     assert places(capsys) == ["Epoch 0/0: 8/10", "Epoch 0/0: 10/10"]
 
 
+def test_max_steps_gives_the_total_after_a_stop_inside_a_window(capsys):
+    model = Counter(lambda module, batch_idx: batch_idx == 4 and module.trainer.terminate())
+    runner = trainer(max_steps=3, accumulate_grad_batches=4)
+    for _ in range(2):
+        runner.fit(model, batches(100))
+    assert places(capsys) == ["Epoch 0: 5/12", "Epoch 0: 12/12"]
+
+
 def test_a_terminated_run_shows_where_it_stopped(capsys):
     model = Counter(lambda module, batch_idx: batch_idx == 2 and module.trainer.terminate())
     trainer(max_epochs=1).fit(model, batches(10))
