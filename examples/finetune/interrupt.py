@@ -23,6 +23,7 @@ def main(more_configs: list[str]) -> None:
     with TemporaryDirectory() as folder:
         before = load(folder).validate(ckpt_path=None, verbose=False).metrics["val/loss"]
         straight = load(folder).fit().metrics["val/loss"]
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background would ignore it.
     with TemporaryDirectory() as folder:
         try:
             load(folder, PressCtrlC()).fit()
