@@ -299,6 +299,10 @@ def test_a_cycled_loader_with_fewer_batches_than_ranks(size):
 
 @on_ranks(2)
 def test_a_small_models_gradients_travel_with_the_vote(size):
-    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
-        assert make_trainer().fit(Net(), loader(120)).global_step == 20
-    assert all_reduce.call_count < 10  # Only after a step that a busy machine has held up.
+    def other_collectives(steps):
+        with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduces:  # noqa: SIM117
+            with mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gathers:
+                assert make_trainer().fit(Net(), loader(6 * steps)).global_step == steps
+        return reduces.call_count + gathers.call_count
+
+    assert other_collectives(21) - other_collectives(1) < 10  # A busy machine may hold a few steps up.

@@ -5,11 +5,13 @@ has stopped to settle requests. One that has a batch does not wait for the count
 all make acts at once, and one that a single process makes reaches the others a batch later.
 """
 
+import functools
 import math
 import threading
 import time
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -37,6 +39,7 @@ _HEAD = len(Votes._fields) - 1 + len(_BITS)
 class Ballots:
     """Casts and counts the votes, on a group that is used for nothing else.
 
+    Each process sends its vote to every other, which takes one hop where an all-reduce takes several.
     A small model's gradients travel with the vote, which is held back for them. If that takes long, the
     process may be in a collective with another that waits for the vote, so `cast_if_overdue` casts it.
     """
@@ -54,8 +57,8 @@ class Ballots:
     def make_room(self, room: int) -> None:
         """Have every vote from now on carry this many numbers. All processes call it together."""
         self.room = room
-        self._box = torch.zeros(_HEAD + room, dtype=torch.float32, device="cpu")
-        self._head = self._box.numpy()[:_HEAD]
+        self._boxes = torch.zeros(2, self._size, _HEAD + room, dtype=torch.float32, device="cpu").unbind()
+        self._inbox, self._outbox = (box.numpy() for box in self._boxes)
 
     @property
     def is_open(self) -> bool:
@@ -67,26 +70,20 @@ class Ballots:
         with self._lock:
             if self._work is not None:
                 return False
-            self._head[:] = 0
-            self._head[:4] = vote[:4]
-            if vote.requests:
-                self._head[4:] = [bit in vote.requests for bit in _BITS]
-            self._fill(self._box, load)
-            self._due, self._work = math.inf, self._group.allreduce([self._box])
+            self._outbox[:, :4] = vote[:4]
+            self._outbox[:, 4:_HEAD] = [bit in vote.requests for bit in _BITS] if vote.requests else 0
+            if load is not None:
+                self._outbox[:, _HEAD : _HEAD + len(load)] = load.numpy()
+            inbox, outbox = self._boxes
+            self._due, self._work = math.inf, self._group.alltoall_base(inbox, outbox, [], [])
             return True
-
-    def _fill(self, box: Tensor, load: Tensor | None) -> None:
-        if load is not None:
-            box[_HEAD : _HEAD + len(load)] = load
-        if self.room > (used := 0 if load is None else len(load)):
-            box[_HEAD + used :] = 0
 
     def count(self) -> Votes:
         """Wait for all votes on the present batch."""
         if self._count is None:
             assert self._work is not None
             self._work.wait()
-            settling, with_batch, calling, loaded, *bits = map(int, self._head.tolist())
+            settling, with_batch, calling, loaded, *bits = map(int, self._inbox[:, :_HEAD].sum(0).tolist())
             requests = Request(sum(bit for bit, votes in zip(_BITS, bits, strict=True) if votes))
             self._count = Votes(settling, with_batch, calling, loaded, requests)
         return self._count
@@ -146,13 +143,15 @@ class Ballots:
 
     def add_up(self, load: Tensor) -> None:
         """Sum `load` over the processes, in place: with their votes, if none has been cast without it."""
-        box = self._box
         is_loaded = self._due != math.inf and self._cast(Votes(with_batch=1, loaded=1), load)
-        if not is_loaded or self.count().loaded < self._size:
-            box = torch.zeros_like(box)  # The same layout, so that the sum rounds in the same way.
-            self._fill(box, load)
-            dist.all_reduce(box)
-        load.copy_(box[_HEAD : _HEAD + len(load)])
+        if is_loaded and self.count().loaded == self._size:
+            loads = self._inbox[:, _HEAD : _HEAD + len(load)]
+        else:
+            received = load.new_empty(self._size, len(load))
+            dist.all_gather(list(received), load)
+            loads = received.numpy()
+        with np.errstate(all="ignore"):  # A loss scale makes gradients overflow on purpose.
+            np.copyto(load.numpy(), functools.reduce(np.add, loads))  # In one order, however they came.
 
     def end_batch(self) -> Request:
         """The requests of the processes that stopped to settle before this batch."""

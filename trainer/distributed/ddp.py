@@ -17,7 +17,7 @@ from .gradients import Exchange, room_for
 from .lockstep import Lockstep
 from .strategy import Weight
 
-_MOST_NUMBERS_IN_A_VOTE = 2**17
+_MOST_NUMBERS_IN_THE_VOTES = 2**18
 _MOST_EXCHANGES = 8
 _SMALL_BYTES = 2**20
 _Slot = tuple[nn.Module, str]  # Where a buffer is. Modules may put another tensor there.
@@ -72,7 +72,7 @@ class DataParallel(Lockstep):
         module.to(self.root_device)
         self._copy_from_first(module.parameters())
         room = room_for(list(module.parameters()))
-        if self.root_device.type == "cpu" and room <= _MOST_NUMBERS_IN_A_VOTE:
+        if self.root_device.type == "cpu" and room * self.world_size <= _MOST_NUMBERS_IN_THE_VOTES:
             self._votes.make_room(room)
 
     def _check_alike(self, module: nn.Module) -> None:
