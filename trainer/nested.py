@@ -11,12 +11,13 @@ from torch import Tensor
 
 # `None` for a leaf, else (container type, keys or None, the children's structures).
 Structure = tuple[type, tuple[Hashable, ...] | None, tuple["Structure", ...]] | None
+_LONG = 64  # A longer list of numbers or strings is data, not structure: `flatten` takes it as one leaf.
 
 
 @lru_cache(maxsize=1024)
 def kind_of(cls: type) -> Literal["sequence", "mapping", "dataclass", "leaf"]:
     """How values of this type are walked. Subclasses of list and tuple, named tuples aside, are leaves."""
-    if cls in (tuple, list) or (issubclass(cls, tuple) and hasattr(cls, "_make")):
+    if cls in (tuple, list) or (issubclass(cls, tuple) and field_names(cls)):
         return "sequence"
     if issubclass(cls, Mapping):
         return "mapping"
@@ -25,16 +26,17 @@ def kind_of(cls: type) -> Literal["sequence", "mapping", "dataclass", "leaf"]:
 
 @lru_cache(maxsize=1024)
 def field_names(cls: type) -> tuple[str, ...]:
-    """The fields of a dataclass or named tuple; nothing for any other type."""
+    """The fields of a dataclass or named tuple, torch's own included; nothing for any other type."""
     if dataclasses.is_dataclass(cls):
         return tuple(field.name for field in dataclasses.fields(cls))
-    return getattr(cls, "_fields", ()) if issubclass(cls, tuple) else ()
+    return getattr(cls, "__match_args__", ()) if issubclass(cls, tuple) else ()
 
 
 def flatten(value: Any, leaves: list[Any]) -> Structure:
     """Append the leaves of `value` to `leaves`, and return its structure, which is hashable."""
     cls: type = type(value)
-    if cls is Tensor or (kind := kind_of(cls)) == "leaf":
+    is_bulk = cls is list and len(value) > _LONG and isinstance(value[0], int | float | str)
+    if cls is Tensor or is_bulk or (kind := kind_of(cls)) == "leaf":
         leaves.append(value)
         return None
     keys = None
@@ -49,6 +51,13 @@ def flatten(value: Any, leaves: list[Any]) -> Structure:
             leaves.append(child)
         parts.append(None if type(child) is Tensor else flatten(child, leaves))
     return cls, keys, tuple(parts)
+
+
+def leaves_of(value: Any) -> list[Any]:
+    """The leaves of `value`, in order."""
+    leaves: list[Any] = []
+    flatten(value, leaves)
+    return leaves
 
 
 def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
@@ -125,6 +134,8 @@ def replace(value: Any, changes: dict[Any, Any]) -> Any:
     changed = copy.copy(value)
     if kind_of(cls) == "dataclass":
         return _set_fields(changed, changes)
+    if not isinstance(value, dict):  # Its items are in a dict of its own, which the copy shares.
+        vars(changed).update({name: dict(part) for name, part in vars(changed).items() if type(part) is dict})
     for key, child in changes.items():
         changed[key] = child
     return changed

@@ -40,7 +40,9 @@ def find_worker_pools(iterator: object, depth: int = 5) -> list[Any]:
         pools += [found for found in level if _is_pool(found)]
         small = [found for found in level if not isinstance(found, list | tuple | dict) or len(found) < 64]
         holders = [found for found in small if not (callable(found) or _is_pool(found))]
-        level = [found for found in gc.get_referents(*holders) if id(found) not in seen]
+        level = list(
+            {id(found): found for found in gc.get_referents(*holders) if id(found) not in seen}.values()
+        )
         seen.update(map(id, level))
     return pools
 

@@ -387,8 +387,9 @@ class Trainer(TrainerView):
         if self._run is None or self._run.module is not model:
             self.callbacks[:] = assembly.merge_callbacks(self.callbacks, model.configure_callbacks())
         elif datamodule is None and all(loader is None for loader in loaders.values()):
-            datamodule = self._run.datamodule
-            loaders = self._fit.loaders if self._fit is not None and self._fit.module is model else {}
+            fit = self._fit if self._fit is not None and self._fit.module is model else None
+            datamodule = self._run.datamodule or (fit.datamodule if fit else None)
+            loaders = fit.loaders if fit else {}
         self.state.begin(entry)
         return kind(self, self._equipment, model, datamodule, loaders)
 

@@ -451,6 +451,8 @@ class TrainerView:
     if not TYPE_CHECKING:  # So that a type checker still catches a misspelt name.
 
         def __getattr__(self, name):
+            if hasattr(type(self), name):  # A property raised AttributeError: let it show.
+                return object.__getattribute__(self, name)
             raise missing_attribute("Trainer", name, dir(type(self)))
 
     def _started(self) -> Run:

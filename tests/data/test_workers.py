@@ -41,6 +41,9 @@ class Wrapper:
 
 
 SLOW_LOADERS = {
+    "generator expression": lambda: type(
+        "Wrapper", (), {"__iter__": lambda _: (b for b in SLOW_LOADERS["map"]())}
+    )(),
     "map": lambda: DataLoader(Slow(), num_workers=4),
     "persistent": lambda: DataLoader(Slow(), num_workers=2, persistent_workers=True),
     "iterable": lambda: DataLoader(SlowStream(), num_workers=2),

@@ -41,7 +41,10 @@ def holds_loaders(data: Any) -> bool:
     """Whether `data` is a list or mapping of loaders, as opposed to one loader or a list of batches."""
     if isinstance(data, Mapping):
         return True
-    return isinstance(data, list | tuple) and len(data) > 0 and all(map(_is_loader, data))
+    if not isinstance(data, list | tuple) or not data:
+        return False
+    # Beside a DataLoader, a list of batches is a loader too.
+    return isinstance(data[0], DataLoader) or isinstance(data[-1], DataLoader) or all(map(_is_loader, data))
 
 
 def _is_loader(value: Any) -> bool:

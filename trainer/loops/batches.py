@@ -1,27 +1,23 @@
 """One batch of any stage: fetch it, move it, and run its splits and their optimizers' turns."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
 
 from torch import Tensor
 
-from .. import nested, randomness
+from .. import randomness
 from ..data.batches import leading_size
 from ..data.feed import Feed
-from ..data.streams import Fetched
-from ..metrics import stateful
-from ..notices import notice
 from ..optimization.base import Updates
 from ..parts import Parts
-from ..results.store import Tags
 from ..state import Entry, Request, Stage
 from .control import Control
 from .epoch import HOOK_NAMES, Epoch
-from .last_batch import LastBatch, Unkept
+from .filler import Filler
+from .last_batch import LastBatch
 from .steps import Arguments, Step
-from .tbptt import Split, cut, take_hiddens
+from .tbptt import Split, cut, size_across_time, take_hiddens
 from .transfer import transfers_of
 
 # What came of asking for the next batch. One is put back if its start hook asks to stop.
@@ -39,6 +35,7 @@ class BatchRunner:
         self._is_training = stage is Stage.TRAINING
         self._is_shared = parts.strategy.world_size > 1
         self._takes_hiddens = "hiddens" in step.names
+        self._is_time_first = parts.module.tbptt_time_dim == 0
         self._on_start = getattr(parts.hooks, f"on_{HOOK_NAMES[stage]}_batch_start")
         self._on_end = getattr(parts.hooks, f"on_{HOOK_NAMES[stage]}_batch_end")
         self._may_put_back = bool(self._on_start) and parts.state.fn is Entry.FITTING
@@ -49,9 +46,7 @@ class BatchRunner:
         self.random_before_batch: randomness.RandomState | None = None
         """While a batch that may yet be put back is under way: the streams as they were before it."""
         self._ended: tuple[Any, Any, tuple[int, ...]] | None = None
-        self._spare: Fetched | None = None
-        self._unkept: Unkept = {}
-        self._has_told_of_budget = False
+        self._filler = Filler(parts)
 
     def use(self, call: Callable[[Arguments], Any]) -> None:
         """Run each step through this function."""
@@ -64,16 +59,14 @@ class BatchRunner:
             self._bookmark(feed, True)
         fetched = self._fetch(feed)
         if self._is_shared:
-            self._keep_spare(feed, fetched)
+            self._filler.note(feed, fetched)
         if fetched is None:
             return self._stand_in(epoch, feed, closes_window)
-        if self._is_shared:
-            self._strategy.expect_batch()
         batch, size = fetched
         for transfer in self._transfers:
             batch = transfer(batch, epoch.loader_idx)
         if size is None:
-            size = leading_size(batch)
+            size = size_across_time(batch) if self._is_time_first else leading_size(batch)
         indices = (feed.position, epoch.loader_idx) if epoch.has_several_loaders else (feed.position,)
         self._tape.begin_batch(
             epoch.loader_idx, self._parts.progress.global_step if self._is_training else None, size
@@ -82,9 +75,9 @@ class BatchRunner:
             return "put back"
         if self._is_shared:
             self._strategy.begin_batch(True)
-        first_row, self._unkept = epoch.outputs.count, {}
+        first_row = epoch.outputs.count
         output = self._run_batch(epoch, batch, size, feed.position, closes_window)
-        self._last.steps = (epoch, first_row, epoch.outputs.count, self._unkept)
+        self._last.steps = (epoch, first_row, epoch.outputs.count)
         self._last.size, self._last.indices = size or 1, feed.stream.indices
         self._ended = (output, batch, indices) if self._on_end else None
         return self._count(epoch, feed)
@@ -118,7 +111,7 @@ class BatchRunner:
         missing = max(self._strategy.gather_objects(len(splits))) - len(splits)
         output = self._run_steps(epoch, splits, size, batch_idx, closes_window and not missing)
         if missing:  # Another process's batch is longer.
-            with self._filling(epoch) as scratch:
+            with self._filler.running(epoch) as scratch:
                 self._run_steps(scratch, splits[-1:] * missing, 0, batch_idx, closes_window)
         self._tape.set_split(0)
         return output
@@ -143,7 +136,7 @@ class BatchRunner:
                 weight = None if known is None else known * (length or 1)
                 tags = (batch_idx, split_idx, optimizer_idx, loader_idx, known or 1, weight or length or 1)
                 if not epoch.outputs.add(tags, kept):
-                    self._hold_for_hooks(epoch, tags, kept)
+                    self._last.hold(epoch, tags, kept)
                 updates.backward(optimizer_idx, output, weight, share, is_final)
                 if is_final:
                     updates.update(optimizer_idx, partial(self._run_again, arguments, weight))
@@ -151,21 +144,11 @@ class BatchRunner:
                 updates.end_split()
         return output
 
-    def _hold_for_hooks(self, epoch: Epoch, tags: Tags, output: Any) -> None:
-        """The epoch keeps only this output's scalars, but `trainer.last_batch` is always whole."""
-        self._unkept[epoch.outputs.count - 1] = (tags, nested.map_tensors(output, Tensor.detach))
-        if epoch.outputs.outgrew_budget and not self._has_told_of_budget:
-            self._has_told_of_budget = True
-            notice(
-                f"An epoch's outputs passed output_memory={self._parts.settings.outputs.memory} bytes and "
-                "nothing reads them, so only their scalars are kept. Pass keep_outputs=True to keep them "
-                "whole, on disk."
-            )
-
     def _run_again(self, arguments: Arguments, weight: int | None) -> None:
         """Evaluate a step once more for a closure. It was collected and logged the first time."""
+        _, _, optimizer_idx, *_ = arguments
         with self._tape.muted():
-            self.updates.backward(arguments[2], self.call(arguments), weight, 1, True)
+            self.updates.backward(optimizer_idx, self.call(arguments), weight, 1, True)
 
     def _may_begin(self, batch: Any, indices: tuple[int, ...]) -> bool:
         """Call the start hook, and return whether the batch is still wanted."""
@@ -196,15 +179,6 @@ class BatchRunner:
             self._parts.state.requests |= others
         return "ran"
 
-    def _keep_spare(self, feed: Feed, fetched: Fetched | None) -> None:
-        """Hold a batch to fill in with. A process that starts with none is given another's."""
-        self._spare = fetched or self._spare
-        if feed.is_fresh:
-            feed.is_fresh = False
-            has_batch = self._strategy.gather_objects(fetched is not None)
-            if any(has_batch) and not all(has_batch):
-                self._spare = self._strategy.broadcast(fetched, has_batch.index(True))
-
     def _stand_in(self, epoch: Epoch, feed: Feed, closes_window: bool) -> Outcome:
         """This process has no batch. While others have one, it keeps their collectives going."""
         if not self._strategy.begin_batch(False):
@@ -213,31 +187,15 @@ class BatchRunner:
             if feed.position == 0:
                 raise feed.empty_error(epoch.number)
             return "no more"
-        assert self._spare is not None
-        batch = self._spare[0]
+        batch = self._filler.batch
         self._tape.begin_batch(
             epoch.loader_idx, self._parts.progress.global_step if self._is_training else None, 0
         )
-        with self._filling(epoch) as scratch:
+        with self._filler.running(epoch) as scratch:
             for transfer in self._transfers:
                 batch = transfer(batch, epoch.loader_idx)
             self._run_batch(scratch, batch, 0, feed.position, closes_window)
         return self._count(epoch, feed)
-
-    @contextmanager
-    def _filling(self, epoch: Epoch) -> Iterator[Epoch]:
-        """Steps that run inside, in the epoch that this gives, count nowhere."""
-        scratch, unkept = Epoch(self._parts, epoch.ledger, keep=False), self._unkept
-        scratch.loader_idx, self._unkept = epoch.loader_idx, {}
-        module = self._module
-        with (
-            self._tape.muted(),
-            randomness.preserved(),
-            stateful.preserved(module),
-            self._strategy.filling(module),
-        ):
-            yield scratch
-        self._unkept = unkept
 
 
 def _as_lightning_passes(output: Any) -> Any:

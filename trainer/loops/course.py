@@ -10,7 +10,12 @@ from ..state import Request, StopReason
 
 
 class Action(StrEnum):
-    """What a fit does next. It is stored in checkpoints, and never inferred."""
+    """What a fit does next. It is stored in checkpoints, and never inferred.
+
+    An epoch is START_EPOCH, then TRAIN for each batch, CLOSE_BATCHES, VALIDATE if that is due, and
+    END_EPOCH. VALIDATE can also come between two batches. NEXT_EPOCH counts the epoch that has ended and
+    starts another, so that a checkpoint between the two still bears the number of the first.
+    """
 
     START_EPOCH = auto()
     TRAIN = auto()

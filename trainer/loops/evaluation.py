@@ -6,10 +6,12 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch import nn
 
 from .. import randomness
 from ..data.feed import Feed
 from ..data.source import Source
+from ..hooks import Hook
 from ..metrics import stateful
 from ..metrics.ledger import Ledger
 from ..parts import Parts
@@ -30,6 +32,7 @@ class EvaluationLoop:
         self.source, self._runner = source, runner
         self.epoch: Epoch | None = None
         self._saved: dict[str, Any] | None = None
+        self._is_under_way = False
 
     def run(
         self,
@@ -38,8 +41,8 @@ class EvaluationLoop:
         conclude: Callable[[Epoch], None] | None = None,
     ) -> EpochResult[Any]:
         """Evaluate, or go on from the place that was loaded. `conclude` follows the epoch-end hooks."""
-        parts, name = self._parts, HOOK_NAMES[self._stage]
-        feeds = self.source.load()
+        parts = self._parts
+        self.source.load()
         epoch = self.epoch = Epoch(parts, Ledger(self._stage, parts.module, self.source.names), keep)
         if self._saved:
             epoch.load_state_dict(self._saved["epoch"])
@@ -47,28 +50,36 @@ class EvaluationLoop:
         modes = [(module, module.training) for module in parts.module.modules()]
         try:
             with self._without_gradients():
-                getattr(parts.module, f"on_{name}_model_eval")()
-                getattr(parts.hooks, f"on_{name}_start")()
-                parts.strategy.agree_on_buffers()
-                if self._saved or self._control.goes_on():
-                    getattr(parts.hooks, f"on_{name}_epoch_start")()
-                self._put_back()
-                has_ended = self._run_loaders(epoch, feeds, at_most) and epoch.end(
-                    self._control, self._feeds_monitors(epoch)
-                )
-                epoch.is_complete &= has_ended or epoch.loader_idx == len(feeds)
+                self._start()
+                has_ended = self._run_loaders(epoch, self.source.feeds, at_most)
+                has_ended = has_ended and epoch.end(self._control, self._feeds_monitors(epoch))
+                epoch.is_complete &= epoch.loader_idx == len(self.source.feeds)
                 self._control.take(Request.END_EPOCH)
-                result = epoch.close()
+                result, self._is_under_way = epoch.close(), False
                 if has_ended and conclude is not None:
                     conclude(epoch)
-                getattr(parts.hooks, f"on_{name}_end")()
+                self._hook("end")()
                 parts.state.requests &= ~Request.END_EPOCH  # It came too late for the epoch that it meant.
         finally:
-            for module, was_training in modes:
-                module.training = was_training
+            set_modes(modes)
+            if parts.state.fn is not Entry.FITTING:  # States made in inference mode could not be updated.
+                stateful.restore(parts.module, stateful.capture(parts.module))
         if self._stage is not Stage.PREDICTING:
-            getattr(parts.hooks, f"on_{name}_model_train")()
+            self._hook("model_train")()
         return result
+
+    def _hook(self, event: str) -> Hook:
+        hook: Hook = getattr(self._parts.hooks, f"on_{HOOK_NAMES[self._stage]}_{event}")
+        return hook
+
+    def _start(self) -> None:
+        (self._hook("model_eval") or self._parts.module.eval)()
+        self._hook("start")()
+        self._parts.strategy.agree_on_buffers()
+        if self._saved or self._control.goes_on():
+            self._is_under_way = True
+            self._hook("epoch_start")()
+        self._put_back()
 
     def _run_loaders(self, epoch: Epoch, feeds: list[Feed], at_most: int | float) -> bool:
         """Run the batches that are left, and return whether the run goes on."""
@@ -135,7 +146,7 @@ class EvaluationLoop:
 
     def state_dict(self) -> dict[str, Any] | None:
         """The evaluation that is under way, if one is."""
-        if self._saved or self.epoch is None or self.epoch.ledger not in self._parts.book.tape.ledgers:
+        if self._saved or self.epoch is None or not self._is_under_way:
             return self._saved
         return {
             "epoch": self.epoch.state_dict(),
@@ -147,3 +158,10 @@ class EvaluationLoop:
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
         """Have the next `run` go on from where `state_dict` was called."""
         self._saved = state
+
+
+def set_modes(modes: list[tuple[nn.Module, bool]]) -> None:
+    """Give each module its mode, parents first. It goes through `train`, which an adapter may override."""
+    for module, is_training in modes:
+        if module.training != is_training:
+            module.train(is_training)

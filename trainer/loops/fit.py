@@ -125,7 +125,7 @@ class FitLoop:
             self.epoch = self.new_epoch()
             self.epoch.open()
         self.epoch.number = self._progress.epoch
-        self.course.action, self.course.has_batches_left = Action.TRAIN, True
+        self.course.action, self.course.has_batches_left, self.course.validated_at = Action.TRAIN, True, -1
         self._feed.stream.set_epoch(self._progress.epoch)
         self._hooks.on_train_epoch_start()
         self._feed.open(self._progress.epoch)

@@ -5,11 +5,15 @@ from collections.abc import Callable
 from inspect import Parameter
 from typing import Any
 
-from ..notices import did_you_mean
+from ..notices import did_you_mean, warn
 
 Arguments = tuple[Any, int, int, Any, int]
 _NAMES = ("batch", "batch_idx", "optimizer_idx", "hiddens", "dataloader_idx")
 _BY_NAME = _NAMES[2:]
+_ABBREVIATIONS = {
+    "opt_idx": "optimizer_idx", "optim_idx": "optimizer_idx", "hidden": "hiddens",
+    "loader_idx": "dataloader_idx", "dl_idx": "dataloader_idx", "dataset_idx": "dataloader_idx",
+}  # fmt: skip
 
 
 class Step:
@@ -61,4 +65,6 @@ class Step:
                 f"{self.name} takes {parameter.name!r}, which Treadle does not pass. After the batch and its "
                 f"index, a step can take {', '.join(_BY_NAME)}.{did_you_mean(parameter.name, _BY_NAME)}"
             )
+        if meant := _ABBREVIATIONS.get(parameter.name):
+            warn(f"{self.name} takes {parameter.name!r}, which Treadle never passes. Did you mean {meant!r}?")
         return None

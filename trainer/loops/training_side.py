@@ -10,6 +10,7 @@ from .. import randomness
 from ..data.memory import generator_states, restore_generators
 from ..data.source import Source
 from .batches import BatchRunner
+from .evaluation import set_modes
 
 
 class TrainingSide:
@@ -51,7 +52,7 @@ class TrainingSide:
         randomness.restore(state["random"])
         restore_generators(self._source.generators, state["generators"])
         if flags := state["flags"]:
-            for name, module in self._module.named_modules():
-                module.training = flags.get(f"mode:{name}", module.training)
+            modules = self._module.named_modules()
+            set_modes([(module, flags.get(f"mode:{name}", module.training)) for name, module in modules])
             for name, parameter in self._module.named_parameters():
                 parameter.requires_grad = flags.get(name, parameter.requires_grad)

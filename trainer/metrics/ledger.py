@@ -16,6 +16,7 @@ from .tally import reduction_name
 # Where `log` is called from: a batch of the loader with this index; a hook between batches;
 # `*_epoch_end(result)`, which sees all processes' steps; or a hook that is too late for the epoch.
 Scope = int | Literal["epoch", "result", "closed"]
+_ARGUMENTS = {"how": "reduce_fx", "to_logger": "logger", "to_bar": "prog_bar", "is_agreed": "rank_zero_only"}
 
 
 class Ledger:
@@ -38,7 +39,11 @@ class Ledger:
             ("batch" if isinstance(scope, int) else scope, name + plan.suffix), Series(plan)
         )
         if series.plan != plan:
-            changed = [field for field, value in vars(plan).items() if value != getattr(series.plan, field)]
+            changed = [
+                _ARGUMENTS.get(field, field)
+                for field, value in vars(plan).items()
+                if value != getattr(series.plan, field)
+            ]
             raise ValueError(
                 f"self.log({name!r}) was called with other options earlier (they differ in "
                 f"{', '.join(changed)}). Use the same options each time, or another name."

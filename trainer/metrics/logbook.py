@@ -93,7 +93,9 @@ class Logbook:
 
     def add_point(self, ledger: Ledger) -> None:
         """Make the loggers' next point from the per-step values, once they are on the host."""
-        place = (self.tape.tick, self._progress.global_step, self._progress.epoch)
+        progress = self._progress
+        is_early = ledger.stage is Stage.TRAINING and progress.batches_in_window > 0  # For its window's step.
+        place = (self.tape.tick, progress.global_step + is_early, progress.epoch)
         self.tape.turn_page(partial(self._make_point, ledger, place))
         self.tape.fold(wait=False)
 

@@ -3,17 +3,21 @@
 from dataclasses import astuple, dataclass, replace
 from itertools import groupby
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from ..notices import warn
 from .options import LogOptions, Reduce
 from .tally import Tally, reduction_name
 
-# When a value was logged: (batch number in the run, step it counts toward, batch size if known,
-# the split's length or 0). These are bare tuples, since one is built for every step.
-Moment = tuple[int, int, float | None, int]
+# When a value was logged. These are bare tuples, since one is built for every step.
+Moment = tuple[int, int, float | None, int, bool]
+TICK: Final = 0  # The batch's number in the run.
+STEP: Final = 1  # The step that it counts toward.
+SIZE: Final = 2  # The value's weight, if that is known.
+LENGTH: Final = 3  # The split's length, or 0 in a batch that is whole.
+IS_COUNT: Final = 4  # Whether `log` was given a weight other than the batch's size: its split's tokens, say.
 Entries = tuple[list[Any], list[Moment]]  # In two lists, since pairs would keep the garbage collector busy.
-_size_of = itemgetter(2)
+_size_of = itemgetter(SIZE)
 
 
 class Share(NamedTuple):
@@ -89,7 +93,7 @@ class Series:
     def take(self, running_tick: int | None) -> Entries:
         """Hand over the entries, except those of a split batch that is still running."""
         values, moments, cut = self.values, self.moments, len(self.values)
-        while cut and moments[cut - 1][0] == running_tick and moments[cut - 1][3]:
+        while cut and moments[cut - 1][TICK] == running_tick and moments[cut - 1][LENGTH]:
             cut -= 1
         self.values, self.moments = values[cut:], moments[cut:]
         del values[cut:], moments[cut:]
@@ -109,7 +113,7 @@ class Series:
             if step != self.step:
                 self.step, self.step_tally = step, Tally(plan.how)
             first = len(moments) - 1
-            while first and moments[first - 1][1] == step:
+            while first and moments[first - 1][STEP] == step:
                 first -= 1
             self._add(self.step_tally, values[first:], moments[first:])
             self.unwritten = True
@@ -130,12 +134,21 @@ class Series:
         how = reduction_name(self.tbptt_reduce_fx, "tbptt_reduce_fx")
         joined: list[tuple[float, Moment]] = []
         entries = zip(values, moments, strict=True)
-        for (_, is_split), group in groupby(entries, lambda entry: (entry[1][0], bool(entry[1][3]))):
+        for (_, is_split), group in groupby(entries, lambda entry: (entry[1][TICK], bool(entry[1][LENGTH]))):
             batch = list(group)
             if is_split:
+                parts, when = [value for value, _ in batch], [moment for _, moment in batch]
+                is_count = any(moment[IS_COUNT] for moment in when)
+                weights = [moment[SIZE] or 0 if is_count else moment[LENGTH] for moment in when]
                 tally = Tally(how)
-                tally.add([value for value, _ in batch], [moment[3] for _, moment in batch])
-                batch = [(tally.result(self.tbptt_reduce_fx), batch[0][1])]
+                tally.add(parts, weights)
+                tick, step, size, *_ = when[0]
+                batch = [
+                    (
+                        tally.result(self.tbptt_reduce_fx),
+                        (tick, step, sum(weights) if is_count else size, 0, False),
+                    )
+                ]
             joined += batch
         return [value for value, _ in joined], [moment for _, moment in joined]
 

@@ -7,6 +7,7 @@ from functools import reduce
 from itertools import compress
 from operator import add, mul
 
+import numpy as np
 import torch
 
 from ..notices import did_you_mean
@@ -15,7 +16,7 @@ from .options import Reduce
 _NAMED = ("mean", "sum", "min", "max", "last")
 _ALIASES: dict[object, str] = {
     "avg": "mean", torch.mean: "mean", torch.sum: "sum", torch.min: "min", torch.max: "max",
-    sum: "sum", min: "min", max: "max",
+    np.mean: "mean", np.sum: "sum", np.min: "min", np.max: "max", sum: "sum", min: "min", max: "max",
 }  # fmt: skip
 CUSTOM = "custom"
 

@@ -15,7 +15,7 @@ from ..device import Download
 from ..notices import describe, warn
 from . import stateful
 from .ledger import Ledger, Scope
-from .series import Entries, Moment, Series
+from .series import LENGTH, SIZE, STEP, TICK, Entries, Moment, Series
 
 
 @dataclass
@@ -43,19 +43,19 @@ class Tape:
         self._losses: list[tuple[Tensor, Moment]] = []
         self._running_tick: int | None = None
         self._has_splits = self._has_tensors = False
-        self._moment: Moment = (0, 0, 1, 0)
+        self._moment: Moment = (0, 0, 1, 0, False)
         self.enter(ledger, "closed")
 
     def enter(self, ledger: Ledger, scope: Scope) -> None:
         """Send what is logged from now on, outside a batch, to this scope."""
         self.ledger, self._scope, self._series = ledger, scope, ledger.scopes[scope]
-        self._moment = (self.tick, self.tick, 1, 0)
+        self._moment = (self.tick, self.tick, 1, 0, False)
 
     def begin_batch(self, loader_idx: int, step: int | None, size: int | None) -> None:
         """A batch begins. It counts toward `step`, or is a step of its own."""
         self._scope, self._series = loader_idx, self.ledger.scopes[loader_idx]
         self._running_tick = tick = self.tick = self.tick + 1
-        self._moment = (tick, tick if step is None else step, size, 0)
+        self._moment = (tick, tick if step is None else step, size, 0, False)
         self._given_size = None
 
     def known_size(self) -> int | None:
@@ -65,13 +65,13 @@ class Tape:
     def forget_batch(self) -> None:
         """Drop what was logged in the batch that had begun, since it will come again."""
         for series in self.ledger.series.values():
-            while series.moments and series.moments[-1][0] == self.tick:
+            while series.moments and series.moments[-1][TICK] == self.tick:
                 del series.values[-1], series.moments[-1]
         self.tick -= 1
 
     def set_split(self, length: int) -> None:
         """A split of this length begins; 0 ends the batch's splits."""
-        self._moment = (*self._moment[:3], length)
+        self._moment = (*self._moment[:LENGTH], length, False)
         self._has_splits = True
         self._running_tick = self.tick if length else None
 
@@ -80,16 +80,24 @@ class Tape:
         series = self._series.get(name)
         if series is None or series.options != options:
             series = self.ledger.declare(self._scope, name, value, options)
+        moment = self._moment if batch_size is None else self._sized(series, name, batch_size)
         if type(value) is Tensor and value.is_cpu and value.numel() == 1:
             series.values.append(value.item())
         else:
             series.values.append(value if type(value) is float else self._snapshot(series, name, value))
-        series.moments.append(self._moment if batch_size is None else self._sized(series, name, batch_size))
+        series.moments.append(moment)
 
     def _sized(self, series: Series, name: str, batch_size: Any) -> Moment:
-        tick, step, _, length = self._moment
-        self._given_size = batch_size if type(batch_size) is int else self._snapshot(series, name, batch_size)
-        return tick, step, self._given_size, length
+        tick, step, size, length, _ = self._moment
+        if type(batch_size) is not int and not isinstance(batch_size, Tensor | numbers.Real):
+            raise TypeError(
+                f"self.log({name!r}) expected a number as batch_size, received {describe(batch_size)}."
+            )
+        self._given_size = (
+            batch_size if isinstance(batch_size, int) else self._snapshot(series, name, batch_size)
+        )
+        is_count = size is not None and (isinstance(self._given_size, Tensor) or self._given_size != size)
+        return tick, step, self._given_size, length, is_count
 
     def watch(self, loss: Tensor) -> None:
         """Have a training loss checked for NaN and infinity."""
@@ -141,7 +149,7 @@ class Tape:
         if self._has_tensors:
             found = [loss for loss, _ in self._losses]
             for _, (values, moments) in entries:
-                found += values + [moment[2] for moment in moments]
+                found += values + [moment[SIZE] for moment in moments]
             download = Download([item for item in found if not isinstance(item, int | float | None)])
         self.pages.append(_Page(entries, self._losses, download, then))
         self._losses = []
@@ -154,7 +162,10 @@ class Tape:
             for series, (values, moments) in page.entries:
                 if known:
                     values = [known.get(id(value), value) for value in values]
-                    moments = [(*m[:2], known[id(m[2])], m[3]) if id(m[2]) in known else m for m in moments]
+                    moments = [
+                        (*m[:SIZE], known[id(m[SIZE])], *m[LENGTH:]) if id(m[SIZE]) in known else m
+                        for m in moments
+                    ]
                 series.fold(values, moments, self._has_splits)
             for loss, moment in page.losses:
                 if not math.isfinite(known[id(loss)]):
@@ -169,4 +180,4 @@ class Tape:
 
 
 def _warn_of_loss(loss: float, moment: Moment) -> None:
-    warn(f"The training loss is {loss} at global step {moment[1]}.")
+    warn(f"The training loss is {loss} at global step {moment[STEP]}.")

@@ -89,7 +89,7 @@ class AutomaticOptimization(Optimization):
         if window.total is None:
             self._zero_grad(window)
         window.loss, accumulate = loss, self._settings.accumulate
-        if accumulate > 1 or self._strategy.world_size > 1:
+        if accumulate > 1 or window.total is not None or self._strategy.world_size > 1:
             counted = _weight_of(output, weight)
             loss = window.weigh(loss, counted, accumulate * share if accumulate > 1 else 1)
             if self._strategy.world_size > 1:
@@ -153,9 +153,12 @@ class AutomaticOptimization(Optimization):
     def _prepare(self, window: Window) -> list[Stepper]:
         """Make the window's gradients final, and return the optimizers that can step on them."""
         total, window.total = window.total, None
+        is_whole = (
+            type(total) is int and type(window.unit) is int and total == window.unit
+        )  # Nothing to rescale.
         if self._shared:
             self._hand_shared_to(window)
-        if total is not window.unit or self._strategy.world_size > 1:
+        if not is_whole or self._strategy.world_size > 1:
             for stepper in window.steppers if total is None else ():
                 stepper.zero_grad()
             self._last_total = 0 if total is None else total
@@ -193,11 +196,11 @@ class AutomaticOptimization(Optimization):
     ) -> Callable[[], Tensor | None]:
         """Its first call is answered by the step that has just run, if the parameters have not moved."""
         window = self.windows[optimizer_idx]
-        version: int | None = version_of(parameters_of(stepper.optimizer))
+        version: object = _version(stepper)
 
         def closure() -> Tensor | None:
             nonlocal loss, version
-            if version != version_of(parameters_of(stepper.optimizer)):
+            if version != _version(stepper):
                 if again is None or self._settings.accumulate > 1 or self._scaler is not None:
                     raise RuntimeError(
                         f"{type(stepper.optimizer).__name__} evaluates the loss several times in an update, "
@@ -251,6 +254,12 @@ class AutomaticOptimization(Optimization):
         for window, saved in zip(self.windows, state["windows"], strict=True):
             self._hand_shared_to(window)
             window.load_state_dict(saved if with_gradients else None)
+
+
+def _version(stepper: Stepper) -> object:
+    """It changes when an optimizer moves its parameters, or clears their gradients."""
+    parameters = parameters_of(stepper.optimizer)
+    return version_of(parameters), [parameter.grad is None for parameter in parameters]
 
 
 def _weight_of(output: Any, weight: float | None) -> Weight:

@@ -1,5 +1,6 @@
 """One optimizer's `step` and `zero_grad`, by the quickest way that is sure to be right."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -26,7 +27,9 @@ class Stepper:
         self.has_stepped = False
         cls = type(optimizer)
         is_torchs = cls.__module__.startswith("torch.optim.")
-        self.wants_closure = cls is LBFGS or not is_torchs
+        self.wants_closure = cls is LBFGS or (
+            not is_torchs and "closure" in inspect.signature(cls.step).parameters
+        )
         self._fused = (
             FusedAdam(optimizer)
             if cls in (Adam, AdamW) and all(map(_is_plain, parameters_of(optimizer)))

@@ -9,6 +9,7 @@ import mmap
 import struct
 import tempfile
 import weakref
+from collections.abc import Callable
 from typing import IO
 
 import numpy as np
@@ -34,6 +35,7 @@ class Blocks:
         self._blocks: list[Tensor | tuple[int, int]] = []  # In memory, or (position, size) in the file.
         self._copied: dict[int, torch.cuda.Event] = {}  # When each full block's last copy has landed.
         self._file: IO[bytes] | None = None
+        self._mapped: Callable[[], mmap.mmap | None] = lambda: None
         self._first_in_memory = 0
         self._open = torch.empty(0, dtype=torch.uint8)
         self._memory = memoryview(bytearray())
@@ -75,7 +77,11 @@ class Blocks:
             return block[: self._used].numpy() if block is self._open else block.numpy()
         assert self._file is not None
         position, size = block
-        return np.frombuffer(mmap.mmap(self._file.fileno(), size, offset=position), np.uint8)
+        mapped = self._mapped()  # One mapping serves all readers, since each takes a file descriptor.
+        if mapped is None or len(mapped) < position + size:
+            mapped = mmap.mmap(self._file.fileno(), 0)
+            self._mapped = weakref.ref(mapped)
+        return np.frombuffer(mapped, np.uint8, size, position)
 
     def adopt(self, block: Tensor) -> None:
         """Append a full block, of another process or an earlier run."""
@@ -92,7 +98,7 @@ class Blocks:
                 self._file = tempfile.TemporaryFile(prefix="treadle-outputs-")  # noqa: SIM115
                 weakref.finalize(self, self._file.close)
             data = self.read(self._first_in_memory)
-            position = self._file.seek(-self._file.tell() % mmap.ALLOCATIONGRANULARITY, 1)
+            position = self._file.tell()
             self._file.write(data.data)
             self._file.flush()
             self._blocks[self._first_in_memory] = (position, len(data))

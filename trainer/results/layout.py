@@ -36,7 +36,7 @@ _NUMBER_TYPES = {"bool": torch.bool, "int": torch.int64, "float": torch.float64}
 def signature_of(leaf: Any) -> Signature:
     """All that two leaves must share to be laid out alike."""
     cls = type(leaf)
-    if cls is Tensor or cls is torch.nn.Parameter:
+    if cls is Tensor or (isinstance(leaf, Tensor) and cls.__torch_dispatch__ is Tensor.__torch_dispatch__):
         is_dense = leaf.layout is torch.strided and not (leaf.is_nested or leaf.is_quantized)
         return (leaf.dtype, leaf.shape) if is_dense else "object"
     if cls is float or cls is bool or (cls is int and leaf.bit_length() < 64):

@@ -22,7 +22,12 @@ class ObjectCodec:
         stream = io.BytesIO()
         try:
             _Pickler(stream, self, uncopied=[]).dump(objects)
-        except (TypeError, pickle.PicklingError):  # A lock or an open file, say: keep the object itself.
+        except (
+            TypeError,
+            ValueError,
+            RuntimeError,
+            pickle.PicklingError,
+        ):  # A lock or an open file, say: keep the object itself.
             stream = io.BytesIO()
             _Pickler(stream, self, uncopied=objects).dump(objects)
         return stream.getvalue()

@@ -60,6 +60,12 @@ class StepResult(Generic[T]):
         loss = None if found is None else self["loss"]
         return torch.as_tensor(loss) if isinstance(loss, Tensor | float | np.floating) else None
 
+    def __contains__(self, key: Key) -> bool:
+        return self._store.layouts[self._row["layout"]].find(key) is not None
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("A StepResult cannot be unpacked. Unpack step.output, or read a field as step[key].")
+
     def __getitem__(self, key: Key) -> Any:
         structure, slots = _find(self._store.layouts[self._row["layout"]], key)
         return nested.unflatten(structure, self._store.leaves(self._row, slots))
@@ -190,8 +196,11 @@ class EpochResult(Generic[T]):
         split_of = np.arange(len(self)) - np.repeat([run.start for run in batches], lengths)
         shape = [max(sizes) for sizes in zip(*(stack.shape[1:] for _, stack in column), strict=True)]
         dtype = torch.cat([stack.flatten()[:0] for _, stack in column]).dtype
-        if not float(pad_value).is_integer():
-            dtype = torch.result_type(torch.empty(0, dtype=dtype), pad_value)
+        if (
+            not (dtype.is_floating_point or dtype.is_complex)
+            and torch.tensor(pad_value).to(dtype).item() != pad_value
+        ):
+            dtype = torch.int64 if float(pad_value).is_integer() else torch.float64
         padded = torch.full((len(batches), max(lengths), *shape), pad_value, dtype=dtype)
         for run, stack in column:
             padded[(batch_of[run], split_of[run], *map(slice, stack.shape[1:]))] = stack.to(dtype)
@@ -204,7 +213,8 @@ class EpochResult(Generic[T]):
             weights[run] = stack.flatten().double()
         values, counted = torch.zeros_like(weights), torch.zeros_like(weights)
         for run, stack in self._column(key):
-            values[run], counted[run] = stack.double().reshape(len(stack), -1).mean(1), weights[run]
+            if stack.numel():
+                values[run], counted[run] = stack.double().reshape(len(stack), -1).mean(1), weights[run]
         return float((values * counted)[counted != 0].sum() / counted.sum())
 
     def _column(self, key: Key) -> list[tuple[slice, Tensor]]:

@@ -1,10 +1,12 @@
 """What a Trainer keeps from one run to the next."""
 
+import copy
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from treadle.callbacks import EarlyStopping, ModelCheckpoint
 from treadle.loggers import Logger
 
 from ..callback import Callback
@@ -36,6 +38,15 @@ class Equipment:
     state: TrainerState = field(default_factory=TrainerState)
     progress: Progress = field(default_factory=Progress)
     writer: Writer = field(default_factory=Writer)
+    _first_states: dict[int, tuple[Callback, dict[str, Any]]] = field(default_factory=dict)
+
+    def reset_callbacks(self, is_fresh: bool) -> None:
+        """A fit that starts afresh starts with no best score left over from another module's."""
+        for callback in [one for one in self.callbacks if isinstance(one, EarlyStopping | ModelCheckpoint)]:
+            if id(callback) not in self._first_states:
+                self._first_states[id(callback)] = (callback, copy.deepcopy(callback.state_dict()))
+            elif is_fresh and (state := self._first_states[id(callback)][1]):
+                callback.load_state_dict(copy.deepcopy(state))
 
     @property
     def log_dir(self) -> str:

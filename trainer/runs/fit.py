@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from torch.nn.parameter import is_lazy
+
 from treadle.callbacks import ModelCheckpoint
 
 from .. import randomness
@@ -20,6 +22,7 @@ from ..notices import notice, warn
 from ..optimization.base import Optimization
 from ..optimization.choose import choose_optimization
 from ..optimization.configuration import read_configuration
+from ..optimization.rates import Rates
 from ..results import FitResult
 from ..results.types import FrozenMetrics
 from ..state import Progress, Stage
@@ -36,6 +39,7 @@ class FitRun(Run):
     _place: Place | None = None
     _stopped_at: Origin | None = None
     _trainable: frozenset[str] = frozenset()
+    _rates_at_end: Rates | None = None
     _setup_random: randomness.RandomState | None = None
 
     def find_origin(
@@ -46,10 +50,6 @@ class FitRun(Run):
         if not overrides(self.module, "configure_optimizers"):
             raise TypeError(
                 f"Trainer.fit needs {type(self.module).__name__}.configure_optimizers. Define it."
-            )
-        if self.parts.settings.data.limits["train"] == 0:
-            raise ValueError(
-                "limit_train_batches=0 leaves nothing to train on. To evaluate, call Trainer.validate."
             )
         checkpoint, path = self.read(ckpt_path, weights_only), str(self.ckpt_path)
         if checkpoint is None:
@@ -64,16 +64,29 @@ class FitRun(Run):
 
     def _as_origin(self) -> Origin:
         """Where this fit stopped. After an exception, the epoch that it was in starts again."""
-        assert self.optimization is not None
-        stopped = self._stopped_at or Origin(
-            Progress(self.parts.progress.epoch, self.parts.progress.global_step)
+        assert self.optimization is not None and self.loop is not None and self._rates_at_end is not None
+        progress, configuration, origin = (
+            self.parts.progress,
+            self.optimization.configuration,
+            self._stopped_at,
         )
+        if origin is None:
+            origin = Origin(Progress(progress.epoch, progress.global_step), history=self.loop.course.history)
+            notice(f"The last fit ended in an exception, so epoch {progress.epoch} starts again.")
+        is_untouched = origin.rates is not None and self._rates_at_end.is_current()
         return replace(
-            stopped,
-            configuration=self.optimization.configuration,
+            origin,
+            configuration=configuration,
+            rates=origin.rates if is_untouched else Rates(configuration),
+            last_validation=self.loop.last_validation,
             trainable=self._trainable,
             sources=dict(self.sources),
         )
+
+    def _note_end(self) -> None:
+        """Note what the user may change before calling `fit` again."""
+        assert self.optimization is not None
+        self._trainable, self._rates_at_end = self._trainable_names(), Rates(self.optimization.configuration)
 
     def train(self, origin: Origin) -> None:
         """Fit, up to and including `teardown`."""
@@ -82,7 +95,8 @@ class FitRun(Run):
         if origin.configuration is None:
             self.log_hyperparameters()
         loop, place = self._build_loop()
-        self._cleanup.callback(lambda: setattr(self, "_trainable", self._trainable_names()))
+        self._cleanup.callback(self._note_end)
+        loop.course.history, loop.last_validation = list(origin.history), origin.last_validation
         if origin.place is not None:
             origin.place = place.load_state_dict(origin.place, origin.world_size)
         else:
@@ -109,10 +123,16 @@ class FitRun(Run):
         self.source("train")
         self.parts.progress.become(origin.progress)
         self.checkpointing.continue_logs(origin.logs)
+        self.equipment.reset_callbacks(is_fresh=not origin.is_resumed)
         self.open_logs()
         self._setup_random = self.set_up(origin.checkpoint, place and place["setup_random"])
         for name in ("train", "val"):
-            if place and place[f"{name}_data"] and self.has_data(name):
+            if (
+                place
+                and place[f"{name}_data"]
+                and self.has_data(name)
+                and self.parts.settings.data.limits[name]
+            ):
                 self.source(name).load_origin(place[f"{name}_data"])
         if (configuration := origin.configuration) is None:
             configuration = read_configuration(
@@ -125,6 +145,8 @@ class FitRun(Run):
         self._load_optimizers(origin, again=False)
 
     def _load_optimizers(self, origin: Origin, again: bool) -> None:
+        if origin.rates is not None:
+            origin.rates.restore()
         if origin.checkpoint is not None and origin.has_optimizer_states and self.optimization is not None:
             self.checkpointing.load_optimizers(
                 origin.checkpoint, str(self.ckpt_path), self.optimization.configuration, again
@@ -164,6 +186,11 @@ class FitRun(Run):
         feeds = self.sources["val"].feeds
         if not at_most or any(feed.stream.is_one_shot for feed in feeds) or not self.control.goes_on():
             return
+        if any(map(is_lazy, self.module.parameters())):
+            notice(
+                "There is no sanity check, since it would draw a lazy layer's weights in training's place."
+            )
+            return
         generators = generator_states(self.sources["val"].generators)
         with loop.training_side.set_aside():
             metrics = stateful.capture(self.module)
@@ -196,7 +223,9 @@ class FitRun(Run):
         )
 
     def _here(self) -> Origin:
-        return Origin(replace(self.parts.progress), self.place(), self.parts.strategy.world_size)
+        assert self.optimization is not None
+        progress, rates = replace(self.parts.progress), Rates(self.optimization.configuration)
+        return Origin(progress, self.place(), self.parts.strategy.world_size, rates=rates)
 
     def _save_point(self) -> None:
         assert self.loop is not None

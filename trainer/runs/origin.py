@@ -8,6 +8,8 @@ from ..checkpoint import Checkpoint, is_last_file
 from ..data.source import Source
 from ..distributed.strategy import Strategy
 from ..optimization.configuration import Configuration
+from ..optimization.rates import Rates
+from ..results import EpochResult
 from ..state import Progress
 
 
@@ -25,8 +27,12 @@ class Origin:
     checkpoint: Checkpoint | None = None
     configuration: Configuration | None = None
     """An earlier call's optimizers, which are used again."""
+    rates: Rates | None = None
+    """Their learning rates at the stop, or as the user has set them since."""
+    history: list[dict[str, float]] = field(default_factory=list)
+    last_validation: EpochResult[Any] | None = None
     trainable: frozenset[str] | None = None
-    """The parameters that those were training."""
+    """The parameters that the optimizers were training."""
     sources: dict[str, Source] = field(default_factory=dict)
 
     @classmethod

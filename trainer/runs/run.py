@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import product
 from types import TracebackType
 from typing import Any, Self
 
@@ -68,6 +69,7 @@ class Run:
         self.continues_last = False
         self._cleanup = ExitStack()
         self._status = "success"
+        self._is_borrowed = "_record" in vars(module)  # This run was started from a hook of another.
 
     def __enter__(self) -> Self:
         with ExitStack() as cleanup:
@@ -85,41 +87,43 @@ class Run:
             if error is not None:
                 self._status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
                 self.equipment.state.interrupted = True
-                self._keep_last_point(error)
+                self._salvage(error)
                 self.hooks.on_exception(error)
             elif self.equipment.state.signal:
                 self._status = "interrupted"
         finally:
             self._cleanup.__exit__(*(sys.exc_info() if sys.exception() else (kind, error, traceback)))
 
-    def _keep_last_point(self, error: BaseException) -> None:
-        """Write what was logged before an exception, unless that needs other processes or a failed GPU."""
-        if self.equipment.strategy.world_size == 1 and not isinstance(error, torch.AcceleratorError):
-            for ledger in self.book.tape.ledgers:
-                self.book.add_point(ledger)
-                self.book.write_points(ledger)
-
-    @contextmanager
-    def _attached(self) -> Iterator[None]:
-        """Let the module, its submodules and the callbacks reach the Trainer and log."""
-        modules = [module for module in self.module.modules() if isinstance(module, Module)]
-        for module in modules:
-            vars(module).update(_trainer=self._trainer, _record=self.book.tape.record)
-        for callback in self.equipment.callbacks:
-            own = {
-                name
-                for name in ("log", "log_dict")
-                if getattr(type(callback), name) is not getattr(Callback, name)
-            }
-            vars(callback).update({name: getattr(self.module, name) for name in {"log", "log_dict"} - own})
-        if self.datamodule is not None:
-            self.datamodule.trainer = self._trainer  # type: ignore[assignment]
+    def _salvage(self, error: BaseException) -> None:
+        """Write what was logged before an exception, and clear the metrics that it left half filled."""
+        if isinstance(error, torch.AcceleratorError):
+            return
         try:
-            yield
-        finally:
-            for module in modules:
-                vars(module).pop("_record", None)
-            self.equipment.state.stage = None
+            for ledger in self.book.tape.ledgers:
+                ledger.reset_metric_objects()
+                if self.equipment.strategy.world_size == 1:  # The others may be waiting in any collective.
+                    self.book.add_point(ledger)
+                    self.book.write_points(ledger)
+        except Exception as second:  # It must not take the place of the first.
+            error.add_note(f"The last logged values could not be written either: {second!r}")
+
+    def _attached(self) -> ExitStack:
+        """Let the module, its submodules and the callbacks reach the Trainer and log."""
+        equipment, undo = self.equipment, ExitStack()
+        undo_trainer = (
+            undo if self._is_borrowed else ExitStack()
+        )  # Otherwise it stays, for use after the run.
+        for module in self.module.modules():
+            if isinstance(module, Module):
+                _set(undo, module, "_record", self.book.tape.record)
+                _set(undo_trainer, module, "_trainer", self._trainer)
+        for callback, name in product(equipment.callbacks, ("log", "log_dict")):
+            if getattr(type(callback), name) is getattr(Callback, name):
+                _set(undo, callback, name, getattr(self.module, name))
+        if self.datamodule is not None:
+            _set(undo_trainer, self.datamodule, "trainer", self._trainer)
+        undo.callback(setattr, equipment.state, "stage", None)
+        return undo
 
     def read(self, ckpt_path: files.PathLike | None, weights_only: bool | None) -> Checkpoint | None:
         """The checkpoint that `ckpt_path` means. The first process finds it, and all read it."""
@@ -171,7 +175,7 @@ class Run:
         return random
 
     def _release(self) -> None:
-        if self._status != "failed":  # The GPU may be what failed, and would raise again.
+        if self._status != "failed" and not self._is_borrowed:  # A failed GPU would raise again.
             self.equipment.strategy.release(self.module, self.optimizers)
 
     def log_hyperparameters(self) -> None:
@@ -196,6 +200,10 @@ class Run:
                 raise ValueError(
                     f"There is no {name} data. Pass a loader or a DataModule to "
                     f"Trainer.{self.equipment.state.fn}, or define {name}_dataloader in the module."
+                )
+            if self.parts.settings.data.limits[name] == 0:
+                raise ValueError(
+                    f"limit_{name}_batches=0 leaves Trainer.{self.parts.state.fn} nothing to run. Raise it."
                 )
             given = self.loaders.get(name)
             get = self.hooks.of_data(f"{name}_dataloader") if given is None else lambda: given
@@ -253,6 +261,15 @@ class Run:
         """The epoch of the evaluation stage that is running."""
         loop = self.evaluations.get(self.equipment.state.stage or Stage.TRAINING)
         return loop.epoch if loop else None
+
+
+def _set(undo: ExitStack, owner: object, name: str, value: object) -> None:
+    attributes = vars(owner)
+    if name in attributes:
+        undo.callback(attributes.update, {name: attributes[name]})
+    else:
+        undo.callback(attributes.pop, name, None)
+    attributes[name] = value
 
 
 @contextmanager

@@ -1,0 +1,31 @@
+"""Learning rates and the other options of optimizers, with their schedulers, as they stand at one moment."""
+
+import copy
+
+from .configuration import Configuration
+
+
+class Rates:
+    """A snapshot. Hooks that run after a stop, or again after a resume, must not change these twice."""
+
+    def __init__(self, configuration: Configuration) -> None:
+        self._configuration = configuration
+        self._groups = [
+            (optimizer, index, copy.deepcopy({key: value for key, value in group.items() if key != "params"}))
+            for optimizer in configuration.optimizers
+            for index, group in enumerate(optimizer.param_groups)
+        ]
+        self._schedulers = [copy.copy(config.scheduler.state_dict()) for config in configuration.schedulers]
+
+    def is_current(self) -> bool:
+        """Whether no optimizer's option has changed since."""
+        return repr([found[2] for found in self._groups]) == repr(
+            [found[2] for found in Rates(self._configuration)._groups]
+        )
+
+    def restore(self) -> None:
+        """Put everything back."""
+        for optimizer, index, options in self._groups:
+            optimizer.param_groups[index].update(copy.deepcopy(options))
+        for config, state in zip(self._configuration.schedulers, self._schedulers, strict=True):
+            config.scheduler.load_state_dict(copy.copy(state))
