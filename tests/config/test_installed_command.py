@@ -5,7 +5,6 @@ import sys
 import sysconfig
 from pathlib import Path
 
-import pytest
 import torch
 import yaml
 
@@ -55,19 +54,33 @@ def test_a_second_file_as_windows_saves_it_gives_the_same_run(write):
     torch.testing.assert_close(dict(weights), dict(clean.model.state_dict()), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(
-    ("text", "parts"),
-    [
-        ("trainer:\n  max_epoch: 3", ["more.yaml:2", "'max_epochs'"]),
-        ("model: {}\nmodel: {}", ["more.yaml:2", "more.yaml:1"]),
-        ("model: !!python/object/apply:os.mkdir [made]", ["more.yaml:1", "tag"]),
-    ],
-    ids=["misspelt", "twice", "tag"],
-)
-def test_bad_input_is_two_lines(text, parts, write):
-    done = run(TREADLE, "fit", "--config", "base.yaml", "--config", write(text))
-    assert (done.returncode, len(done.stderr.splitlines())) == (2, 2)
-    assert all(part in done.stderr for part in parts)
+# Runs the installed script once for each file, in forks of one process, so that torch is imported once.
+FOR_EACH_FILE = """
+import gc, os, runpy, sys, torch
+gc.freeze()
+script, *files = sys.argv[1:]
+for file in files:
+    if os.fork() == 0:
+        os.dup2(os.open(f"{file}.err", os.O_WRONLY | os.O_CREAT), 2)
+        sys.argv = [script, "fit", "--config", "base.yaml", "--config", file]
+        runpy.run_path(script, run_name="__main__")
+    print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
+"""
+
+BAD_FILES = {
+    "misspelt.yaml": ("trainer:\n  max_epoch: 3", ["misspelt.yaml:2", "'max_epochs'"]),
+    "twice.yaml": ("model: {}\nmodel: {}", ["twice.yaml:2", "twice.yaml:1"]),
+    "object.yaml": ("model: !!python/object/apply:os.mkdir [made]", ["object.yaml:1", "tag"]),
+}
+
+
+def test_bad_input_is_two_lines(write):
+    files = [write(text, name) for name, (text, _) in BAD_FILES.items()]
+    done = run(sys.executable, "-P", "-c", FOR_EACH_FILE, TREADLE, *files)
+    assert done.stdout.split() == ["2"] * len(files)
+    for name, (_, parts) in BAD_FILES.items():
+        said = Path(f"{name}.err").read_text()
+        assert len(said.splitlines()) == 2 and all(part in said for part in parts)
     assert [path.name for path in Path().iterdir() if path.is_dir()] in ([], ["__pycache__"])
 
 

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from treadle import load_config
-from treadle.config.files import read_yaml, write_yaml
 from treadle.config.tree import to_python
+from treadle.config.yaml_io import read_yaml, write_yaml
 
 CASES = [
     ("rate: 5e-4", 0.0005),

@@ -1,8 +1,9 @@
 """Runs described in YAML, and the command line.
 
-`files` reads each file into a `tree`, `layers` lays them and the overrides over each other, and
+`yaml_io` reads each file into a `tree`, `layers` lays them and the overrides over each other, and
 `references` fills in `${...}`. `sections` has the `checker` turn the result into `recipes`, from which
-`experiment` builds the objects. `record` keeps the config with the run.
+`experiment` builds the objects. `record` keeps the config with the run. `cli` is the command, with
+its `arguments`, `help` and `predictions`.
 """
 
 from .cli import CLI, main

@@ -4,29 +4,26 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
-
-import torch
-
-from treadle.callbacks.prediction_writer import plain_data
 
 from ..datamodule import DataModule
 from ..metrics.logbook import MonitorError
 from ..module import Module
-from ..notices import notice, printable
+from ..notices import notice
 from ..results import EpochResult, FitResult
 from ..state import Entry
-from ..storage import files
-from ..storage.atomic import publish
 from ..trainer import Trainer
-from .arguments import Arguments, class_help, help_text, parse
+from .arguments import Arguments, parse
 from .experiment import Experiment
+from .help import class_help, help_text
+from .predictions import check_output, write_predictions
 from .recipes import is_refusal
-from .record import numbered_paths
-from .sections import Options, Plan, plan
+from .sections import Plan, plan
 from .sources import Defaults, gather
 from .tree import ConfigError, Section, Where, scalars
+
+# How the names of LightningCLI's hooks begin.
+_CLI_HOOKS = ("before_", "after_", "instantiate_", "add_arguments", "add_default", "configure_optimizers")
 
 
 class CLI(Experiment):
@@ -64,10 +61,8 @@ class CLI(Experiment):
         subclass_mode_model: bool = False,
         subclass_mode_data: bool = False,
     ) -> None:
-        model, data = (
-            None if subclass_mode_model else model_class,
-            None if subclass_mode_data else datamodule_class,
-        )
+        model = None if subclass_mode_model else model_class
+        data = None if subclass_mode_data else datamodule_class
         defaults = Defaults(model, data, trainer_class, trainer_defaults or {}, seed_everything_default)
         config: Section = {}
         with _brief_errors(config):
@@ -88,7 +83,7 @@ class CLI(Experiment):
 
     def __init_subclass__(cls) -> None:
         for name in vars(cls):
-            if name.startswith(("before_", "after_", "instantiate_")) or name in _LIGHTNING_HOOKS:
+            if name.startswith(_CLI_HOOKS):
                 raise TypeError(
                     f"{cls.__name__}.{name} is a hook of LightningCLI, and would never be called. Link "
                     "arguments with ${data.key} in the config, and put code around a run with run=False."
@@ -100,14 +95,11 @@ class CLI(Experiment):
         if command is not Entry.FITTING and options.ckpt_path is None:
             notice("There is no --ckpt_path, so the model keeps the weights that it was built with.")
         if writes and options.output is not None:
-            _check_output(options.output, (Where() / "output").at(checked.tree["output"]))
+            check_output(options.output, (Where() / "output").at(checked.tree["output"]))
         result: FitResult | EpochResult = getattr(self, command)()
         if writes and isinstance(result, EpochResult) and self.trainer.is_global_zero:
-            _write_predictions(result, options, self.trainer)
+            write_predictions(result, options.output, self.trainer)
         return result
-
-
-_LIGHTNING_HOOKS = ("add_arguments_to_parser", "add_default_arguments_to_parser", "configure_optimizers")
 
 
 def main(args: Sequence[str] | None = None) -> None:
@@ -126,31 +118,6 @@ def _offer_help(arguments: Arguments, defaults: Defaults) -> None:
 def _finish(text: str) -> None:
     print(text, end="")
     raise SystemExit(0)
-
-
-def _check_output(path: str, where: Where) -> None:
-    """Refuse now, not after all the work, a path that cannot be written."""
-    path = files.resolve(path)
-    if os.path.isdir(path):
-        raise where.error(f"Expected a file, but {path} is a folder.")
-    if not files.is_url(path):
-        folder = os.path.dirname(path)
-        while not os.path.exists(folder):
-            folder = os.path.dirname(folder)
-        if not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
-            raise where.error(f"Cannot write into {folder}.")
-
-
-def _write_predictions(result: EpochResult, options: Options, trainer: Trainer) -> None:
-    """Write each batch's output in a list; with several loaders, a list for each."""
-    loaders = [
-        [plain_data(step.output) for step in result.select(dataloader_idx=index)]
-        for index in range(len(trainer.num_predict_batches))
-    ]
-    unused = (path for path in numbered_paths(trainer.log_dir, "predictions.pt") if not files.exists(path))
-    path = next(unused) if options.output is None else files.resolve(options.output)
-    publish(partial(torch.save, loaders[0] if len(loaders) == 1 else loaders), [path])
-    notice(f"Wrote the predictions to {printable(path)}")
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -113,13 +114,14 @@ def _built(value: Any) -> Any:
 
 def _trainer(plan: Plan, defaults: Defaults) -> Trainer:
     arguments = defaults.trainer_objects | plan.trainer.kwargs
-    groups = [plan.trainer.kwargs.get("callbacks"), defaults.trainer_objects.get("callbacks")]
-    callbacks = [
-        c for group in groups if group for c in (group if isinstance(group, list | tuple) else [group])
-    ]
-    arguments["callbacks"] = [*callbacks, ConfigRecord(plan.text)]
+    groups = [plan.trainer.kwargs.get("callbacks") or [], defaults.trainer_objects.get("callbacks") or []]
+    arguments["callbacks"] = [*chain(*map(_listed, groups)), ConfigRecord(plan.text)]
     trainer: Trainer = replace(plan.trainer, kwargs=arguments)()
     return trainer
+
+
+def _listed(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, list | tuple) else [value]
 
 
 def _set_optimizers(model: Module, plan: Plan) -> None:

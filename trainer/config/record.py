@@ -12,8 +12,8 @@ from ..state import Entry
 from ..storage import files
 from ..storage.atomic import publish
 from ..trainer import Trainer
-from .files import read_yaml
 from .tree import ConfigError, dotted, scalars
+from .yaml_io import read_yaml
 
 CHECKPOINT_KEY = "treadle_config"
 

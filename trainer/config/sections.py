@@ -14,10 +14,10 @@ from ..notices import did_you_mean
 from ..porting import LEFT_OUT_ARGUMENTS
 from ..trainer import Trainer
 from .checker import Checker
-from .files import write_yaml
 from .layers import SCHEDULING_KEYS, as_section, with_init_args
 from .recipes import Recipe
 from .tree import Scalar, Section, Where, is_null, is_reference, is_spec, put, scalars, to_python
+from .yaml_io import write_yaml
 
 OptimizerCallable = Callable[[Iterable[Tensor]], Optimizer]
 """The hint for a constructor's argument that a config sets to an optimizer without its parameters."""

@@ -13,10 +13,10 @@ from ..state import Entry
 from ..storage.reading import CheckpointError, read_checkpoint
 from ..trainer import Trainer
 from .classes import path_of, search_in
-from .files import read_file, read_yaml
 from .layers import as_section, override
 from .record import CHECKPOINT_KEY
 from .tree import Scalar, Section, Tree, Where, as_tree, from_python, is_null, is_reference, scalars
+from .yaml_io import read_file, read_yaml
 
 Setting = tuple[Scalar, Tree]
 """A dotted key and its value."""
