@@ -112,7 +112,7 @@ class FolderLogger(Logger):
         self.open()
         self._close()
         self._take_back(None)
-        self._close()
+        self.finalize("success")
         if self._given_version is None:
             os.environ[self._handover_key] = str(self.version)
 

@@ -102,7 +102,7 @@ class Sender:
             self._send(batch[0][0], [item for _, item in batch])
         except Exception as error:
             first, self._cause = not self._cause, printable(f"{type(error).__name__}: {error}")[:300]
-            if first:
+            if first and self._queue:  # Otherwise `close` has given up, and said so.
                 notice(f"Sending to {self._service} failed, and the run goes on ({self._cause}).")
             return error
         return None

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from treadle.notices import describe, did_you_mean, notice, printable
 
 from .logger import Silent
-from .remote import Point, RemoteLogger
+from .remote import UPLOAD_PATIENCE, Point, RemoteLogger
 
 if TYPE_CHECKING:
     from wandb import Artifact, Run
@@ -209,8 +209,9 @@ class WandbLogger(RemoteLogger):
     def _start_run(self) -> None:
         import wandb
 
-        # Unless checkpoints are on their way, a W&B that is down must not hold up the process's exit.
-        settings = {"init_timeout": OFFLINE_AFTER, "finish_timeout": 0 if self._log_model else EXIT_PATIENCE}
+        # By default W&B waits without end at the process's exit. What is unsent stays on disk.
+        patience = UPLOAD_PATIENCE if self._log_model else EXIT_PATIENCE
+        settings = {"init_timeout": OFFLINE_AFTER, "finish_timeout": patience}
         options = {"id": self._version, "resume": "allow" if self._online else None, **self._options}
         own = options.get("settings", {})
         options["settings"] = settings | own if isinstance(own, dict) else own
