@@ -47,18 +47,18 @@ class ProgressBar(Callback):
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: Module) -> None:
         """Begin a bar."""
-        self._report_epoch(trainer, pl_module)
+        self._report_epoch(trainer)
         self._epoch_ended = False
         last = f"/{trainer.max_epochs - 1}" if trainer.max_epochs and trainer.max_epochs > 0 else ""
         self._epoch = Task(
             f"Epoch {trainer.current_epoch}{last}", _epoch_length(trainer), trainer.batches_done
         )
-        self._begin(trainer, pl_module, self._epoch)
+        self._begin(trainer, self._epoch)
 
     def on_after_update(self, trainer: Trainer, pl_module: Module) -> None:
         """Show the epoch's progress, if it is time."""
         if trainer.global_step % self.lines_every_n_steps == 0 or monotonic() >= self._due:
-            self._advance(trainer, pl_module, self._epoch)
+            self._advance(trainer, self._epoch)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:
         """Stop the epoch's clock. Its line waits for the values that later hooks log."""
@@ -68,27 +68,27 @@ class ProgressBar(Callback):
 
     def on_monitor(self, trainer: Trainer, pl_module: Module) -> None:
         """Print the line of an epoch that has ended."""
-        self._report_epoch(trainer, pl_module)
+        self._report_epoch(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: Module) -> None:
         """Leave the last state on show."""
-        self._finish(trainer, pl_module, self._epoch)
+        self._finish(trainer, self._epoch)
 
     def on_validation_start(self, trainer: Trainer, pl_module: Module) -> None:
         """Begin a bar."""
         if trainer.sanity_checking:
-            self._begin_evaluation(trainer, pl_module, "Sanity check", trainer.num_sanity_val_batches)
+            self._begin_evaluation(trainer, "Sanity check", trainer.num_sanity_val_batches)
         else:
             label = f"{self._epoch.label} validation" if self._epoch else "Validation"
-            self._begin_evaluation(trainer, pl_module, label, trainer.num_val_batches)
+            self._begin_evaluation(trainer, label, trainer.num_val_batches)
 
     def on_test_start(self, trainer: Trainer, pl_module: Module) -> None:
         """Begin a bar."""
-        self._begin_evaluation(trainer, pl_module, "Test", trainer.num_test_batches)
+        self._begin_evaluation(trainer, "Test", trainer.num_test_batches)
 
     def on_predict_start(self, trainer: Trainer, pl_module: Module) -> None:
         """Begin a bar."""
-        self._begin_evaluation(trainer, pl_module, "Prediction", trainer.num_predict_batches)
+        self._begin_evaluation(trainer, "Prediction", trainer.num_predict_batches)
 
     def on_validation_batch_end(
         self,
@@ -101,7 +101,7 @@ class ProgressBar(Callback):
     ) -> None:
         """Show the evaluation's progress, if it is time."""
         if trainer.batches_done % self.lines_every_n_steps == 0 or monotonic() >= self._due:
-            self._advance(trainer, pl_module, self._evaluation)
+            self._advance(trainer, self._evaluation)
 
     on_test_batch_end = on_predict_batch_end = on_validation_batch_end
 
@@ -109,7 +109,7 @@ class ProgressBar(Callback):
         """Outside `fit`, leave the last state on show."""
         if trainer.state.fn != Entry.FITTING and self._evaluation:
             self._evaluation.advance(trainer.batches_done)
-            self._finish(trainer, pl_module, self._evaluation)
+            self._finish(trainer, self._evaluation)
 
     on_test_end = on_predict_end = on_validation_end
 
@@ -118,7 +118,7 @@ class ProgressBar(Callback):
         task = self._epoch if trainer.training else self._evaluation
         if task and trainer.batches_done:
             task.advance(trainer.batches_done)
-        self._finish(trainer, pl_module, task)
+        self._finish(trainer, task)
 
     def on_exception(self, trainer: Trainer, pl_module: Module, exception: BaseException) -> None:
         """Make way for the traceback."""
@@ -128,37 +128,37 @@ class ProgressBar(Callback):
         """Close a bar that a stop left open."""
         self._close()
 
-    def _begin_evaluation(self, trainer: Trainer, pl_module: Module, label: str, totals: list[Any]) -> None:
+    def _begin_evaluation(self, trainer: Trainer, label: str, totals: list[Any]) -> None:
         self._evaluation = Task(label, sum(totals), trainer.batches_done)
-        self._begin(trainer, pl_module, self._evaluation)
+        self._begin(trainer, self._evaluation)
 
-    def _begin(self, trainer: Trainer, pl_module: Module, task: Task) -> None:
+    def _begin(self, trainer: Trainer, task: Task) -> None:
         if self._display is None and self.is_enabled:
             self._display = open_display(draws=trainer.is_global_zero)
             self._due = 0 if self._display.live else monotonic() + self._display.interval
         if self._display and self._display.live and monotonic() >= self._due:
-            self._show(trainer, pl_module, task)
+            self._show(trainer, task)
 
-    def _advance(self, trainer: Trainer, pl_module: Module, task: Task | None) -> None:
+    def _advance(self, trainer: Trainer, task: Task | None) -> None:
         if task and self._display and (not self._display.live or monotonic() >= self._due):
             task.advance(trainer.batches_done)
             if self._display.live or task.done != task.total:  # The end has a line of its own.
-                self._show(trainer, pl_module, task)
+                self._show(trainer, task)
 
-    def _report_epoch(self, trainer: Trainer, pl_module: Module) -> None:
+    def _report_epoch(self, trainer: Trainer) -> None:
         if self._epoch_ended and self._epoch and self._display and not self._display.live:
-            self._show(trainer, pl_module, self._epoch)
+            self._show(trainer, self._epoch)
             self._epoch, self._epoch_ended = None, False
 
-    def _show(self, trainer: Trainer, pl_module: Module, task: Task) -> None:
+    def _show(self, trainer: Trainer, task: Task) -> None:
         if self._display:
             if self.is_enabled and trainer.is_global_zero:
-                self._display.show(task, self.get_metrics(trainer, pl_module))
+                self._display.show(task, self.get_metrics(trainer, trainer.module))
             self._due = monotonic() + self._display.interval
 
-    def _finish(self, trainer: Trainer, pl_module: Module, task: Task | None) -> None:
+    def _finish(self, trainer: Trainer, task: Task | None) -> None:
         if task:
-            self._show(trainer, pl_module, task)
+            self._show(trainer, task)
         self._close()
 
     def _close(self) -> None:
