@@ -1,5 +1,6 @@
 """`compile="static"` refuses what a replay would get wrong, before any weight has moved."""
 
+import gc
 import inspect
 import itertools
 import random
@@ -99,6 +100,13 @@ def test_a_step_cannot_catch_its_refusal():
 
     with pytest.raises(RuntimeError, match="uses batch_idx"):
         fit(Doing(hide))
+
+
+def test_what_the_garbage_collector_runs_is_not_blamed_on_the_step(request, compilations):
+    gc.callbacks.append(clock := lambda phase, info: time.perf_counter())
+    request.addfinalizer(lambda: gc.callbacks.remove(clock))
+    fit(Doing(lambda self, loss, i: [[] for _ in range(1500)]), batches([8]))
+    assert len(compilations()) == 1 and gc.isenabled()
 
 
 def test_an_exception_from_the_step_arrives_as_itself():

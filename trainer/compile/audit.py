@@ -1,11 +1,12 @@
 """Running a step once under watch, to learn what it touches and whether a recording can stand for it."""
 
 import dis
+import gc
 import random
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 from inspect import getattr_static
 from types import CodeType, FrameType, ModuleType
@@ -98,13 +99,14 @@ class Audit:
         """Run the step, and raise if it did something that a replay would not repeat."""
         self._before.add(self._module, "self")
         self._before.add(self._module.training_step, "training_step")
-        tracer, trainable = sys.gettrace(), self._trainable()
-        with _Reads(self), without_value_checks(), _Operators(self, inputs):
+        trainable = self._trainable()
+        with _Reads(self), without_value_checks(), _Operators(self, inputs), ExitStack() as undo:
+            if gc.isenabled():  # A collection runs finalizers and callbacks, which are not the step's doing.
+                undo.callback(gc.enable)
+                gc.disable()
+            undo.callback(sys.settrace, sys.gettrace())
             sys.settrace(self._on_call)
-            try:
-                step()
-            finally:
-                sys.settrace(tracer)
+            step()
         self._check_streams()
         if name := self._before.change() or (trainable != self._trainable() and "requires_grad"):
             self.object_to(
