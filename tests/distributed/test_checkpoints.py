@@ -28,7 +28,11 @@ class Noisy(Net):
         self.log("val", self.loss(batch))
 
 
-def fit(strategy, folder, stop=None, ckpt_path=None, **arguments):
+def augmented(samples):
+    return torch.stack(samples) + torch.rand(())
+
+
+def fit(strategy, folder, stop=None, ckpt_path=None, loading=None, **arguments):
     def maybe_stop(trainer, module, *given):
         calls.append(given)
         if len(calls) == stop[1]:
@@ -38,14 +42,17 @@ def fit(strategy, folder, stop=None, ckpt_path=None, **arguments):
     callbacks = [ModelCheckpoint(folder), *([LambdaCallback(**{stop[0]: maybe_stop})] if stop else [])]
     arguments = {"max_epochs": 2, "accumulate_grad_batches": 2, "enable_checkpointing": True} | arguments
     trainer = make_trainer(strategy=strategy, callbacks=callbacks, **arguments)
-    return model, trainer.fit(model, loader(29, shuffle=True), loader(20), ckpt_path=ckpt_path)
+    data = loader(29, shuffle=True, **loading or {}), loader(20)
+    return model, trainer.fit(model, *data, ckpt_path=ckpt_path)
 
 
-def assert_resumes_exactly(strategy, stops):
-    expected, unbroken = fit(strategy, "unbroken")
+def assert_resumes_exactly(strategy, stops, **loading):
+    expected, unbroken = fit(strategy, "unbroken", loading=loading)
     for number, stop in enumerate(stops):
-        assert fit(strategy, f"{number}", stop)[1].stop_reason is treadle.StopReason.TERMINATED
-        model, run = fit(strategy, f"{number}", ckpt_path="last")
+        assert (
+            fit(strategy, f"{number}", stop, loading=loading)[1].stop_reason is treadle.StopReason.TERMINATED
+        )
+        model, run = fit(strategy, f"{number}", ckpt_path="last", loading=loading)
         assert_same(model, expected, rtol=0, atol=0)
         assert run.history == unbroken.history, stop
 
@@ -55,6 +62,15 @@ def test_a_stop_anywhere_then_a_resume_equals_no_stop(size):
     stops = [("on_train_batch_end", count) for count in (1, 2, 5)]
     stops += [("on_train_batch_start", 2), ("on_validation_batch_end", 1), ("on_train_epoch_end", 1)]
     assert_resumes_exactly("ddp", stops[size % 2 :: 2])
+
+
+@on_ranks(3)
+def test_a_resume_is_exact_with_workers_and_a_rank_that_runs_out(size):
+    stops = [
+        ("on_train_batch_end", 2),
+        ("on_train_batch_end", 3),
+    ]  # Ten batches: the fourth is rank 0's alone.
+    assert_resumes_exactly("ddp", stops, num_workers=1, collate_fn=augmented)
 
 
 @pytest.mark.parametrize("strategy", ["fsdp", "fsdp_sharded"])

@@ -14,6 +14,7 @@ from ..callback import Callback
 from ..checkpoint import Checkpoint, Checkpointing
 from ..data.source import Source
 from ..datamodule import DataModule
+from ..distributed.environment import given_seat
 from ..hooks import Hooks, overrides
 from ..hyperparameters import logged_hyperparameters
 from ..loops.batches import BatchRunner
@@ -72,6 +73,9 @@ class Run:
         self._is_borrowed = "_record" in vars(module)  # This run was started from a hook of another.
 
     def __enter__(self) -> Self:
+        if self.equipment.strategy.world_size > 1 and given_seat() is None:  # It only starts the others.
+            for logger in self.equipment.writing_loggers:
+                logger.hand_over()
         with ExitStack() as cleanup:
             cleanup.enter_context(self.equipment.strategy.connected())
             cleanup.enter_context(throttled_warnings())
