@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from toys import Net, assert_equal, by_hand, dataset, listener, loader, trainer
+from toys import Net, Points, assert_equal, by_hand, dataset, listener, loader, trainer
 
 import treadle
 
@@ -74,3 +74,40 @@ def test_importing_treadle_brings_in_no_optional_weight():
         subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
         == "[]\n"
     )
+
+
+def test_what_hooks_can_read_of_the_trainer():
+    seen = []
+
+    def read(trainer, *_):
+        seen.append(
+            (trainer.is_last_batch, trainer.batches_done, trainer.last_batch_size, trainer.last_batch_indices)
+        )
+
+    data, options = (loader(6), loader(12)), {"limit_val_batches": 2, "num_sanity_val_steps": None}
+    running = trainer(logger=Points(), callbacks=[listener(on_train_batch_end=read)], **options)
+    run = running.fit(Net(), *data)
+    assert seen == [(False, 1, 4, [0, 1, 2, 3]), (True, 2, 2, [4, 5])]
+    assert (running.train_dataloader, running.val_dataloaders) == data
+    assert (running.num_training_batches, running.num_val_batches, running.estimated_stepping_batches) == (
+        2,
+        [2],
+        2,
+    )
+    assert (running.limit_train_batches, running.limit_val_batches, running.num_sanity_val_steps) == (
+        1.0,
+        2,
+        2,
+    )
+    assert running.logged_metrics == {"val": run.metrics["val"]}
+    with pytest.raises(AttributeError, match="Pass it to the constructor"):
+        running.limit_val_batches = 1
+
+
+def test_freeze_and_unfreeze():
+    model = Net()
+    model.freeze()
+    assert not (model.training or any(parameter.requires_grad for parameter in model.parameters()))
+    model.unfreeze()
+    assert model.training
+    assert all(parameter.requires_grad for parameter in model.parameters())

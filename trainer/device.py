@@ -39,7 +39,7 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
 def _copy_beside_compute(tensor: Tensor, device: torch.device) -> Tensor:
     """The host runs ahead of the GPU, so on its own stream this copy overlaps the previous batch."""
     compute, copying = torch.cuda.current_stream(device), _copy_stream(device)
-    with copying:
+    with torch.cuda.stream(copying):
         moved = tensor.to(device, non_blocking=True)
     compute.wait_stream(copying)
     moved.record_stream(compute)

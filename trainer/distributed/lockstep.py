@@ -48,7 +48,8 @@ class Lockstep(Strategy):
     def connected(self) -> Iterator[None]:
         """Start or join the other processes, and watch them for the length of one run."""
         job = self._join()
-        store = dist.PrefixStore(f"treadle/run{next(job.run_numbers)}", job.store.clone())  # type: ignore[attr-defined]
+        own_connection = job.store.clone()  # type: ignore[attr-defined]
+        store = dist.PrefixStore(f"treadle/run{next(job.run_numbers)}", own_connection)
         self._progress, job.has_failed = 0, True  # Until the run has ended well.
         with super().connected(), Watch(store, self._seat, self._tick):
             self.barrier("the start of a run")
