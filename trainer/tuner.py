@@ -91,7 +91,7 @@ class LearningRateSweep:
     def plot(self, suggest: bool = False, show: bool = False, ax: Axes | None = None) -> Figure | SubFigure:
         """Draw the smoothed loss by rate, on `ax` or in a new figure. `suggest` marks the suggestion."""
         if importlib.util.find_spec("matplotlib") is None:
-            raise ModuleNotFoundError("The plot needs matplotlib. Run `pip install 'treadle[plot]'`.")
+            raise ModuleNotFoundError("The plot needs matplotlib. Run `pip install matplotlib`.")
         from matplotlib import pyplot
 
         axes = ax or pyplot.subplots()[1]
