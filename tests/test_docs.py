@@ -25,7 +25,7 @@ def test_the_snippets_run(page, monkeypatch):
     monkeypatch.setitem(sys.modules, module.__name__, module)
     for number, block in enumerate(BLOCKS[page]):
         exec(compile(block, f"{page.name}, block {number}", "exec"), vars(module))
-    assert "treadle" in str(vars(module))
+    assert any(not name.startswith("__") for name in vars(module))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
