@@ -55,7 +55,7 @@ class EagerUpdate:
         self.clear_gradients()
         if loss is not None and (trainable := [p for p in self.parameters if p.requires_grad]):
             loss.backward(inputs=trainable)
-            self._optimization._clip(self.parameters, None, None)
+            self._optimization.clip_parameters(self.parameters, None, None)
         return Result(
             nested.map_tensors(output, Tensor.detach), logs, None if loss is None else loss.detach()
         )

@@ -26,15 +26,17 @@ def inductor(graph: GraphModule, inputs: Sequence[Tensor]) -> Callable[..., Sequ
     from torch._inductor import config
     from torch._inductor.compile_fx import compile_fx
     from torch._inductor.decomposition import select_decomp_table
+    from torch._inductor.lowering import make_fallback
 
     for node in graph.graph.nodes:
         node.meta.clear()  # A trace of real tensors leaves examples here that do not fit together.
     with config.patch(_INDUCTOR_OPTIONS):
         table = dict(select_decomp_table())
-    if (
-        torch.get_num_threads() > 1
-    ):  # They would sum an embedding's gradient in any order, and runs would differ.
-        del table[torch.ops.aten.embedding_dense_backward.default]
+    if torch.get_num_threads() > 1:
+        # Threads would sum an embedding's gradient in any order, and runs would differ.
+        gradient = torch.ops.aten.embedding_dense_backward.default
+        del table[gradient]
+        make_fallback(gradient, warn=False, override_decomp=True)  # torch 2.11 does not do this by itself.
     compiled: Any = compile_fx(graph, list(inputs), config_patches=_INDUCTOR_OPTIONS, decompositions=table)
     return compiled  # type: ignore[no-any-return]
 

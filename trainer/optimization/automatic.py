@@ -174,7 +174,7 @@ class AutomaticOptimization(Optimization):
             for stepper in window.steppers:
                 hooks.configure_gradient_clipping(stepper.optimizer, value, algorithm)
         elif value:
-            self._clip(window.parameters(), value, algorithm)
+            self.clip_parameters(window.parameters(), value, algorithm)
         return ready
 
     def _unscale(self, stepper: Stepper) -> bool:

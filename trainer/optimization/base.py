@@ -80,9 +80,10 @@ class Optimization(Updates):
 
     def clip(self, optimizer: Optimizer, value: float | None, algorithm: str | None) -> None:
         """See `Module.clip_gradients`."""
-        self._clip(parameters_of(optimizer), value, algorithm)
+        self.clip_parameters(parameters_of(optimizer), value, algorithm)
 
-    def _clip(self, parameters: list[Tensor], value: float | None, algorithm: str | None) -> None:
+    def clip_parameters(self, parameters: list[Tensor], value: float | None, algorithm: str | None) -> None:
+        """Clip these parameters' gradients together. The defaults are the Trainer's."""
         value = self._settings.clip_value if value is None else value
         algorithm = algorithm or self._settings.clip_algorithm or "norm"
         if algorithm not in ("norm", "value"):

@@ -82,9 +82,14 @@ def put_back(checkpoint: dict[str, Any], path: object, mesh: DeviceMesh | None) 
         )
 
     whole = _replace(checkpoint, lambda tensor: tensor.is_meta, replace)
+    reader = _SafeReader(folder)
+    try:
+        reader.read_metadata()  # torch 2.11 hides why that fails.
+    except Exception as error:
+        raise CheckpointError(path, f"its shards in {folder} cannot be read ({error!r}).") from error
     try:
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # That it reads on its own.
-            dcp.load(tensors, storage_reader=_SafeReader(folder), no_dist=True)
+            dcp.load(tensors, storage_reader=reader, no_dist=True)
     except CheckpointException as error:
         raise CheckpointError(path, f"its shards in {folder} cannot be read ({_cause(error)}).") from error
     return whole
