@@ -80,6 +80,14 @@ class EarlyStopping(Callback):
         """Take back the record."""
         vars(self).update(state_dict)
 
+    def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
+        """A requeued job that had stopped early stays stopped, unless it now has more patience."""
+        if trainer.continues_last and self.stopping_reason_message:
+            reading = trainer.monitor(self.monitor, strict=False)
+            if self.wait_count >= max(self.patience, 1) or (reading and self._limit_passed(reading.value)):
+                trainer.should_stop = True
+                notice(printable(f"This run had stopped early: {self.stopping_reason_message}"))
+
     def on_monitor(self, trainer: Trainer, pl_module: Module) -> None:
         """Judge the value, if it is a fresh one."""
         if trainer.fast_dev_run or trainer.validating == self._checks_epochs(trainer):

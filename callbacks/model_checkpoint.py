@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 
 from treadle.callback import Callback
-from treadle.notices import notice, printable, warn
+from treadle.notices import did_you_mean, notice, printable, warn
 from treadle.state import StopReason
 from treadle.storage import files
 from treadle.storage.atomic import ensure_writable
 from treadle.storage.ranking import Ranking
-from treadle.storage.reading import LAST
+from treadle.storage.reading import LAST, is_later
 
 if TYPE_CHECKING:
     from treadle import Module, Trainer
@@ -315,6 +315,12 @@ class ModelCheckpoint(Callback):
 
     def _free_name(self, trainer: Trainer, epoch: int, reusable: list[str]) -> str:
         values = {**trainer.callback_metrics, "epoch": epoch, "step": trainer.global_step}
+        for _, name, *_ in string.Formatter().parse(self.filename):
+            if name and name not in values and (hint := did_you_mean(name, values)):
+                warn(
+                    f"ModelCheckpoint's filename has {name!r}, which has not been logged and counts as "
+                    f"0.{hint}"
+                )
         versions = itertools.chain([None], itertools.count(1))
         paths = (self.format_checkpoint_name(values, ver=version) for version in versions)
         if not self.enable_version_counter:
@@ -340,7 +346,8 @@ class ModelCheckpoint(Callback):
         if self.save_last is False or not files.exists(last):
             return
         resumes_last = os.path.basename(trainer.ckpt_path or "") == LAST and (
-            self._loaded_from == self._folder or files.resolve(trainer.ckpt_path or "") == last
+            files.resolve(trainer.ckpt_path or "") == last
+            or (self._loaded_from == self._folder and not is_later(last, trainer.global_step))
         )
         if resumes_last or (not trainer.ckpt_path and trainer.global_step >= self._last_step):
             self.last_model_path, self._last_step = last, trainer.global_step

@@ -65,7 +65,8 @@ class Timer(Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from the saved training time."""
-        self._trained_before = state_dict["trained"]
+        lightnings = state_dict.get("time_elapsed", {})
+        self._trained_before = state_dict.get("trained", lightnings.get("train", 0.0))
         self._starts.pop(Stage.TRAINING, None)
         self._ends.pop(Stage.TRAINING, None)
 

@@ -91,6 +91,10 @@ class WeightAveraging(Callback):
         """Leave the average in the module."""
         self._use_average(pl_module)
 
+    def on_fit_end(self, trainer: Trainer, pl_module: Module) -> None:
+        """The same after a resume with nothing left to do, which has no `on_train_end`."""
+        self._use_average(pl_module)
+
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Module, checkpoint: dict[str, Any]) -> None:
         """Make the average the checkpoint's `state_dict`, and add the training weights."""
         self._forget_if_replaced(pl_module)
@@ -109,8 +113,18 @@ class WeightAveraging(Callback):
             names = [name for name in _tensors(pl_module) if name in checkpoint["state_dict"]]
             self._average = {name: checkpoint["state_dict"][name].clone() for name in names}
             self._set_aside = {name: checkpoint["current_model_state"][name].clone() for name in names}
-            self.n_averaged = checkpoint["averaging_state"]["n_averaged"]
-            self._copied = set(checkpoint["averaging_state"]["copied"])
+            self.n_averaged = int(checkpoint["averaging_state"]["n_averaged"])
+            self._copied = set(checkpoint["averaging_state"].get("copied", self._uncounted(pl_module, names)))
+
+    def _uncounted(self, module: nn.Module, names: list[str]) -> list[str]:
+        """What is copied and not averaged, which Lightning's files do not list."""
+        tensors = _tensors(module)
+        return [name for name in names if not self._is_averaged(tensors[name])]
+
+    def _is_averaged(self, tensor: Tensor) -> bool:
+        return (tensor.is_floating_point() or tensor.is_complex()) and (
+            isinstance(tensor, nn.Parameter) or (self.use_buffers and bool(tensor.isfinite().all()))
+        )
 
     def _forget(self) -> None:
         self.n_averaged, self._average, self._copied, self._set_aside = 0, {}, set(), {}
@@ -128,10 +142,7 @@ class WeightAveraging(Callback):
         for name, tensor in _tensors(module).items():
             if name not in saved:
                 continue
-            inexact = tensor.is_floating_point() or tensor.is_complex()
-            if inexact and (
-                isinstance(tensor, nn.Parameter) or (self.use_buffers and tensor.isfinite().all())
-            ):
+            if self._is_averaged(tensor):
                 # In 16 bits, the small steps of an average would be rounded away.
                 dtype = torch.promote_types(tensor.dtype, torch.float32)
             else:

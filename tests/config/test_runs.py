@@ -89,6 +89,7 @@ def test_last_continues_with_a_higher_limit_and_updates_the_saved_config(command
     straight = load_config("base.yaml", {"trainer.max_epochs": 3}).fit()
     assert_same(weights(last()), weights(straight.last_checkpoint))
     assert yaml.safe_load(saved.read_text())["trainer"]["max_epochs"] == 3
+    assert yaml.safe_load(saved.read_text())["ckpt_path"] is None  # Or it would only find its finished run.
 
 
 def test_last_refuses_another_experiment_and_changes_nothing(command):

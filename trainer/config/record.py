@@ -31,7 +31,7 @@ class ConfigRecord(Callback):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Module, checkpoint: dict[str, Any]) -> None:
         """Add the config, so that the checkpoint is enough to evaluate it."""
-        checkpoint[CHECKPOINT_KEY] = self.text
+        checkpoint[CHECKPOINT_KEY] = self._text_for(trainer)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: Module, checkpoint: dict[str, Any]) -> None:
         """Refuse to continue a run whose config differs in more than its limits."""
@@ -57,7 +57,7 @@ class ConfigRecord(Callback):
         """Write the file, now that the run is sure to start and its folder is known."""
         if not trainer.is_global_zero or trainer.fast_dev_run:
             return
-        content = self.text.encode()
+        content = self._text_for(trainer).encode()
         # The folder may hold the user's own config.yaml, or that of the run which is being evaluated.
         for path in numbered_paths(trainer.log_dir, "config.yaml"):
             found = _content(path)
@@ -66,6 +66,11 @@ class ConfigRecord(Callback):
             elif found != content:
                 continue
             return
+
+    def _text_for(self, trainer: Trainer) -> str:
+        """A fit's config must train again, and not find its own finished run."""
+        fitting = trainer.state.fn is Entry.FITTING
+        return self.text.replace("\nckpt_path: last\n", "\nckpt_path: null\n") if fitting else self.text
 
     def on_test_start(self, trainer: Trainer, pl_module: Module) -> None:
         """As `on_fit_start`."""

@@ -39,6 +39,7 @@ class Epoch:
         self.has_several_loaders = len(ledger.loader_names) > 1
         self.is_complete = True
         self.endings_done = 0
+        self._listeners_left = 0  # Of the epoch-end hook that is running, since one of them may save.
         self._all_outputs: OutputStore | None = None
 
     def open(self) -> None:
@@ -56,12 +57,18 @@ class Epoch:
         book = self._parts.book
         book.reduce(self.ledger, feeds_monitors)
         for index, hook in enumerate(self._endings):
-            if hook and index >= self.endings_done:
+            is_interrupted = self._listeners_left and index == self.endings_done - 1
+            if hook and (index >= self.endings_done or is_interrupted):
                 if not control.goes_on():
                     return False
                 self.endings_done = index + 1
                 book.tape.enter(self.ledger, "result" if index == 0 else "epoch")
-                hook(*(() if index == 1 else (self.result(),)))
+                arguments = () if index == 1 else (self.result(),)
+                listeners = list(hook[-self._listeners_left :])  # All of them, unless some have run.
+                while listeners:
+                    listener = listeners.pop(0)
+                    self._listeners_left = len(listeners)
+                    listener(*arguments)
                 book.reduce(self.ledger, feeds_monitors)
         book.tape.enter(self.ledger, "closed")
         return control.goes_on()
@@ -93,6 +100,7 @@ class Epoch:
         """All that the epoch holds, apart from its ledger."""
         return {
             "place": (self.number, self.batches_done, self.loader_idx, self.is_complete, self.endings_done),
+            "listeners_left": self._listeners_left,
             "outputs": self.outputs.state_dict(),
             "hiddens": dict(self.hiddens),
         }
@@ -100,6 +108,7 @@ class Epoch:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take back what `state_dict` returned."""
         self.number, self.batches_done, self.loader_idx, self.is_complete, self.endings_done = state["place"]
+        self._listeners_left = state.get("listeners_left", 0)
         if len(self.outputs) == 0:
             self.outputs.load_state_dict(state["outputs"])
         self.hiddens = nested.map_tensors(state["hiddens"], lambda t: t.to(self._parts.strategy.root_device))

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from treadle.callbacks import EarlyStopping, ModelCheckpoint
 from treadle.loggers import Logger
@@ -19,6 +20,9 @@ from ..profilers import Profiler
 from ..settings import Settings
 from ..state import Progress, Stage, TrainerState
 from ..storage.writer import Writer
+
+# Each callback's state before its first fit. It may serve several Trainers, one after another.
+_FIRST_STATES: WeakKeyDictionary[Callback, dict[str, Any]] = WeakKeyDictionary()
 
 
 @dataclass
@@ -38,15 +42,14 @@ class Equipment:
     state: TrainerState = field(default_factory=TrainerState)
     progress: Progress = field(default_factory=Progress)
     writer: Writer = field(default_factory=Writer)
-    _first_states: dict[int, tuple[Callback, dict[str, Any]]] = field(default_factory=dict)
 
     def reset_callbacks(self, is_fresh: bool) -> None:
         """A fit that starts afresh starts with no best score left over from another module's."""
         for callback in [one for one in self.callbacks if isinstance(one, EarlyStopping | ModelCheckpoint)]:
-            if id(callback) not in self._first_states:
-                self._first_states[id(callback)] = (callback, copy.deepcopy(callback.state_dict()))
-            elif is_fresh and (state := self._first_states[id(callback)][1]):
-                callback.load_state_dict(copy.deepcopy(state))
+            if callback not in _FIRST_STATES:
+                _FIRST_STATES[callback] = copy.deepcopy(callback.state_dict())
+            elif is_fresh:
+                callback.load_state_dict(copy.deepcopy(_FIRST_STATES[callback]))
 
     @property
     def log_dir(self) -> str:

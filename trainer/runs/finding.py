@@ -19,10 +19,8 @@ def find_checkpoint(ckpt_path: files.PathLike, equipment: Equipment) -> str | No
     if ckpt_path == "best" and savers and savers[0].best_model_path:
         return savers[0].best_model_path
     folders = [saver.dirpath for saver in savers if saver.dirpath]
-    folders = folders or [
-        equipment.root_dir,
-        *filter(None, (logger.root_dir for logger in equipment.loggers)),
-    ]
+    if not folders or any(not saver.dirpath and saver.save_last is not False for saver in savers):
+        folders += [equipment.root_dir, *filter(None, (logger.root_dir for logger in equipment.loggers))]
     last = find_last(folders)
     if last is None and ckpt_path == "last" and equipment.state.fn is Entry.FITTING:
         notice(f"There is no {LAST} under {folders[0]}, so training starts afresh.")
@@ -30,7 +28,8 @@ def find_checkpoint(ckpt_path: files.PathLike, equipment: Equipment) -> str | No
     found = _best_beside(last, savers) if last and ckpt_path == "best" else last
     if found is None:
         raise FileNotFoundError(
-            f'ckpt_path="{ckpt_path}" found no checkpoint under {folders[0]}. Fit first, or give a path.'
+            f'ckpt_path="{ckpt_path}" found no checkpoint under {folders[0]}. Give a path, or fit first, '
+            "with a ModelCheckpoint that does not have save_last=False."
         )
     return found
 

@@ -1,6 +1,7 @@
 """One call of `fit`."""
 
 import math
+import os
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -27,6 +28,7 @@ from ..results import FitResult
 from ..results.types import FrozenMetrics
 from ..state import Progress, Stage
 from ..storage import files
+from ..storage.reading import LAST, is_later
 from .origin import Origin
 from .run import Run
 
@@ -60,7 +62,10 @@ class FitRun(Run):
             self.checkpointing.check_same_experiment(checkpoint, path)
         if self.parts.strategy.is_global_zero:
             announce_resume(checkpoint, path)
-        return Origin.of_checkpoint(checkpoint, path, self.parts.strategy)
+        origin = Origin.of_checkpoint(checkpoint, path, self.parts.strategy)
+        if origin.logs and not self.continues_last and _is_outdated_copy(checkpoint, path):
+            origin.logs = ()
+        return origin
 
     def _as_origin(self) -> Origin:
         """Where this fit stopped. After an exception, the epoch that it was in starts again."""
@@ -278,3 +283,10 @@ class FitRun(Run):
     def running_epoch(self) -> Epoch | None:
         """The epoch of the stage that is running."""
         return super().running_epoch or (self.loop.epoch if self.loop else None)
+
+
+def _is_outdated_copy(checkpoint: dict[str, Any], path: str) -> bool:
+    """Whether the run that wrote this `last.ckpt` went on after it was copied."""
+    states = [state for state in checkpoint.get("callbacks", {}).values() if "best_k_models" in state]
+    lasts = {os.path.join(state["dirpath"], LAST) for state in states if state["dirpath"]}
+    return files.resolve(path) not in lasts and any(is_later(one, checkpoint["global_step"]) for one in lasts)

@@ -24,6 +24,7 @@ from ..loops.evaluation import EvaluationLoop
 from ..loops.last_batch import LastBatch
 from ..loops.steps import Step
 from ..metrics.logbook import Logbook
+from ..metrics.stateful import is_metric
 from ..module import Module
 from ..notices import throttled_warnings
 from ..optimization.base import Updates
@@ -121,6 +122,8 @@ class Run:
             if isinstance(module, Module):
                 _set(undo, module, "_record", self.book.tape.record)
                 _set(undo_trainer, module, "_trainer", self._trainer)
+            elif is_metric(module) and equipment.strategy.world_size == 1:
+                _set(undo, module, "distributed_available_fn", bool)  # A job may be around this process.
         for callback, name in product(equipment.callbacks, ("log", "log_dict")):
             if getattr(type(callback), name) is getattr(Callback, name):
                 _set(undo, callback, name, getattr(self.module, name))

@@ -33,8 +33,9 @@ class Ranking:
 
     @property
     def outgoing(self) -> list[str]:
-        """The file that a new one would push out, if there is no room."""
-        return [self.worst] if 0 < self.size <= len(self.scores) else []
+        """The files that a new one would push out: the worst, or several if `size` has been lowered."""
+        worst_first = sorted(self.scores, key=lambda path: self._badness(self.scores[path]), reverse=True)
+        return worst_first[: max(0, len(worst_first) + 1 - self.size)] if self.size > 0 else []
 
     def admits(self, score: float) -> bool:
         """Whether a file of this score would be kept."""

@@ -35,6 +35,14 @@ def find_last(folders: Iterable[files.PathLike]) -> str | None:
     return max(found)[1] if found else None
 
 
+def is_later(path: str, step: int) -> bool:
+    """Whether there is a readable checkpoint here that was saved after `step`."""
+    try:
+        return files.exists(path) and read_checkpoint(path, "meta").get("global_step", 0) > step
+    except CheckpointError:
+        return False
+
+
 def read_checkpoint(
     path: files.PathLike | IO[bytes], map_location: Any = "cpu", weights_only: bool = True, mesh: Any = None
 ) -> dict[str, Any]:
