@@ -21,11 +21,15 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
-        """The configuration's libraries are imported only by those who use it."""
+        """What is slow to import is imported only by those who use it."""
         if name in ("CLI", "Experiment", "load_config"):
             from . import config
 
             return getattr(config, name)
+        if name == "__version__":
+            from importlib.metadata import version
+
+            return version("treadle")
         raise missing_attribute("treadle", name, __all__)
 
 

@@ -69,7 +69,7 @@ FILES = [
     ("trainer.logger: {class_path: TensorBoardLogger, save_dir: ., flush_sec: 1}", ["'flush_secs'"]),
     ("trainer.logger: {class_path: TensorBoardLogger, save_dir: ., purge_step: 3}", ["'purge_step'"]),
     ("x-loop: &loop [*loop]", ["more.yaml:1", "at most 50 deep"]),
-    ("x-deep: " + "[" * 600, ["more.yaml", "at most 50 deep"]),
+    ("x-deep: " + "[" * 600 + "]" * 600, ["more.yaml", "at most 50 deep"]),
     ("#" * 2**20 + "\n", ["more.yaml", "1 MiB"]),
     ("trainer:\n\tmax_epochs: 1", ["more.yaml:2", "not tabs"]),
     ('model:\n  note: "C:\\Users\\me"', ["more.yaml:2", "single quotes"]),
