@@ -9,7 +9,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass, replace
 
 import lightning
 import torch
@@ -113,6 +113,28 @@ def with_trainer(base, trainer_class, work, **options):
     getattr(trainer, work.stage)(Model(), work.loader)
 
 
+@dataclass
+class Batches:
+    """A list of batches that Lightning does not take for a list of loaders."""
+
+    batches: list
+
+    def __iter__(self):
+        return iter(self.batches)
+
+    def __len__(self):
+        return len(self.batches)
+
+
+def with_lightning(work):
+    def output(loss, batch):  # Lightning takes no dataclass.
+        found = work.output(loss, batch)
+        return vars(found) if is_dataclass(found) else found
+
+    loader = Batches(work.loader) if isinstance(work.loader, list) else work.loader
+    with_trainer(lightning.LightningModule, lightning.Trainer, replace(work, loader=loader, output=output))
+
+
 def without_fast_paths(work):
     """Treadle with the user's optimizer and collate function left as they are: what the loop alone saves."""
     loader = work.loader
@@ -121,14 +143,14 @@ def without_fast_paths(work):
             loader.dataset, loader.batch_size, True, collate_fn=lambda s: torch.utils.data.default_collate(s)
         )
     options = {"foreach": work.device != "cpu"} if work.optimizer is torch.optim.Adam else {}
-    with_trainer(treadle.Module, treadle.Trainer, Work(**vars(work) | {"loader": loader}), **options)
+    with_trainer(treadle.Module, treadle.Trainer, replace(work, loader=loader), **options)
 
 
 CONTENDERS = {
     "Treadle": lambda work: with_trainer(treadle.Module, treadle.Trainer, work),
     "plain": plain,
     "Ignite": ignite,
-    "Lightning": lambda work: with_trainer(lightning.LightningModule, lightning.Trainer, work),
+    "Lightning": with_lightning,
     "plain, tuned": lambda work: plain(work, tuned=True),
     "Treadle, no fast paths": without_fast_paths,
 }

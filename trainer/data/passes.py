@@ -77,7 +77,7 @@ class Passes:
             self._own = {}
         if self._has_workers and self._loader.persistent_workers:
             if for_good and self._iterator is not None:
-                for pool in find_worker_pools(vars(self._loader), depth=2):
+                for pool in find_worker_pools(list(vars(self._loader).values()), depth=2):
                     stop_workers(pool)
                 vars(self._loader)["_iterator"] = self._iterator = self._salt = None
         elif self._iterator is not None:
