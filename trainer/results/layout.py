@@ -65,10 +65,13 @@ class Slot:
 
     def tensors(self, block: NDArray[np.uint8], records: NDArray[np.int64]) -> Tensor:
         """This leaf in the records that begin at the given offsets of `block`, copied and stacked."""
-        if self.nbytes == 0:
-            return torch.empty(len(records), *self.shape, dtype=self.dtype)
         windows = np.ndarray((len(block) - self.nbytes + 1, self.nbytes), np.uint8, block, strides=(1, 1))
         return torch.from_numpy(windows[records + self.offset]).view(self.dtype).view(-1, *self.shape)
+
+    def tensor(self, block: NDArray[np.uint8], record: int) -> Tensor:
+        """This leaf in one record, copied."""
+        start = record + self.offset
+        return torch.from_numpy(block[start : start + self.nbytes].copy()).view(self.dtype).view(self.shape)
 
     def restore(self, tensor: Tensor) -> Any:
         """The leaf as the step returned it."""

@@ -110,11 +110,16 @@ class OutputStore:
                     zip(layout.objects, self._objects(int(row["bulk"]), layout), strict=True)
                 )
                 yield objects[slot]
+            elif slot.kind is Kind.NONE:
+                yield None
+            elif slot.nbytes == 0:
+                yield slot.restore(torch.empty(slot.shape, dtype=slot.dtype))
             else:
-                yield (
-                    None
-                    if slot.kind is Kind.NONE
-                    else slot.restore(next(self.tensors(np.array([row]), slot))[0])
+                blocks, address = (
+                    (self._kept_bulk(), row["bulk"]) if slot.is_bulk else (self._scalars, row["scalars"])
+                )
+                yield slot.restore(
+                    slot.tensor(blocks.read(int(address) >> OFFSET_BITS), int(address) & OFFSET_MASK)
                 )
 
     def tensors(self, rows: Rows, slot: Slot) -> Iterator[Tensor]:

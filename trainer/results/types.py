@@ -190,10 +190,11 @@ class EpochResult(Generic[T]):
     def padded(self, key: Key = None, pad_value: float = 0) -> Tensor:
         """The field as `[batches, most splits, ...]`, with each ragged dimension padded at its end."""
         column = self._column(key)
-        batches = runs_of(self._rows[["batch_idx", "rank"]])
-        lengths = [run.stop - run.start for run in batches]
-        batch_of = np.repeat(np.arange(len(batches)), lengths)
-        split_of = np.arange(len(self)) - np.repeat([run.start for run in batches], lengths)
+        tags = self._rows
+        is_first = np.ones(len(tags), bool)
+        is_first[1:] = (np.diff(tags["batch_idx"]) != 0) | (np.diff(tags["rank"]) != 0)
+        batch_of = np.cumsum(is_first) - 1
+        split_of = np.arange(len(tags)) - np.flatnonzero(is_first)[batch_of]
         shape = [max(sizes) for sizes in zip(*(stack.shape[1:] for _, stack in column), strict=True)]
         dtype = torch.cat([stack.flatten()[:0] for _, stack in column]).dtype
         if (
@@ -201,7 +202,7 @@ class EpochResult(Generic[T]):
             and torch.tensor(pad_value).to(dtype).item() != pad_value
         ):
             dtype = torch.int64 if float(pad_value).is_integer() else torch.float64
-        padded = torch.full((len(batches), max(lengths), *shape), pad_value, dtype=dtype)
+        padded = torch.full((batch_of[-1] + 1, split_of.max() + 1, *shape), pad_value, dtype=dtype)
         for run, stack in column:
             padded[(batch_of[run], split_of[run], *map(slice, stack.shape[1:]))] = stack.to(dtype)
         return padded
