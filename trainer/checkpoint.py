@@ -83,13 +83,13 @@ class Checkpointing:
 
     def logger_states(self) -> list[tuple[str, dict[str, Any]]]:
         """Where each log stands."""
-        is_first = self._strategy.global_rank == 0
+        is_first = self._strategy.is_global_zero
         return [(type(logger).__qualname__, logger.state_dict()) for logger in self._loggers if is_first]
 
     def continue_logs(self, states: Sequence[tuple[str, dict[str, Any]]]) -> None:
         """Have each logger go on from where its kind stood."""
         left = list(states)
-        for logger in self._loggers if self._strategy.global_rank == 0 else ():
+        for logger in self._loggers if self._strategy.is_global_zero else ():
             if found := next((entry for entry in left if entry[0] == type(logger).__qualname__), None):
                 left.remove(found)
                 logger.load_state_dict(found[1])
@@ -127,7 +127,7 @@ class Checkpointing:
         for key, state in checkpoint.get("callbacks", {}).items() if is_fit else ():
             if key in self._callbacks:
                 self._callbacks[key].load_state_dict(state)
-            elif self._strategy.global_rank == 0:
+            elif self._strategy.is_global_zero:
                 notice(f"This run has no callback {key}, so its state in the checkpoint is not used.")
 
     def load_optimizers(

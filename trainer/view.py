@@ -446,7 +446,7 @@ class TrainerView:
     @property
     def is_global_zero(self) -> bool:
         """Whether this is the first process."""
-        return self.global_rank == 0
+        return self.strategy.is_global_zero
 
     if not TYPE_CHECKING:  # So that a type checker still catches a misspelt name.
 

@@ -204,7 +204,7 @@ class _Reads(TorchFunctionMode):
         self._audit = audit
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for leaf in _leaves((args, kwargs)):
+        for leaf in nested.leaves_of((args, kwargs)):
             if isinstance(leaf, Changing):
                 leaf._refuse()
         if (name := getattr(function, "__name__", None)) in _READS:
@@ -224,7 +224,7 @@ class _Operators(private.OperatorMode):
         self._audit, self._own = audit, WeakTensorKeyDictionary(dict.fromkeys(inputs))
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        audit, given = self._audit, _leaves((args, kwargs))
+        audit, given = self._audit, nested.leaves_of((args, kwargs))
         is_literal = operator is torch.ops.aten.lift_fresh.default  # From `torch.tensor`.
         for tensor in given if not is_literal else ():
             if isinstance(tensor, Tensor) and tensor not in self._own and tensor not in audit.tensors:
@@ -236,7 +236,7 @@ class _Operators(private.OperatorMode):
         if _has_open_shape(operator, args, kwargs or {}):
             audit.object_to("makes a tensor whose shape depends on values", "Multiply by a mask instead")
         result = operator(*args, **kwargs or {})
-        made = [leaf for leaf in _leaves(result) if isinstance(leaf, Tensor)]
+        made = [leaf for leaf in nested.leaves_of(result) if isinstance(leaf, Tensor)]
         self._own.update(dict.fromkeys(made))
         is_moved = operator is torch.ops.aten._to_copy.default and args[0].device != result.device
         if is_moved or (is_literal and result.is_cuda):
@@ -252,9 +252,3 @@ def _has_open_shape(operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     if operator is torch.ops.aten.index.Tensor:
         return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
     return torch.Tag.dynamic_output_shape in operator.tags and kwargs.get("output_size") is None
-
-
-def _leaves(value: Any) -> list[Any]:
-    leaves: list[Any] = []
-    nested.flatten(value, leaves)
-    return leaves

@@ -9,17 +9,13 @@ from .. import nested
 
 def leading_size(batch: Any) -> int | None:
     """The leading dimension on which the batch's tensors agree, if they do."""
-    leaves: list[Any] = []
-    nested.flatten(batch, leaves)
-    sizes = {leaf.shape[0] for leaf in leaves if getattr(leaf, "ndim", 0)}
+    sizes = {leaf.shape[0] for leaf in nested.leaves_of(batch) if getattr(leaf, "ndim", 0)}
     return sizes.pop() if len(sizes) == 1 else None
 
 
 def time_lengths(batch: Any, time_dim: int) -> list[int]:
     """The length along time of each tensor that truncated BPTT cuts."""
-    leaves: list[Any] = []
-    nested.flatten(batch, leaves)
-    return [leaf.shape[time_dim] for leaf in leaves if _has_time(leaf, time_dim)]
+    return [leaf.shape[time_dim] for leaf in nested.leaves_of(batch) if _has_time(leaf, time_dim)]
 
 
 def split_batch(batch: Any, split_size: int, time_dim: int) -> list[Any]:

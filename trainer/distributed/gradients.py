@@ -28,7 +28,11 @@ class Bucket:
 
     def fill(self, unit: Weight, total: Weight) -> None:
         """Take gradient x unit. What has no weight is left out, since it may well be NaN."""
-        pairs = [(view, p.grad) for view, p in zip(self._views, self.parameters, strict=True) if _is_dense(p)]
+        pairs = [
+            (view, p.grad)
+            for view, p in zip(self._views, self.parameters, strict=True)
+            if _has_dense_gradient(p)
+        ]
         if not isinstance(total, Tensor) and total == 0:
             pairs = []
         if len(pairs) < len(self._views):
@@ -159,7 +163,7 @@ def room_for(parameters: list[Tensor]) -> int:
     return 3 + sum(parameter.numel() + 1 for parameter in parameters)
 
 
-def _is_dense(parameter: Tensor) -> bool:
+def _has_dense_gradient(parameter: Tensor) -> bool:
     return (gradient := parameter.grad) is not None and not gradient.is_sparse
 
 

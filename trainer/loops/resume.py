@@ -138,7 +138,7 @@ class Place:
 
     def _give_up_epoch(self, changes: list[str]) -> None:
         loop, course, progress = self._loop, self._loop.course, self._parts.progress
-        if self._parts.strategy.global_rank == 0:
+        if self._parts.strategy.is_global_zero:
             notice(
                 f"The place within epoch {progress.epoch} cannot be kept, since {' and '.join(changes)}. "
                 f"Training goes on from the start of epoch {progress.epoch + 1}."

@@ -65,7 +65,7 @@ class Equipment:
     @property
     def writing_loggers(self) -> list[Logger]:
         """The loggers that this process writes to."""
-        return self.loggers if self.strategy.global_rank == 0 and not self.is_dry else []
+        return self.loggers if self.strategy.is_global_zero and not self.is_dry else []
 
     def write(self, metrics: Mapping[str, float], step: int) -> None:
         """Hand a point to every logger, on the first process."""

@@ -137,7 +137,7 @@ class Run:
         if ckpt_path is None:
             return None
         strategy = self.equipment.strategy
-        found = find_checkpoint(ckpt_path, self.equipment) if strategy.global_rank == 0 else None
+        found = find_checkpoint(ckpt_path, self.equipment) if strategy.is_global_zero else None
         self.ckpt_path = strategy.broadcast(found)
         if self.ckpt_path is None:
             return None

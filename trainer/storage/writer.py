@@ -83,7 +83,7 @@ class Writer:
             tensor = tensor.detach()
             if tensor.is_meta:
                 return tensor
-            if not _is_dense(tensor):
+            if not _is_strided(tensor):
                 return tensor.to("cpu", copy=True)
             layout = (tensor.dtype, tensor.shape, tensor.stride())
             identity = (tensor.device, tensor.data_ptr(), tensor.is_conj(), layout)  # Tied weights share it.
@@ -119,7 +119,7 @@ class Writer:
             self._failure = failure
 
 
-def _is_dense(tensor: Tensor) -> bool:
+def _is_strided(tensor: Tensor) -> bool:
     wraps_others = hasattr(tensor, "__tensor_flatten__")
     return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested or wraps_others)
 
