@@ -127,7 +127,7 @@ class Checkpointing:
         for key, state in checkpoint.get("callbacks", {}).items() if is_fit else ():
             if key in self._callbacks:
                 self._callbacks[key].load_state_dict(state)
-            elif self._strategy.is_global_zero:
+            else:
                 notice(f"This run has no callback {key}, so its state in the checkpoint is not used.")
 
     def load_optimizers(

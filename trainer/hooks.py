@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from .callback import Callback
 from .datamodule import DataModule
 from .module import Module
 from .profilers import Profiler
+from .state import Stage
 
 
 class Hook(tuple[Callable[..., Any], ...]):
@@ -21,6 +22,21 @@ class Hook(tuple[Callable[..., Any], ...]):
         for listener in self:
             answer = listener(*args)
         return answer
+
+
+class StageHooks(NamedTuple):
+    """The hooks of one stage, in the order in which they are called."""
+
+    model_eval: Hook
+    start: Hook
+    epoch_start: Hook
+    batch_start: Hook
+    batch_end: Hook
+    reader: Hook
+    """The module's `*_epoch_end(result)`."""
+    epoch_end: Hook
+    end: Hook
+    model_train: Hook
 
 
 def overrides(owner: object, name: str) -> bool:
@@ -61,6 +77,12 @@ class Hooks:
         hook = Hook(self._bind(owner, name) for owner in owners if overrides(owner, name))
         setattr(self, name, hook)
         return hook
+
+    def of_stage(self, stage: Stage) -> StageHooks:
+        """A stage's hooks. One that the stage does not have, such as training's `model_eval`, is empty."""
+        names = {event: f"on_{stage.hook_name}_{event}" for event in StageHooks._fields}
+        names["reader"] = stage.step_name.replace("step", "epoch_end")
+        return StageHooks(**{event: getattr(self, name, Hook()) for event, name in names.items()})
 
     def of_data(self, name: str) -> Hook:
         """A data hook: the DataModule's if it has one, or else the module's."""

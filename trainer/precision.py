@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,8 +11,6 @@ from torch.optim import Optimizer
 from . import nested
 from .notices import did_you_mean
 from .torch_private import found_overflow
-
-A = TypeVar("A")
 
 # The type of the weights and inputs, and the type that autocast computes in.
 _TYPES: dict[str, tuple[torch.dtype | None, torch.dtype | None]] = {
@@ -49,14 +47,14 @@ class Precision:
         """Convert the batch's floating-point tensors, for a "true" precision."""
         return nested.map_tensors(batch, lambda t: t.to(self.stored_type) if t.is_floating_point() else t)
 
-    def wrap(self, step: Callable[[A], Any], cache_casts: bool) -> Callable[[A], Any]:
+    def wrap(self, step: Callable[..., Any], cache_casts: bool) -> Callable[..., Any]:
         """`step`, run in this precision. Cached casts would go stale if the step updates the weights."""
         if self.stored_type is None and self._computed_type is None:
             return step
 
-        def in_precision(arguments: A) -> Any:
+        def in_precision(*arguments: Any) -> Any:
             with self._forward(cache_casts):
-                return step(arguments)
+                return step(*arguments)
 
         return in_precision
 

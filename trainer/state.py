@@ -22,6 +22,21 @@ class Stage(StrEnum):
     TESTING = "test"
     PREDICTING = "predict"
 
+    @property
+    def hook_name(self) -> str:
+        """The stage as its hooks spell it: the `validation` in `on_validation_start`."""
+        return "validation" if self in (Stage.SANITY_CHECKING, Stage.VALIDATING) else self.value
+
+    @property
+    def data_name(self) -> str:
+        """The stage as its data spells it: the `val` in `val_dataloader` and `limit_val_batches`."""
+        return "val" if self.hook_name == "validation" else self.value
+
+    @property
+    def step_name(self) -> str:
+        """The module's method that runs a batch."""
+        return "training_step" if self is Stage.TRAINING else f"{self.hook_name}_step"
+
 
 class StopReason(Enum):
     """Why `fit` returned."""

@@ -13,7 +13,6 @@ from . import assembly
 from .callback import Callback
 from .datamodule import DataModule
 from .distributed import choose_strategy
-from .loops.epoch import HOOK_NAMES
 from .module import Module
 from .notices import notice
 from .porting import check_arguments, check_base_class, check_hooks
@@ -23,7 +22,7 @@ from .results import EpochResult, FitResult
 from .runs.equipment import Equipment
 from .runs.evaluation import EvaluationRun
 from .runs.fit import FitRun
-from .runs.run import DATA_NAMES, Run
+from .runs.run import Run
 from .settings import (
     DataSettings,
     Limits,
@@ -208,7 +207,7 @@ class Trainer(TrainerView):
             enable_autolog_hparams,
             is_dry=bool(fast_dev_run),
         )
-        self._is_running = False
+        self._is_running, chosen.saver = False, self._save
         if compile:
             self._compile(compile)
 
@@ -241,7 +240,7 @@ class Trainer(TrainerView):
             try:
                 run.train(origin)
             finally:  # A fit that never got under way leaves the one before it ready to go on.
-                self._fit = run if run.loop is not None else earlier
+                self._fit = run if run.continuation is not None else earlier
         return run.result(self.checkpoint_callback)
 
     def validate(
@@ -318,7 +317,12 @@ class Trainer(TrainerView):
             background: During a run, return once the state is copied, and write while training goes on.
         """
         self._started()
-        self.strategy.save_together([filepath, *copies], replaces, weights_only, background, storage_options)
+        if storage_options is not None:
+            raise TypeError(
+                "storage_options is not supported. Give a remote file system its options through "
+                "fsspec's configuration: fsspec.config.conf, or FSSPEC_* environment variables."
+            )
+        self.strategy.save_together([filepath, *copies], replaces, weights_only, background)
 
     def _save(
         self,
@@ -326,15 +330,14 @@ class Trainer(TrainerView):
         replaces: Sequence[str],
         weights_only: bool | None,
         background: bool,
-        storage_options: Any,
     ) -> None:
         run, fit, writer = self._started(), self._fit, self._equipment.writer
-        if weights_only or fit is None or fit.optimization is None or fit.module is not run.module:
+        if weights_only or fit is None or fit.continuation is None or fit.module is not run.module:
             checkpoint = run.checkpointing.gather(None, None)
         else:
-            checkpoint = fit.checkpointing.gather(fit.optimization.configuration, fit.place())
+            checkpoint = fit.checkpointing.gather(fit.continuation.configuration, fit.continuation.place())
         background = background and self._is_running
-        self.strategy.write_checkpoint(writer, checkpoint, paths, replaces, background, storage_options)
+        self.strategy.write_checkpoint(writer, checkpoint, paths, replaces, background)
         if not self._is_running:
             writer.close()
         if not background:
@@ -357,9 +360,7 @@ class Trainer(TrainerView):
             model, saver = self._run.module, self.checkpoint_callback
             if ckpt_path is None and saver is not None and saver.best_model_path:
                 ckpt_path = "best"
-        run = self._begin(
-            EvaluationRun, Entry(stage.value), model, datamodule, {DATA_NAMES[HOOK_NAMES[stage]]: loaders}
-        )
+        run = self._begin(EvaluationRun, Entry(stage.value), model, datamodule, {stage.data_name: loaders})
         is_new = self._run is None or self._run.module is not run.module
         with self._running(run), run:
             run.prepare(stage, ckpt_path, weights_only)
@@ -378,7 +379,7 @@ class Trainer(TrainerView):
         model: Any = uncompiled(given)
         check_base_class(model, Module, "model")
         check_hooks(model)
-        if model is not given and self._equipment.use_compiled is None:
+        if model is not given and self._equipment.compiled is None:
             self._compile(True)
             notice(
                 "The module came wrapped by torch.compile, so its steps are compiled, with default options."
@@ -395,13 +396,13 @@ class Trainer(TrainerView):
 
     @contextmanager
     def _running(self, run: Run) -> Iterator[None]:
-        self._run, self._is_running, self.strategy.saver = run, True, self._save
+        self._run, self._is_running = run, True
         try:
             yield
         finally:
             self._is_running = False
 
     def _compile(self, mode: bool | str) -> None:
-        from .compile import use_compiled  # It brings in torch's compiler.
+        from .compile import compiled  # It brings in torch's compiler.
 
-        self._equipment.settings.torch.compile, self._equipment.use_compiled = mode, use_compiled
+        self._equipment.settings.torch.compile, self._equipment.compiled = mode, compiled

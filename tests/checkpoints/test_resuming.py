@@ -241,3 +241,10 @@ def test_a_file_of_format_1_is_resumed():
     trainer = fit(max_epochs=3, ckpt_path=shutil.copy(FIXTURE, "old.ckpt"))
     assert trainer.global_step == 12 and trainer.module.layer.bias.item() == pytest.approx(by_hand(3))
     assert Line.load_from_checkpoint(FIXTURE).hparams == {"rate": 0.1, "options": Path("data")}
+
+
+def test_fast_dev_run_tries_the_weights_of_a_finished_run():
+    expected = fit(max_epochs=2).module
+    trainer = fit(fast_dev_run=4, ckpt_path="last")
+    assert trainer.global_step == 4
+    assert trainer.module.layer.bias.item() == fit(expected, max_epochs=1).module.layer.bias.item()

@@ -7,9 +7,9 @@ import fsspec
 import pytest
 import torch
 
-from treadle.storage.atomic import publish, remove_abandoned
+from treadle.storage.atomic import ensure_writable, publish, remove_abandoned
 from treadle.storage.reading import find_last, read_checkpoint
-from treadle.storage.writer import Writer, ensure_writable
+from treadle.storage.writer import Writer
 
 
 def state(value, size=4):

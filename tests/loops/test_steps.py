@@ -122,3 +122,10 @@ def test_a_hook_sees_the_whole_batch_and_lightnings_outputs():
     assert batch.loss == run.last_epoch.stack("loss").mean()
     assert outputs["loss"] == batch.steps[-1].loss
     assert not outputs["loss"].requires_grad
+
+
+def test_a_traceback_from_a_step_has_few_frames_of_treadles():
+    with pytest.raises(ZeroDivisionError) as caught:
+        trainer().fit(net(training_step=lambda self, batch, batch_idx: 1 / 0), loader())
+    names = [entry.name for entry in caught.traceback if entry.frame.f_globals["__name__"][:7] == "treadle"]
+    assert names == ["fit", "train", "run", "_train_batch", "run", "_run_steps"]

@@ -218,3 +218,26 @@ def test_a_traceback_from_the_step_is_short():
     with pytest.raises(ZeroDivisionError) as caught:
         trainer().fit(net(training_step=lambda self, batch: 1 / 0), loader())
     assert len(caught.traceback) - 2 <= 8
+
+
+@pytest.mark.parametrize("hook", ["on_train_batch_end", "on_train_epoch_end", "on_monitor", "on_fit_start"])
+def test_on_terminate_can_log_wherever_the_stop_came(hook):
+    points, stop = Points(), listener(**{hook: lambda trainer, *_: trainer.terminate()})
+    model = net(on_terminate=lambda self: self.log("stopped", 1.0))
+    run = trainer(max_epochs=2, logger=points, callbacks=[stop]).fit(model, loader())
+    assert points.of("stopped") == [(run.global_step, 1.0)] and run.metrics["stopped"] == 1
+
+
+def test_a_value_that_was_read_before_its_batch_was_put_back_counts_once():
+    seen = []
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.log("count", float(batch_idx), on_step=True, on_epoch=True, reduce_fx="sum")
+        seen.append(self.trainer.callback_metrics["count"].item())
+        if len(seen) == 3:
+            self.trainer.terminate()
+
+    fitting, model = trainer(), net(on_train_batch_start=on_train_batch_start)
+    fitting.fit(model, loader())
+    assert fitting.fit(model, loader()).metrics["count_epoch"] == 0 + 1 + 2 + 3 + 4
+    assert seen == [0, 1, 2, 2, 3, 4]

@@ -1,12 +1,12 @@
 """The update that a recording stands for, up to its clipped gradients, in ordinary PyTorch."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from .. import nested
-from ..loops.steps import Arguments
+from ..loops.steps import Call
 from ..optimization.automatic import AutomaticOptimization, loss_of
 from ..parts import Parts
 from .logs import HeldLogs, Logged
@@ -30,7 +30,7 @@ class EagerUpdate:
 
     def __init__(
         self,
-        call: Callable[[Arguments], Any],
+        call: Call,
         structure: nested.Structure,
         turn: int,
         optimization: AutomaticOptimization,

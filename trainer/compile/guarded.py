@@ -8,8 +8,7 @@ from typing import Any
 import torch
 import torch.compiler.config
 
-from ..loops.epoch import HOOK_NAMES
-from ..loops.steps import Arguments
+from ..loops.steps import Call
 from ..module import Module
 from ..optimization.base import Updates
 from ..optimization.manual import ManualOptimization
@@ -19,24 +18,22 @@ from .logs import HeldLogs
 _BATCH_IDX = "L['treadle_batch_idx']"
 
 
-def compile_step(
-    call: Callable[[Arguments], Any], stage: Stage, module: Module
-) -> Callable[[Arguments], Any]:
+def compile_step(call: Call, stage: Stage, module: Module) -> Call:
     """`call`, compiled. The module is left as it is, so its keys are the same and it still pickles."""
     config = torch.compiler.config
     if _BATCH_IDX not in config.dynamic_sources:  # Or the first index would be compiled in as a constant.
         config.dynamic_sources = ",".join(filter(None, [config.dynamic_sources, _BATCH_IDX]))
     cls: type = type(module)
-    compiled, logs = torch.compile(_entry_for(cls, HOOK_NAMES[stage])), HeldLogs(module)
+    compiled, logs = torch.compile(_entry_for(cls, stage.hook_name)), HeldLogs(module)
 
-    def run(arguments: Arguments) -> Any:
+    def run(*arguments: Any) -> Any:
         with logs as held:
             output = compiled(call, *arguments)
         for logged in held:
             module._record(*logged)
         return output
 
-    return run
+    return Call(run)
 
 
 def keep_eager(updates: Updates) -> None:
@@ -48,9 +45,7 @@ def keep_eager(updates: Updates) -> None:
             setattr(owner, name, torch.compiler.disable(getattr(owner, name)))
 
 
-def _entry(
-    call: Callable[[Arguments], Any], batch: Any, treadle_batch_idx: int, turn: int, hiddens: Any, loader: int
-) -> Any:
+def _entry(call: Call, batch: Any, treadle_batch_idx: int, turn: int, hiddens: Any, loader: int) -> Any:
     return call((batch, treadle_batch_idx, turn, hiddens, loader))
 
 

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from torch import Tensor, strided
@@ -13,7 +13,7 @@ from treadle.callbacks import LearningRateMonitor, TerminateOnNaN
 
 from .. import nested
 from ..hooks import overrides
-from ..loops.steps import Arguments
+from ..loops.steps import Arguments, Call
 from ..notices import notice
 from ..optimization.automatic import AutomaticOptimization
 from ..optimization.base import Updates
@@ -39,28 +39,27 @@ _ONLOOKERS = (LearningRateMonitor.on_before_backward, TerminateOnNaN.on_before_b
 class StaticUpdates(Updates):
     """`run` takes the step's place and does the whole update, so that nothing is left to follow it."""
 
-    def __init__(self, call: Callable[[Arguments], Any], optimization: Updates, parts: Parts) -> None:
+    def __init__(self, call: Call, optimization: Updates, parts: Parts) -> None:
         if not isinstance(optimization, AutomaticOptimization):
             raise refusal("in manual mode the module runs its own", "Return the loss in automatic mode")
         _check_run(optimization, parts)
         self._call, self._optimization, self._parts = call, optimization, parts
         self._recordings: dict[Hashable, list[Recording]] = {}  # The one that was used last comes first.
 
-    def turns(self) -> Sequence[int]:
-        """The `optimizer_idx` of each call of the step, for one split of the batch that begins."""
-        return self._optimization.turns()
+    def turns(self, weight: float) -> Sequence[int]:
+        """As without compiling."""
+        return self._optimization.turns(weight)
 
-    def run(self, arguments: Arguments) -> Any:
+    def run(self, batch: Any, batch_idx: int, turn: int, hiddens: Any, loader_idx: int) -> Any:
         """Do one turn's update, and return the step's output."""
         if self._parts.settings.updates.accumulate > 1:  # A callback can set it at any time.
             raise refusal("accumulate_grad_batches spreads one over several batches", "Use larger batches")
-        batch, batch_idx, turn, hiddens, _ = arguments
         leaves: list[Any] = []
         structure = nested.flatten((batch, batch_idx, hiddens), leaves)
         leaves = [_dense(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         known = self._recordings.setdefault((turn, structure, *map(_kind, leaves)), [])
         if not known or known[0].change() is not None:
-            self._renew(known, arguments, structure, leaves)
+            self._renew(known, (batch, batch_idx, turn, hiddens, loader_idx), structure, leaves)
         recording, tape = known[0], self._parts.book.tape
         recording.replays += 1
         output, logs, loss = recording.replay(leaves)

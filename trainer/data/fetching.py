@@ -1,9 +1,10 @@
 """From a batch's indices to the batch, in this process, as a DataLoader without workers would."""
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
@@ -11,6 +12,15 @@ from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 from ..torch_private import pin
 
 Fetch = Callable[[Any], Any]
+
+
+class Rows(np.ndarray[Any, np.dtype[np.int64]]):
+    """A batch's indices as a slice of the epoch's order. Indexing tensors needs no list, and no check."""
+
+
+def as_sampled(indices: Any) -> Any:
+    """A batch's indices as torch's own samplers give them."""
+    return indices.tolist() if type(indices) is Rows else indices
 
 
 def make_fetch(loader: DataLoader[Any]) -> Fetch:
@@ -24,8 +34,8 @@ def _collate_samples(loader: DataLoader[Any]) -> Fetch:
     if loader.batch_sampler is None:
         return lambda index: collate(dataset[index])
     if get_items := getattr(dataset, "__getitems__", None):
-        return lambda indices: collate(get_items(indices))
-    return lambda indices: collate([dataset[index] for index in indices])
+        return lambda indices: collate(get_items(as_sampled(indices)))
+    return lambda indices: collate([dataset[index] for index in as_sampled(indices)])
 
 
 def _index_tensors(loader: DataLoader[Any]) -> Fetch | None:
@@ -44,13 +54,17 @@ def _index_tensors(loader: DataLoader[Any]) -> Fetch | None:
         return None
     sample_by_sample = _collate_samples(loader)
 
-    def fetch(indices: Sequence[Any]) -> Any:
-        chosen = indices
+    def checked(indices: Any) -> Tensor | None:
         for subset in subsets:
-            chosen = [subset[index] for index in chosen]
-        if type(chosen) is not list or set(map(type, chosen)) != {int} or min(chosen) < 0:
+            indices = [subset[index] for index in indices]
+        if type(indices) is not list or set(map(type, indices)) != {int} or min(indices) < 0:
+            return None
+        return torch.frombuffer(array("q", indices), dtype=torch.int64)
+
+    def fetch(indices: Any) -> Any:
+        is_ready = type(indices) is Rows and not subsets
+        if (rows := torch.from_numpy(indices) if is_ready else checked(as_sampled(indices))) is None:
             return sample_by_sample(indices)
-        rows = torch.frombuffer(array("q", chosen), dtype=torch.int64)
         return [
             tensor.index_select(0, rows if tensor.is_cpu else rows.to(tensor.device, non_blocking=True))
             for tensor in dataset.tensors

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from .. import randomness
 from ..torch_private import copy_loader, stop_workers
-from .fetching import make_fetch
+from .fetching import as_sampled, make_fetch
 from .order import Fresh, Order, is_torchs_own, length_of, samplers_of
 from .streams import Fetched, Sharing, Stream
 from .workers import Seeded, WorkerStart, generator_state, stop_signals_held
@@ -82,7 +82,7 @@ class IndexedStream(Stream):
         unused, rest = self._order.unused, self._order.rest()
         again = list(unused)
         yield from (Seeded(seed, indices) for seed, indices in enumerate(again, first_seed))
-        for seed, indices in enumerate(rest, first_seed + len(again)):
+        for seed, indices in enumerate(map(as_sampled, rest), first_seed + len(again)):
             unused.append(indices)
             yield Seeded(seed, indices)
 

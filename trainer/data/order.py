@@ -19,6 +19,7 @@ from torch.utils.data import (
 )
 
 from ..randomness import RandomState
+from .fetching import Rows
 from .replay import END, Replayable
 from .streams import Sharing
 
@@ -149,19 +150,19 @@ def _can_jump(samplers: list[Any]) -> bool:
     return type(outer) is BatchSampler and type(inner) is SequentialSampler
 
 
-def _jump(batches: BatchSampler, skipped: int) -> Iterator[list[int]]:
-    """What iterating `batches` gives and draws, less the first batches, which cost nothing."""
+def _jump(batches: BatchSampler, skipped: int) -> Iterator[Any]:
+    """What iterating `batches` gives, as `Rows`, and draws, less the first batches, which cost nothing."""
     sampler: Any = batches.sampler
     count, size = len(sampler), batches.batch_size
     generator = getattr(sampler, "generator", None)
     if type(sampler) is SequentialSampler:
-        order = np.arange(count)
+        order = np.arange(count, dtype=np.int64).view(Rows)
     else:
         seeded = generator or torch.Generator().manual_seed(int(torch.empty((), dtype=torch.int64).random_()))
-        order = torch.randperm(count, generator=seeded).numpy()
+        order = torch.randperm(count, generator=seeded).numpy().view(Rows)
     for start in range(skipped * size, count - size + 1, size):
-        yield order[start : start + size].tolist()
+        yield order[start : start + size]
     if generator is not None:  # RandomSampler draws a second permutation as it runs out.
         torch.randperm(count, generator=generator)
     if not batches.drop_last and skipped * size < count and count % size:
-        yield order[count - count % size :].tolist()
+        yield order[count - count % size :]

@@ -95,16 +95,15 @@ class FullySharded(DataParallel):
         paths: Sequence[PathLike],
         replaces: Sequence[PathLike],
         background: bool,
-        storage_options: Any,
     ) -> None:
         """Each process writes its shards first, if they are saved as such."""
         if not self._saves_shards:
-            return super().write_checkpoint(writer, checkpoint, paths, replaces, background, storage_options)
+            return super().write_checkpoint(writer, checkpoint, paths, replaces, background)
         folder = self.broadcast(shards.new_folder(paths))
         checkpoint = shards.take_out(checkpoint, folder, self._join().objects)
         if self.global_rank == 0:
             with shards.removing_unused(folder, [*paths, *replaces]):
-                writer.write(checkpoint, paths, replaces, False, storage_options)
+                writer.write(checkpoint, paths, replaces, False)
         return None
 
     def load_model_state(self, module: nn.Module, state: dict[str, Any], strict: bool) -> None:

@@ -166,11 +166,10 @@ class Strategy:
         paths: Sequence[PathLike],
         replaces: Sequence[PathLike],
         background: bool,
-        storage_options: Any,
     ) -> None:
         """Have the first process write the checkpoint. See `Writer.write`."""
         if self.global_rank == 0:
-            writer.write(checkpoint, paths, replaces, background, storage_options)
+            writer.write(checkpoint, paths, replaces, background)
 
     # Gradients. Within a window they hold the sum of weight * gradient, divided by a `unit`.
 

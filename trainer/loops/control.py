@@ -7,15 +7,18 @@ from ..state import Request, StopReason
 
 
 class Control:
-    """Turns each process's requests into decisions that all processes share."""
+    """Turns each process's requests into decisions that all processes share.
 
-    def __init__(self, parts: Parts) -> None:
+    Args:
+        save_point: Runs for a request to save, and when the run stops.
+    """
+
+    def __init__(self, parts: Parts, save_point: Callable[[], None]) -> None:
         self._state, self._strategy, self._hooks = parts.state, parts.strategy, parts.hooks
+        self._book, self._save_point = parts.book, save_point
         self.agreed = Request.NONE
         """What has been settled and not yet carried out."""
         self.halted = False
-        self.save_point: Callable[[], None] = lambda: None
-        """Runs for a request to save, and when the run stops."""
 
     def settle(self, everyone_asks: bool = True, hold_signals: bool = False) -> Request:
         """The requests to carry out now. See `Strategy.settle`."""
@@ -41,7 +44,7 @@ class Control:
             if self.agreed & Request.HALT:
                 self._halt()
             elif self.take(Request.SAVE) and self._state.stop_reason is None:
-                self.save_point()
+                self._save_point()
                 self.settle()
         return not self.halted
 
@@ -55,10 +58,11 @@ class Control:
         """The run stops here. This is the place from which it can be resumed, whatever hooks follow."""
         if self._state.stop_reason is None:
             self._state.stop_reason = reason
-            self.save_point()
+            self._save_point()
 
     def _halt(self) -> None:
         self._state.signal |= self.agreed & Request.SIGNAL
         self.stop(StopReason.SIGNAL if self._state.signal else StopReason.TERMINATED)
         self.halted = True
-        self._hooks.on_terminate()
+        with self._book.as_one_point():  # A stop may come anywhere, also where no epoch is open.
+            self._hooks.on_terminate()

@@ -25,7 +25,8 @@ class Action(StrEnum):
     NEXT_EPOCH = auto()
 
 
-TRAIN = Action.TRAIN  # For every batch: looking a member up takes as long as a function call.
+# For every batch: looking a member up takes as long as a function call.
+TRAIN, _NEXT_EPOCH = Action.TRAIN, Action.NEXT_EPOCH
 BETWEEN_EPOCHS = (Action.START_EPOCH, Action.NEXT_EPOCH)
 
 
@@ -74,7 +75,7 @@ class Timetable:
     def limit_reached(self, course: Course) -> StopReason | None:
         """The limit that stops the fit here. An epoch whose batches have all run is ended first."""
         limits, progress, state, action = self._limits, self._progress, self._state, course.action
-        epochs_done = progress.epoch + (action is not TRAIN and action is Action.NEXT_EPOCH)
+        epochs_done = progress.epoch + (action is _NEXT_EPOCH)
         is_late = state.time_is_up or (
             limits.max_seconds < math.inf and self.seconds(course) >= limits.max_seconds
         )
@@ -96,9 +97,8 @@ class Timetable:
         """Whether the latest batch is one to validate after."""
         progress = self._progress
         if self._validate_every is None:
-            if self.seconds(course) - course.validated_second >= self._schedule.seconds and self.may_validate(
-                course
-            ):
+            waited = self.seconds(course) - course.validated_second
+            if waited >= self._schedule.seconds and self.may_validate(course):
                 self._state.requests |= Request.VALIDATE
             return False
         count = progress.total_batches if self._schedule.every_n_epochs is None else progress.batch_idx + 1

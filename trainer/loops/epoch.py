@@ -1,23 +1,23 @@
 """One epoch of one stage: what it has collected, and the order of events at its end."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import nested
-from ..metrics.ledger import Ledger
+from ..hooks import Hook
+from ..metrics.ledger import Ledger, Scope
 from ..parts import Parts
 from ..results import EpochResult, OutputStore
 from ..results.types import FrozenMetrics
 from ..state import Entry, Stage
 from .control import Control
 
-HOOK_NAMES = {
-    Stage.TRAINING: "train",
-    Stage.SANITY_CHECKING: "validation",
-    Stage.VALIDATING: "validation",
-    Stage.TESTING: "test",
-    Stage.PREDICTING: "predict",
-}
-_READERS = {"train": "training_epoch_end", "validation": "validation_epoch_end", "test": "test_epoch_end"}
+
+class _Ending(NamedTuple):
+    """One of the hooks at an epoch's end, and the scope of what it logs."""
+
+    hook: Hook
+    scope: Scope
+    takes_result: bool
 
 
 class Epoch:
@@ -25,10 +25,13 @@ class Epoch:
 
     def __init__(self, parts: Parts, ledger: Ledger, keep: bool | None = None) -> None:
         self._parts, self.ledger, self.stage, self.number = parts, ledger, ledger.stage, parts.progress.epoch
-        name, hooks, settings = HOOK_NAMES[self.stage], parts.hooks, parts.settings.outputs
-        reader = getattr(hooks, _READERS[name]) if name in _READERS else ()
-        self._endings = (reader, getattr(hooks, f"on_{name}_epoch_end"), hooks.on_epoch_result)
-        has_reader = reader or hooks.on_epoch_result or parts.state.fn is not Entry.FITTING
+        hooks, settings = parts.hooks.of_stage(self.stage), parts.settings.outputs
+        self._endings = (
+            _Ending(hooks.reader, "result", takes_result=True),
+            _Ending(hooks.epoch_end, "epoch", takes_result=False),
+            _Ending(parts.hooks.on_epoch_result, "epoch", takes_result=True),
+        )
+        has_reader = hooks.reader or parts.hooks.on_epoch_result or parts.state.fn is not Entry.FITTING
         keep = settings.keep if keep is None else keep
         self.outputs = OutputStore(
             settings.memory, True if has_reader and keep is None else keep, parts.strategy.root_device
@@ -38,8 +41,7 @@ class Epoch:
         self.loader_idx = 0
         self.has_several_loaders = len(ledger.loader_names) > 1
         self.is_complete = True
-        self.endings_done = 0
-        self._listeners_left = 0  # Of the epoch-end hook that is running, since one of them may save.
+        self._endings_begun = self._listeners_left = 0
         self._all_outputs: OutputStore | None = None
 
     def open(self) -> None:
@@ -56,22 +58,28 @@ class Epoch:
         """Run the epoch-end hooks that have not yet run, and return whether all of them did."""
         book = self._parts.book
         book.reduce(self.ledger, feeds_monitors)
-        for index, hook in enumerate(self._endings):
-            is_interrupted = self._listeners_left and index == self.endings_done - 1
-            if hook and (index >= self.endings_done or is_interrupted):
+        self._finish_ending(feeds_monitors)
+        for number, ending in enumerate(self._endings, 1):
+            if ending.hook and number > self._endings_begun:
                 if not control.goes_on():
                     return False
-                self.endings_done = index + 1
-                book.tape.enter(self.ledger, "result" if index == 0 else "epoch")
-                arguments = () if index == 1 else (self.result(),)
-                listeners = list(hook[-self._listeners_left :])  # All of them, unless some have run.
-                while listeners:
-                    listener = listeners.pop(0)
-                    self._listeners_left = len(listeners)
-                    listener(*arguments)
-                book.reduce(self.ledger, feeds_monitors)
+                self._endings_begun, self._listeners_left = number, len(ending.hook)
+                self._finish_ending(feeds_monitors)
         book.tape.enter(self.ledger, "closed")
         return control.goes_on()
+
+    def _finish_ending(self, feeds_monitors: bool) -> None:
+        """Call the listeners that the latest hook has left. One of them may save, and a resume gets here."""
+        if not self._listeners_left:
+            return
+        hook, scope, takes_result = self._endings[self._endings_begun - 1]
+        self._parts.book.tape.enter(self.ledger, scope)
+        arguments = (self.result(),) if takes_result else ()
+        self._listeners_left = min(self._listeners_left, len(hook))
+        while self._listeners_left:
+            self._listeners_left -= 1
+            hook[-1 - self._listeners_left](*arguments)
+        self._parts.book.reduce(self.ledger, feeds_monitors)
 
     def close(self) -> EpochResult[Any]:
         """Write what is still unwritten, however the epoch ended, and return its result."""
@@ -99,7 +107,7 @@ class Epoch:
     def state_dict(self) -> dict[str, Any]:
         """All that the epoch holds, apart from its ledger."""
         return {
-            "place": (self.number, self.batches_done, self.loader_idx, self.is_complete, self.endings_done),
+            "place": (self.number, self.batches_done, self.loader_idx, self.is_complete, self._endings_begun),
             "listeners_left": self._listeners_left,
             "outputs": self.outputs.state_dict(),
             "hiddens": dict(self.hiddens),
@@ -107,7 +115,7 @@ class Epoch:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take back what `state_dict` returned."""
-        self.number, self.batches_done, self.loader_idx, self.is_complete, self.endings_done = state["place"]
+        self.number, self.batches_done, self.loader_idx, self.is_complete, self._endings_begun = state["place"]
         self._listeners_left = state.get("listeners_left", 0)
         if len(self.outputs) == 0:
             self.outputs.load_state_dict(state["outputs"])

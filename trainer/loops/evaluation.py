@@ -11,7 +11,6 @@ from torch import nn
 from .. import randomness
 from ..data.feed import Feed
 from ..data.source import Source
-from ..hooks import Hook
 from ..metrics import stateful
 from ..metrics.ledger import Ledger
 from ..parts import Parts
@@ -19,7 +18,7 @@ from ..results import EpochResult
 from ..state import Entry, Request, Stage
 from .batches import BatchRunner
 from .control import Control
-from .epoch import HOOK_NAMES, Epoch
+from .epoch import Epoch
 
 
 class EvaluationLoop:
@@ -30,6 +29,7 @@ class EvaluationLoop:
     ) -> None:
         self._parts, self._control, self._stage = parts, control, stage
         self.source, self._runner = source, runner
+        self._hooks = parts.hooks.of_stage(stage)
         self.epoch: Epoch | None = None
         self._saved: dict[str, Any] | None = None
         self._is_under_way = False
@@ -58,27 +58,22 @@ class EvaluationLoop:
                 result, self._is_under_way = epoch.close(), False
                 if has_ended and conclude is not None:
                     conclude(epoch)
-                self._hook("end")()
+                self._hooks.end()
                 parts.state.requests &= ~Request.END_EPOCH  # It came too late for the epoch that it meant.
         finally:
             set_modes(modes)
             if parts.state.fn is not Entry.FITTING:  # States made in inference mode could not be updated.
                 stateful.restore(parts.module, stateful.capture(parts.module))
-        if self._stage is not Stage.PREDICTING:
-            self._hook("model_train")()
+        self._hooks.model_train()
         return result
 
-    def _hook(self, event: str) -> Hook:
-        hook: Hook = getattr(self._parts.hooks, f"on_{HOOK_NAMES[self._stage]}_{event}")
-        return hook
-
     def _start(self) -> None:
-        (self._hook("model_eval") or self._parts.module.eval)()
-        self._hook("start")()
+        (self._hooks.model_eval or self._parts.module.eval)()
+        self._hooks.start()
         self._parts.strategy.agree_on_buffers()
         if self._saved or self._control.goes_on():
             self._is_under_way = True
-            self._hook("epoch_start")()
+            self._hooks.epoch_start()
         self._put_back()
 
     def _run_loaders(self, epoch: Epoch, feeds: list[Feed], at_most: int | float) -> bool:
@@ -128,12 +123,13 @@ class EvaluationLoop:
         # Within a fit, a tensor that the model caches in inference mode would break the next backward pass.
         strategy = self._parts.strategy
         is_plain = strategy.world_size == 1 and strategy.device_mesh is None
-        is_safe = self._parts.state.fn is not Entry.FITTING and is_plain
-        return (
-            torch.inference_mode()
-            if is_safe and self._parts.settings.torch.inference_mode
-            else torch.no_grad()
-        )
+        if (
+            is_plain
+            and self._parts.state.fn is not Entry.FITTING
+            and self._parts.settings.torch.inference_mode
+        ):
+            return torch.inference_mode()
+        return torch.no_grad()
 
     def _put_back(self) -> None:
         """Undo what the start hooks did, in a resumed evaluation, to what the checkpoint holds."""

@@ -11,6 +11,7 @@ from ..optimization.base import Optimization
 from ..parts import Parts
 from ..results import EpochResult
 from ..state import Request, Stage, StopReason
+from ..storage.writer import Writer
 from .batches import BatchRunner
 from .control import Control
 from .course import BETWEEN_EPOCHS, TRAIN, Action, Course, Timetable
@@ -30,8 +31,9 @@ class FitLoop:
         runner: BatchRunner,
         optimization: Optimization,
         validation: EvaluationLoop | None,
+        writer: Writer,
     ) -> None:
-        self._parts, self._control, self._runner = parts, control, runner
+        self._parts, self._control, self._runner, self._writer = parts, control, runner, writer
         self._hooks, self._progress, self._book = parts.hooks, parts.progress, parts.book
         self.source, self.optimization, self.validation = source, optimization, validation
         self.training_side = TrainingSide(parts.module, source, runner)
@@ -40,7 +42,6 @@ class FitLoop:
         self.epoch: Epoch | None = None
         self.last_epoch: EpochResult[Any] | None = None
         self.last_validation: EpochResult[Any] | None = None
-        self.after_batch: Callable[[], None] = lambda: None
 
     def run(self, put_back: Callable[[], None] | None = None) -> None:
         """Train until something stops it. A resumed fit calls `put_back` after the hooks that it reruns."""
@@ -153,7 +154,7 @@ class FitLoop:
             self._close_window(is_applied=True)
         self._runner.announce_end()
         self._log_point()
-        self.after_batch()
+        self._writer.check()
 
     def _close_window(self, is_applied: bool) -> None:
         self.optimization.close_window(is_applied)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from .. import nested
+from ..data.fetching import as_sampled
 from ..notices import notice
 from ..results import BatchResult, OutputStore
 from ..results.store import Tags
@@ -18,19 +19,26 @@ class LastBatch:
     def __init__(self) -> None:
         self.steps: tuple[Epoch, int, int] | None = None  # Its epoch, its first row, and the row after it.
         self.size = 0
-        self.indices: Any = None
+        self._indices: Any = None
         self._held: dict[tuple[int, int], tuple[Tags, Any]] = {}  # By the epoch's `id` and the row.
         self._held_since: object = None
         self._has_told_of_budget = False
+
+    def note(self, epoch: Epoch, first_row: int, size: int, indices: Any) -> None:
+        """A batch has run, whose steps are the epoch's from this row on."""
+        self.steps, self.size, self._indices = (epoch, first_row, epoch.outputs.count), size, indices
+
+    @property
+    def indices(self) -> Any:
+        """The batch's indices in its dataset, as its sampler gives them."""
+        return as_sampled(self._indices)
 
     def hold(self, epoch: Epoch, tags: Tags, output: Any) -> None:
         """The epoch has kept only this output's scalars, but `trainer.last_batch` is always whole."""
         if self._held_since is not self.steps:  # This is a new batch.
             self._held, self._held_since = {}, self.steps
-        self._held[id(epoch), epoch.outputs.count - 1] = (
-            tags,
-            nested.map_tensors(output, torch.Tensor.detach),
-        )
+        detached = nested.map_tensors(output, torch.Tensor.detach)
+        self._held[id(epoch), epoch.outputs.count - 1] = tags, detached
         if epoch.outputs.outgrew_budget and not self._has_told_of_budget:
             self._has_told_of_budget = True
             notice(

@@ -138,11 +138,10 @@ class Place:
 
     def _give_up_epoch(self, changes: list[str]) -> None:
         loop, course, progress = self._loop, self._loop.course, self._parts.progress
-        if self._parts.strategy.is_global_zero:
-            notice(
-                f"The place within epoch {progress.epoch} cannot be kept, since {' and '.join(changes)}. "
-                f"Training goes on from the start of epoch {progress.epoch + 1}."
-            )
+        notice(
+            f"The place within epoch {progress.epoch} cannot be kept, since {' and '.join(changes)}. "
+            f"Training goes on from the start of epoch {progress.epoch + 1}."
+        )
         self._owes_scheduler_step = course.has_batches_left or course.action is Action.CLOSE_BATCHES
         course.action, course.has_batches_left = Action.NEXT_EPOCH, False
         progress.batches_in_window = 0

@@ -2,18 +2,37 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from inspect import Parameter
-from typing import Any
+from typing import Any, Self
 
 from ..notices import did_you_mean, warn
+from ..parts import Parts
 
-Arguments = tuple[Any, int, int, Any, int]
 _NAMES = ("batch", "batch_idx", "optimizer_idx", "hiddens", "dataloader_idx")
+Arguments = tuple[Any, int, int, Any, int]
 _BY_NAME = _NAMES[2:]
 _ABBREVIATIONS = {
     "opt_idx": "optimizer_idx", "optim_idx": "optimizer_idx", "hidden": "hiddens",
     "loader_idx": "dataloader_idx", "dl_idx": "dataloader_idx", "dataset_idx": "dataloader_idx",
 }  # fmt: skip
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """A function of the first few `Arguments`. Most steps are one as they stand, and need no adapter."""
+
+    function: Callable[..., Any]
+    arity: int = len(_NAMES)
+
+    def __call__(self, arguments: Arguments) -> Any:
+        """Run the step."""
+        return self.function(*arguments[: self.arity])
+
+    def in_precision(self, parts: Parts) -> Self:
+        """The same call, in the run's precision."""
+        cache_casts = parts.module.automatic_optimization
+        return replace(self, function=parts.precision.wrap(self.function, cache_casts))
 
 
 class Step:
@@ -29,8 +48,8 @@ class Step:
         if not any(p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD) for p in parameters):
             raise TypeError(f"{name} takes no batch. Define it as {name}(self, batch, batch_idx).")
 
-    def bind(self, several_loaders: bool) -> Callable[[Arguments], Any]:
-        """A function of all the `Arguments` that passes on those the method takes."""
+    def bind(self, several_loaders: bool) -> Call:
+        """The call that passes the method those of the `Arguments` that it takes."""
         unnamed = [0, 1, 4] if several_loaders and "dataloader_idx" not in self.names else [0, 1]
         positions: list[int] = []
         keywords: dict[str, int] = {}
@@ -45,11 +64,14 @@ class Step:
             else:
                 positions.append(source)
         method = self.method
-        if positions == [0, 1] and not keywords:
-            return lambda given: method(given[0], given[1])
-        return lambda given: method(  # Not with itemgetter, which torch.compile cannot trace.
-            *[given[index] for index in positions], **{name: given[index] for name, index in keywords.items()}
-        )
+        if positions == list(range(len(positions))) and not keywords:
+            return Call(method, len(positions))
+
+        def pass_on(*given: Any) -> Any:  # Not with itemgetter, which torch.compile cannot trace.
+            by_name = {name: given[index] for name, index in keywords.items()}
+            return method(*[given[index] for index in positions], **by_name)
+
+        return Call(pass_on)
 
     def _source(self, parameter: Parameter, unnamed: list[int]) -> int | None:
         if parameter.name in _BY_NAME or (

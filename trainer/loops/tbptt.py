@@ -9,6 +9,7 @@ from ..data.batches import time_lengths
 from ..module import Module
 from ..notices import describe, warn
 from ..settings import check_count
+from ..state import Stage
 
 # A part of a batch, its length in time (0 if the batch is whole), and how many like it would make the batch.
 Split = tuple[Any, int, float]
@@ -52,7 +53,7 @@ def _detach(leaf: Any) -> Any:
     return leaf
 
 
-def take_hiddens(output: Any, step_name: str, is_split: bool) -> tuple[Any, Any]:
+def take_hiddens(output: Any, stage: Stage, is_split: bool) -> tuple[Any, Any]:
     """The output without its `hiddens`, and those, detached."""
     hiddens = nested.map_leaves(nested.field(output, "hiddens"), _detach)
     if type(output) is dict and "hiddens" in output:
@@ -60,5 +61,5 @@ def take_hiddens(output: Any, step_name: str, is_split: bool) -> tuple[Any, Any]
     if hiddens is not None:
         return nested.replace(output, {"hiddens": None}), hiddens
     if is_split and output is not None and "hiddens" not in dict(nested.items(output)):
-        warn(f'{step_name} takes hiddens but returned no "hiddens" field, so every split starts from None.')
+        warn(f'{stage.step_name} takes hiddens but returned no "hiddens", so every split starts from None.')
     return output, None

@@ -37,14 +37,13 @@ class TrainingSide:
 
     def state_dict(self) -> dict[str, Any]:
         """Only flags that the run has changed are kept, so those that the user sets beforehand still hold."""
-        return self._set_aside or {
-            "random": self._runner.random_before_batch or randomness.capture(),
-            "generators": {}
-            if self._runner.random_before_batch
-            else generator_states(self._source.generators),
-            "flags": {
-                name: flag for name, flag in self._flags().items() if flag != self._flags_at_start.get(name)
-            },
+        if self._set_aside:
+            return self._set_aside
+        before_batch = self._runner.random_before_batch  # If so, the feed's bookmark holds the generators.
+        return {
+            "random": before_batch or randomness.capture(),
+            "generators": {} if before_batch else generator_states(self._source.generators),
+            "flags": dict(sorted(self._flags().items() - self._flags_at_start.items())),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

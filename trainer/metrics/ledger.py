@@ -58,25 +58,8 @@ class Ledger:
         per_step = in_batch and self.stage is Stage.TRAINING
         on_step = per_step if options.on_step is None else options.on_step
         on_epoch = not per_step if options.on_epoch is None else options.on_epoch
-        problems = {
-            "cannot be called while predicting. Return the value from predict_step": self.stage
-            is Stage.PREDICTING,
-            "cannot be called from this hook, since no epoch is open. Log in a step, a batch hook or an "
-            "epoch hook, or call trainer.log_metrics": scope == "closed",
-            "expected a string as the name": not isinstance(name, str),
-            "has on_step=True outside a batch. Leave on_step out": on_step and not in_batch,
-            "has neither on_step nor on_epoch, so it would report nothing. Set one": not (
-                on_step or on_epoch
-            ),
-            "has window=True, which needs on_step=True": options.window and not on_step,
-            "has enable_graph=True, but a logged value holds no graph. Leave it out": options.enable_graph,
-            "has a sync_dist_group, but all processes take part. Leave it out": options.sync_dist_group
-            is not None,
-            "received a complex value. Log its parts": isinstance(value, Tensor) and value.is_complex(),
-        }
-        for problem, applies in problems.items():
-            if applies:
-                raise ValueError(f"self.log({name!r}, {describe(value)}) {problem}.")
+        if problem := self._problem(scope, name, value, options._replace(on_step=on_step, on_epoch=on_epoch)):
+            raise ValueError(f"self.log({name!r}, {describe(value)}) {problem}.")
         path = None
         if stateful.is_metric(value):
             path = options.metric_attribute or stateful.path_of(self.module, value, name)
@@ -93,6 +76,22 @@ class Ledger:
             is_agreed=options.rank_zero_only or scope == "result",
             metric_path=path,
         )
+
+    def _problem(self, scope: Scope, name: str, value: Any, options: LogOptions) -> str | None:
+        if self.stage is Stage.PREDICTING:
+            return "cannot be called while predicting. Return the value from predict_step"
+        if scope == "closed":
+            return (
+                "cannot be called from this hook, since no epoch is open. Log in a step, a batch hook or an "
+                "epoch hook, or call trainer.log_metrics"
+            )
+        if not isinstance(name, str):
+            return "expected a string as the name"
+        if isinstance(value, Tensor) and value.is_complex():
+            return "received a complex value. Log its parts"
+        if options.on_step and not isinstance(scope, int):
+            return "has on_step=True outside a batch. Leave on_step out"
+        return options.problem()
 
     def reset_metric_objects(self) -> None:
         """Clear the torchmetrics objects that were logged, for the next epoch."""

@@ -1,7 +1,8 @@
 """Logged values once they are numbers: agreed between processes, kept as the latest, and written."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -46,6 +47,10 @@ class Logbook:
     """The latest value of every name, and the loggers' points.
 
     `write_points`, `agree_on_steps`, `reduce` and `state_dict` need all processes.
+
+    Args:
+        write: Hands a point to the loggers.
+        may_still_log: Whether a part of the run that could log a new name has yet to run.
     """
 
     def __init__(
@@ -54,10 +59,11 @@ class Logbook:
         progress: Progress,
         strategy: Strategy,
         write: Callable[[Mapping[str, float], int], None],
+        may_still_log: Callable[[], bool],
     ) -> None:
         self.tape = Tape(Ledger(Stage.TRAINING, module))
         self.logged: dict[str, float] = {}
-        self.may_still_log: Callable[[], bool] = lambda: False
+        self._may_still_log = may_still_log
         self._progress, self._strategy, self._write = progress, strategy, write
         self._latest: dict[str, Reading] = {}
         self._monitored: dict[str, Reading] = {}
@@ -73,7 +79,7 @@ class Logbook:
             values = self._results(ledger, known, _function_results(ledger, known))
             is_alone = self._strategy.world_size == 1
             self._keep(known, values, monitor=is_alone and ledger.stage is Stage.TRAINING, is_agreed=is_alone)
-        return {name: reading.value for name, reading in self._latest.items()}
+        return {name: reading.value for name, reading in self._latest.items()} | self.tape.unfolded(wait)
 
     def for_bar(self) -> dict[str, float]:
         """The latest values that were logged with `prog_bar=True`, without waiting for the accelerator."""
@@ -87,7 +93,7 @@ class Logbook:
             return self._monitored.get(name)
         plans = [series.plan for ledger in self.tape.ledgers for series in ledger.series.values()]
         names = sorted({*latest, *(plan.epoch_name for plan in plans if plan.on_epoch)})
-        if name in names or self.may_still_log():
+        if name in names or self._may_still_log():
             return None
         raise MonitorError(name, names)
 
@@ -148,6 +154,14 @@ class Logbook:
         """Write the epoch's metrics as one point."""
         self._send(ledger, ledger.unwritten, self._progress.global_step, self._progress.epoch)
         ledger.unwritten = {}
+
+    @contextmanager
+    def as_one_point(self) -> Iterator[None]:
+        """What is logged inside belongs to no epoch, and is written as a point of its own."""
+        with self.tape.apart() as ledger:
+            yield
+            self.reduce(ledger, monitor=False)
+            self.write_epoch(ledger)
 
     def _agree(self, ledger: Ledger, parts: list[Shares]) -> tuple[Shares, dict[str, float]]:
         shares = _merge(parts)

@@ -29,6 +29,18 @@ class LogOptions(NamedTuple):
     tbptt_reduce_fx: Reduce
     window: bool
 
+    def problem(self) -> str | None:
+        """What is wrong with these options wherever they are used, once the defaults are filled in."""
+        if not (self.on_step or self.on_epoch):
+            return "has neither on_step nor on_epoch, so it would report nothing. Set one"
+        if self.window and not self.on_step:
+            return "has window=True, which needs on_step=True"
+        if self.enable_graph:
+            return "has enable_graph=True, but a logged value holds no graph. Leave it out"
+        if self.sync_dist_group is not None:
+            return "has a sync_dist_group, but all processes take part. Leave it out"
+        return None
+
 
 def refuse_outside_run(name: str, value: Any, batch_size: int | None, options: tuple[Any, ...]) -> None:
     """The recorder of a module that no Trainer is running. A step called by hand still works."""

@@ -58,12 +58,13 @@ class Plan:
         """The name of the per-epoch value."""
         return self._forked("epoch")
 
+    @property
+    def aliases(self) -> tuple[str, ...]:
+        """The bare name, which stands for the latest of the two if there are both."""
+        return (self.name + self.suffix,) if self.on_step and self.on_epoch else ()
+
     def _forked(self, period: str) -> str:
-        return (
-            f"{self.name}_{period}{self.suffix}"
-            if self.on_step and self.on_epoch
-            else self.name + self.suffix
-        )
+        return f"{self.name}_{period}{self.suffix}" if self.aliases else self.name + self.suffix
 
 
 class Series:
@@ -76,11 +77,7 @@ class Series:
         self.options: tuple[Any, ...] = ()  # Empty, after a resume, until the name is logged again.
         self.reduce_fx: Reduce = plan.how
         self.tbptt_reduce_fx: Reduce = "mean"
-        self.step_tally, self.window_tally, self.epoch_tally = (
-            Tally(plan.how),
-            Tally(plan.how),
-            Tally(plan.how),
-        )
+        self.step_tally, self.window_tally, self.epoch_tally = (Tally(plan.how) for _ in range(3))
         self.tick = self.step = -1
         self.unwritten = False
 
@@ -90,10 +87,10 @@ class Series:
         reduction_name(named.tbptt_reduce_fx, "tbptt_reduce_fx")
         self.options, self.reduce_fx, self.tbptt_reduce_fx = options, named.reduce_fx, named.tbptt_reduce_fx
 
-    def take(self, running_tick: int | None) -> Entries:
-        """Hand over the entries, except those of a split batch that is still running."""
+    def take(self, running_tick: int | None, is_tentative: bool) -> Entries:
+        """Hand over the entries, except the running batch's, if it is split or may yet be put back."""
         values, moments, cut = self.values, self.moments, len(self.values)
-        while cut and moments[cut - 1][TICK] == running_tick and moments[cut - 1][LENGTH]:
+        while cut and moments[cut - 1][TICK] == running_tick and (is_tentative or moments[cut - 1][LENGTH]):
             cut -= 1
         self.values, self.moments = values[cut:], moments[cut:]
         del values[cut:], moments[cut:]
@@ -143,12 +140,8 @@ class Series:
                 tally = Tally(how)
                 tally.add(parts, weights)
                 tick, step, size, *_ = when[0]
-                batch = [
-                    (
-                        tally.result(self.tbptt_reduce_fx),
-                        (tick, step, sum(weights) if is_count else size, 0, False),
-                    )
-                ]
+                whole = (tick, step, sum(weights) if is_count else size, 0, False)
+                batch = [(tally.result(self.tbptt_reduce_fx), whole)]
             joined += batch
         return [value for value, _ in joined], [moment for _, moment in joined]
 
@@ -168,9 +161,8 @@ class Series:
 
     def _share(self, tally: Tally, step: int | None) -> Share:
         plan = self.plan
-        aliases = (plan.name + plan.suffix,) if plan.on_step and plan.on_epoch else ()
         copy = Tally(tally.how, tally.count, tally.total, tally.weight, tally.latest, list(tally.values))
-        return Share(copy, self.tick, step, plan.to_logger, plan.to_bar, aliases, None, plan.is_agreed)
+        return Share(copy, self.tick, step, plan.to_logger, plan.to_bar, plan.aliases, None, plan.is_agreed)
 
     @property
     def tallies(self) -> tuple[Tally, Tally, Tally]:

@@ -70,8 +70,8 @@ class AutomaticOptimization(Optimization):
         self._run_backward = parts.profiled("backward", self._backward_into)
         self._run_step = parts.profiled("optimizer", self._step)
 
-    def turns(self) -> Sequence[int]:
-        """The `optimizer_idx` of each call of the step, for one split of the batch that begins."""
+    def turns(self, weight: float) -> Sequence[int]:
+        """Every optimizer's turn, or with frequencies the one whose batch this is."""
         cycle = self._cycle
         return cycle[self._parts.progress.total_batches % len(cycle)] if cycle else self._all_turns
 

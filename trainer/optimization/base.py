@@ -15,12 +15,9 @@ from .stepping import Stepper, parameters_of
 class Updates:
     """What follows each step of a batch. In evaluation, nothing does."""
 
-    def turns(self) -> Sequence[int]:
-        """The `optimizer_idx` of each call of the step, for one split of the batch that begins."""
+    def turns(self, weight: float) -> Sequence[int]:
+        """The `optimizer_idx` of each call of the step, for a split of so many samples times time steps."""
         return (0,)
-
-    def before_step(self, weight: float) -> None:
-        """A step is about to run on this many samples, times time steps."""
 
     def backward(
         self, optimizer_idx: int, output: Any, weight: float | None, share: float, is_final: bool

@@ -1,6 +1,6 @@
 """Manual mode: the module calls backward and step itself."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -31,9 +31,10 @@ class ManualOptimization(Optimization):
         self._weight = 1.0
         self._overflowed: dict[int, bool] = {}  # By optimizer, once its gradients have been unscaled.
 
-    def before_step(self, weight: float) -> None:
-        """Note how much this process's gradients count."""
+    def turns(self, weight: float) -> Sequence[int]:
+        """One turn, in which this process's gradients count as much as `weight`."""
         self._weight = weight
+        return (0,)
 
     def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         """See `Module.manual_backward`."""

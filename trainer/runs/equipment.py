@@ -12,8 +12,8 @@ from treadle.loggers import Logger
 
 from ..callback import Callback
 from ..distributed.strategy import Strategy
-from ..loops.batches import BatchRunner
-from ..loops.steps import Arguments
+from ..loops.steps import Call
+from ..optimization.base import Updates
 from ..parts import Parts
 from ..precision import Precision
 from ..profilers import Profiler
@@ -38,7 +38,7 @@ class Equipment:
     root_dir: str
     logs_hyperparameters: bool
     is_dry: bool  # A `fast_dev_run`, whose loggers write nothing.
-    use_compiled: Callable[[BatchRunner, Callable[[Arguments], Any], Stage, Parts], None] | None = None
+    compiled: Callable[[Call, Updates, Stage, Parts], tuple[Call, Updates]] | None = None
     state: TrainerState = field(default_factory=TrainerState)
     progress: Progress = field(default_factory=Progress)
     writer: Writer = field(default_factory=Writer)

@@ -5,12 +5,11 @@ from typing import Any
 from treadle.callbacks.tables import print_metrics
 
 from .. import randomness
-from ..loops.epoch import HOOK_NAMES
 from ..notices import notice
 from ..results import EpochResult
 from ..state import Stage
 from ..storage import files
-from .run import DATA_NAMES, Run
+from .run import Run
 
 
 class EvaluationRun(Run):
@@ -19,9 +18,9 @@ class EvaluationRun(Run):
     def prepare(self, stage: Stage, ckpt_path: files.PathLike | None, weights_only: bool | None) -> None:
         """Check the step and the data before anything is written, then set up and load the weights."""
         self.step(stage)
-        self.source(DATA_NAMES[HOOK_NAMES[stage]])
+        self.source(stage.data_name)
         checkpoint = self.read(ckpt_path, weights_only)
-        if checkpoint is not None and self.parts.strategy.is_global_zero:
+        if checkpoint is not None:
             notice(f"Using the weights in {self.ckpt_path}.")
         self.open_logs()
         self.set_up(checkpoint)
@@ -32,6 +31,6 @@ class EvaluationRun(Run):
         randomness.diverge(self.parts.strategy.global_rank)
         result = loop.run(keep=keep)
         if verbose and result.metrics and self.parts.strategy.is_global_zero:
-            print_metrics(result.metrics, f"{HOOK_NAMES[stage].capitalize()} metric")
+            print_metrics(result.metrics, f"{stage.hook_name.capitalize()} metric")
         self.tear_down()
         return result

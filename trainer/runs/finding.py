@@ -4,10 +4,11 @@ import os
 
 from treadle.callbacks import ModelCheckpoint
 
+from ..checkpoint import Checkpoint
 from ..notices import notice
 from ..state import Entry
 from ..storage import files
-from ..storage.reading import LAST, find_last, read_checkpoint
+from ..storage.reading import LAST, find_last, is_later, read_checkpoint
 from .equipment import Equipment
 
 
@@ -42,3 +43,10 @@ def _best_beside(last: str, savers: list[ModelCheckpoint]) -> str | None:
         moved = os.path.dirname(last) + state["best_model_path"].removeprefix(state["dirpath"])
         return next(filter(files.exists, (moved, state["best_model_path"])), None)
     return None
+
+
+def is_outdated_copy(checkpoint: Checkpoint, path: str) -> bool:
+    """Whether the run that wrote this `last.ckpt` went on after it was copied."""
+    states = [state for state in checkpoint.get("callbacks", {}).values() if "best_k_models" in state]
+    lasts = {os.path.join(state["dirpath"], LAST) for state in states if state["dirpath"]}
+    return files.resolve(path) not in lasts and any(is_later(one, checkpoint["global_step"]) for one in lasts)

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import nn
+
 from ..checkpoint import Checkpoint, is_last_file
 from ..data.source import Source
 from ..distributed.strategy import Strategy
@@ -57,11 +59,16 @@ class Origin:
         """Whether training has begun before."""
         return self.has_optimizer_states or self.configuration is not None
 
-    def check_trainable(self, now: frozenset[str]) -> None:
+    def check_trainable(self, module: nn.Module) -> None:
         """Refuse to go on with optimizers that were made for other parameters."""
-        if self.trainable is not None and (changed := sorted(self.trainable ^ now)):
+        if self.trainable is not None and (changed := sorted(self.trainable ^ trainable_names(module))):
             raise RuntimeError(
                 "Calling fit again goes on with the same optimizers, but the trainable parameters have "
                 f"changed ({', '.join(changed[:5])}{', ...' * (len(changed) > 5)}). Use a new Trainer "
                 "for the new stage."
             )
+
+
+def trainable_names(module: nn.Module) -> frozenset[str]:
+    """The names of the parameters that are not frozen."""
+    return frozenset(name for name, parameter in module.named_parameters() if parameter.requires_grad)

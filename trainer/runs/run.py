@@ -1,16 +1,14 @@
 """What all entry points do to set a run up, and to clean up however it ends."""
 
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from itertools import product
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack
 from types import TracebackType
 from typing import Any, Self
 
 import torch
 
 from .. import randomness
-from ..callback import Callback
 from ..checkpoint import Checkpoint, Checkpointing
 from ..data.source import Source
 from ..datamodule import DataModule
@@ -19,25 +17,23 @@ from ..hooks import Hooks, overrides
 from ..hyperparameters import logged_hyperparameters
 from ..loops.batches import BatchRunner
 from ..loops.control import Control
-from ..loops.epoch import HOOK_NAMES, Epoch
+from ..loops.epoch import Epoch
 from ..loops.evaluation import EvaluationLoop
 from ..loops.last_batch import LastBatch
+from ..loops.shared_batches import SharedBatchRunner
 from ..loops.steps import Step
 from ..metrics.logbook import Logbook
-from ..metrics.stateful import is_metric
 from ..module import Module
 from ..notices import throttled_warnings
 from ..optimization.base import Updates
 from ..parts import Parts
 from ..profilers import Profiler
-from ..settings import TorchSettings
 from ..state import Entry, Stage
 from ..storage import files
 from ..storage.reading import read_checkpoint
+from .attaching import attached, torch_switches
 from .equipment import Equipment
 from .finding import find_checkpoint
-
-DATA_NAMES = {"train": "train", "validation": "val", "test": "test", "predict": "predict"}
 
 
 class Run:
@@ -55,12 +51,14 @@ class Run:
         self._trainer = trainer
         profiler = None if type(equipment.profiler) is Profiler else equipment.profiler
         self.hooks = Hooks(trainer, module, datamodule, equipment.callbacks, profiler)
-        self.book = Logbook(module, equipment.progress, equipment.strategy, equipment.write)
+        self.book = Logbook(
+            module, equipment.progress, equipment.strategy, equipment.write, self._may_still_log
+        )
         self.parts = Parts(
             module, self.hooks, self.book, equipment.settings, equipment.state, equipment.progress,
             equipment.strategy, equipment.precision, profiler,
         )  # fmt: skip
-        self.control = Control(self.parts)
+        self.control = Control(self.parts, self._save_point)
         self.checkpointing = Checkpointing(self.parts, datamodule, equipment.callbacks, equipment.loggers)
         self.last_batch = LastBatch()
         self.sources: dict[str, Source] = {}
@@ -80,8 +78,8 @@ class Run:
         with ExitStack() as cleanup:
             cleanup.enter_context(self.equipment.strategy.connected())
             cleanup.enter_context(throttled_warnings())
-            cleanup.enter_context(_torch_switches(self.equipment.settings.torch))
-            cleanup.enter_context(self._attached())
+            cleanup.enter_context(torch_switches(self.equipment.settings.torch))
+            cleanup.enter_context(self._attach())
             self._cleanup = cleanup.pop_all()
         return self
 
@@ -112,25 +110,9 @@ class Run:
         except Exception as second:  # It must not take the place of the first.
             error.add_note(f"The last logged values could not be written either: {second!r}")
 
-    def _attached(self) -> ExitStack:
-        """Let the module, its submodules and the callbacks reach the Trainer and log."""
-        equipment, undo = self.equipment, ExitStack()
-        undo_trainer = (
-            undo if self._is_borrowed else ExitStack()
-        )  # Otherwise it stays, for use after the run.
-        for module in self.module.modules():
-            if isinstance(module, Module):
-                _set(undo, module, "_record", self.book.tape.record)
-                _set(undo_trainer, module, "_trainer", self._trainer)
-            elif is_metric(module) and equipment.strategy.world_size == 1:
-                _set(undo, module, "distributed_available_fn", bool)  # A job may be around this process.
-        for callback, name in product(equipment.callbacks, ("log", "log_dict")):
-            if getattr(type(callback), name) is getattr(Callback, name):
-                _set(undo, callback, name, getattr(self.module, name))
-        if self.datamodule is not None:
-            _set(undo_trainer, self.datamodule, "trainer", self._trainer)
-        undo.callback(setattr, equipment.state, "stage", None)
-        return undo
+    def _attach(self) -> AbstractContextManager[None]:
+        callbacks = self.equipment.callbacks
+        return attached(self._trainer, self.parts, self.datamodule, callbacks, self._is_borrowed)
 
     def read(self, ckpt_path: files.PathLike | None, weights_only: bool | None) -> Checkpoint | None:
         """The checkpoint that `ckpt_path` means. The first process finds it, and all read it."""
@@ -173,7 +155,7 @@ class Run:
         self.hooks.setup(stage)
         with self.equipment.precision.default_type():
             self.module.configure_model()
-        self._cleanup.enter_context(self._attached())  # Again, for the submodules that were just made.
+        self._cleanup.enter_context(self._attach())  # Again, for the submodules that were just made.
         self.equipment.precision.convert_module(self.module)
         strategy.place(self.module)
         self._cleanup.callback(self._release)
@@ -224,7 +206,7 @@ class Run:
 
     def step(self, stage: Stage) -> Step:
         """The module's step for a stage, checked."""
-        name = "training_step" if stage is Stage.TRAINING else f"{HOOK_NAMES[stage]}_step"
+        name = stage.step_name
         has_default = stage is Stage.PREDICTING and overrides(self.module, "forward")
         if not overrides(self.module, name) and not has_default:
             raise TypeError(
@@ -233,22 +215,21 @@ class Run:
             )
         return Step(name, getattr(self.module, name))
 
-    def runner(
-        self, stage: Stage, step: Step, updates: Updates, several_loaders: bool = False
-    ) -> BatchRunner:
+    def runner(self, stage: Stage, updates: Updates, several_loaders: bool = False) -> BatchRunner:
         """What runs a stage's batches."""
-        runner = BatchRunner(self.parts, self.control, self.last_batch, stage, step, updates)
+        parts, step = self.parts, self.step(stage)
         call = step.bind(several_loaders)
-        if self.equipment.use_compiled is not None:
-            self.equipment.use_compiled(runner, call, stage, self.parts)
+        if self.equipment.compiled is None:
+            call = call.in_precision(parts)
         else:
-            runner.use(call)
-        return runner
+            call, updates = self.equipment.compiled(call, updates, stage, parts)
+        kind = BatchRunner if parts.strategy.world_size == 1 else SharedBatchRunner
+        return kind(parts, self.control, self.last_batch, stage, call, updates, "hiddens" in step.names)
 
     def evaluation(self, stage: Stage) -> EvaluationLoop:
         """The loop of an evaluation stage, with its loaders made."""
-        source = self.source(DATA_NAMES[HOOK_NAMES[stage]])
-        runner = self.runner(stage, self.step(stage), Updates(), several_loaders=len(source.load()) > 1)
+        source = self.source(stage.data_name)
+        runner = self.runner(stage, Updates(), several_loaders=len(source.load()) > 1)
         loop = self.evaluations[stage] = EvaluationLoop(self.parts, self.control, stage, source, runner)
         return loop
 
@@ -263,37 +244,15 @@ class Run:
             self.hooks.on_fit_end()
         self.hooks.teardown(self.equipment.state.fn)
 
+    def _save_point(self) -> None:
+        """The run is between two actions, and stops or was asked to save. Only a fit has anything to."""
+
+    def _may_still_log(self) -> bool:
+        """Whether a part of the run that could log a new name has yet to run."""
+        return False
+
     @property
     def running_epoch(self) -> Epoch | None:
         """The epoch of the evaluation stage that is running."""
         loop = self.evaluations.get(self.equipment.state.stage or Stage.TRAINING)
         return loop.epoch if loop else None
-
-
-def _set(undo: ExitStack, owner: object, name: str, value: object) -> None:
-    attributes = vars(owner)
-    if name in attributes:
-        undo.callback(attributes.update, {name: attributes[name]})
-    else:
-        undo.callback(attributes.pop, name, None)
-    attributes[name] = value
-
-
-@contextmanager
-def _torch_switches(settings: TorchSettings) -> Iterator[None]:
-    cudnn = torch.backends.cudnn
-    with ExitStack() as undo:
-        undo.enter_context(torch.enable_grad())
-        if settings.detect_anomaly:
-            undo.enter_context(torch.autograd.set_detect_anomaly(True))
-        if settings.deterministic is not None:
-            before = torch.are_deterministic_algorithms_enabled()
-            warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-            undo.callback(torch.use_deterministic_algorithms, before, warn_only=warn_only)
-            torch.use_deterministic_algorithms(
-                bool(settings.deterministic), warn_only=settings.deterministic == "warn"
-            )
-        undo.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
-        if settings.benchmark is not None or settings.deterministic:
-            cudnn.benchmark = bool(settings.benchmark)
-        yield

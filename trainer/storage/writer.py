@@ -13,10 +13,8 @@ import torch.utils.serialization  # Or the thread would import it, and a worker 
 from torch import Tensor
 
 from . import files
-from .atomic import ensure_writable, publish, remove_abandoned
+from .atomic import publish, remove_abandoned
 from .portable import encode
-
-__all__ = ["Writer", "ensure_writable"]
 
 _HUGE_PAGES_FROM = 4 * 2**20
 
@@ -39,14 +37,8 @@ class Writer:
         paths: Sequence[files.PathLike],
         replaces: Sequence[files.PathLike] = (),
         background: bool = False,
-        storage_options: Any = None,
     ) -> None:
         """Write `checkpoint` to each of `paths`, then delete `replaces`. The state may change on return."""
-        if storage_options is not None:
-            raise TypeError(
-                "storage_options is not supported. Give a remote file system its options through "
-                "fsspec's configuration: fsspec.config.conf, or FSSPEC_* environment variables."
-            )
         self.wait()
         targets = list(dict.fromkeys(map(files.resolve, paths)))
         outdated = [path for path in map(files.resolve, replaces) if path not in targets]

@@ -1,0 +1,87 @@
+"""What several processes add to running a batch: a vote on each, and fillers for those that have none."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+from .. import randomness
+from ..data.feed import Feed
+from ..data.streams import Fetched
+from ..metrics import stateful
+from ..state import Request
+from .batches import BatchRunner, Outcome
+from .epoch import Epoch
+from .tbptt import Split
+
+
+class SharedBatchRunner(BatchRunner):
+    """Keeps the others' collectives going, with steps that count nowhere, while this process has no data."""
+
+    _filler: Any = None  # The latest batch.
+
+    def announce_end(self) -> None:
+        """After a filler there is no end hook to call, but the others' may need this process."""
+        with self._parts.strategy.batch_hook(is_start=False) if self._hooks.batch_end else nullcontext():
+            super().announce_end()
+
+    def _fetch(self, feed: Feed) -> Fetched | None:
+        strategy = self._parts.strategy
+        spare = fetched = super()._fetch(feed)
+        if feed.is_fresh:  # A process that starts with no batch is given another's to fill with.
+            feed.is_fresh = False
+            has_batch = strategy.gather_objects(fetched is not None)
+            if any(has_batch) and not all(has_batch):
+                spare = strategy.broadcast(fetched, has_batch.index(True))
+        if spare is not None:
+            self._filler = spare[0]
+        if fetched is not None:
+            strategy.expect_batch()
+        return fetched
+
+    def _begin(self, epoch: Epoch, batch: Any, size: int | None, indices: tuple[int, ...]) -> bool:
+        return super()._begin(epoch, batch, size, indices) and self._parts.strategy.begin_batch(True)
+
+    def _run_steps(
+        self, epoch: Epoch, splits: Sequence[Split], size: int | None, batch_idx: int, closes_window: bool
+    ) -> Any:
+        _, length, _ = splits[0]
+        missing = max(self._parts.strategy.gather_objects(len(splits))) - len(splits) if length else 0
+        output = super()._run_steps(epoch, splits, size, batch_idx, closes_window and not missing)
+        if missing:  # Another process's batch is longer.
+            with self._filling(epoch) as scratch:
+                super()._run_steps(scratch, [splits[-1]] * missing, 0, batch_idx, closes_window)
+        return output
+
+    def _count(self, epoch: Epoch, feed: Feed) -> Outcome:
+        outcome = super()._count(epoch, feed)
+        self._end_vote()
+        return outcome
+
+    def _run_out(self, epoch: Epoch, feed: Feed, closes_window: bool) -> Outcome:
+        if not self._parts.strategy.begin_batch(False):
+            self._end_vote()
+            return super()._run_out(epoch, feed, closes_window)
+        self._begin_logging(epoch, 0)
+        with self._filling(epoch) as scratch:
+            batch = self._filler
+            for transfer in self._transfers:
+                batch = transfer(batch, epoch.loader_idx)
+            self._run_steps(scratch, self._splits(scratch, batch), 0, feed.position, closes_window)
+        return self._count(epoch, feed)
+
+    def _end_vote(self) -> None:
+        self._parts.state.requests |= self._parts.strategy.end_batch() or Request.NONE
+
+    @contextmanager
+    def _filling(self, epoch: Epoch) -> Iterator[Epoch]:
+        """Steps that run inside, in the epoch that this gives, leave no trace."""
+        parts = self._parts
+        scratch = Epoch(parts, epoch.ledger, keep=True)
+        scratch.loader_idx = epoch.loader_idx
+        with (
+            self._tape.muted(),
+            randomness.preserved(),
+            stateful.preserved(parts.module),
+            parts.strategy.filling(parts.module),
+        ):
+            yield scratch

@@ -1,0 +1,73 @@
+"""What a run changes in the user's objects and in torch, for as long as it lasts."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import product
+
+import torch
+
+from ..callback import Callback
+from ..datamodule import DataModule
+from ..metrics.stateful import is_metric
+from ..module import Module
+from ..parts import Parts
+from ..settings import TorchSettings
+
+
+@contextmanager
+def attached(
+    trainer: object,
+    parts: Parts,
+    datamodule: DataModule | None,
+    callbacks: Sequence[Callback],
+    is_borrowed: bool,
+) -> Iterator[None]:
+    """Let the module, its submodules and the callbacks reach the Trainer and log.
+
+    They keep the Trainer afterwards, unless the module `is_borrowed` from another run that is under way.
+    """
+    with ExitStack() as undo:
+        undo_trainer = undo if is_borrowed else ExitStack()
+        for module in parts.module.modules():
+            if isinstance(module, Module):
+                _set(undo, module, "_record", parts.book.tape.record)
+                _set(undo_trainer, module, "_trainer", trainer)
+            elif is_metric(module) and parts.strategy.world_size == 1:
+                _set(undo, module, "distributed_available_fn", bool)  # A job may be around this process.
+        for callback, name in product(callbacks, ("log", "log_dict")):
+            if getattr(type(callback), name) is getattr(Callback, name):
+                _set(undo, callback, name, getattr(parts.module, name))
+        if datamodule is not None:
+            _set(undo_trainer, datamodule, "trainer", trainer)
+        undo.callback(setattr, parts.state, "stage", None)
+        yield
+
+
+def _set(undo: ExitStack, owner: object, name: str, value: object) -> None:
+    attributes = vars(owner)
+    if name in attributes:
+        undo.callback(attributes.update, {name: attributes[name]})
+    else:
+        undo.callback(attributes.pop, name, None)
+    attributes[name] = value
+
+
+@contextmanager
+def torch_switches(settings: TorchSettings) -> Iterator[None]:
+    """Set torch's global switches as the Trainer's arguments ask."""
+    cudnn = torch.backends.cudnn
+    with ExitStack() as undo:
+        undo.enter_context(torch.enable_grad())
+        if settings.detect_anomaly:
+            undo.enter_context(torch.autograd.set_detect_anomaly(True))
+        if settings.deterministic is not None:
+            before = torch.are_deterministic_algorithms_enabled()
+            warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+            undo.callback(torch.use_deterministic_algorithms, before, warn_only=warn_only)
+            torch.use_deterministic_algorithms(
+                bool(settings.deterministic), warn_only=settings.deterministic == "warn"
+            )
+        undo.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
+        if settings.benchmark is not None or settings.deterministic:
+            cudnn.benchmark = bool(settings.benchmark)
+        yield
