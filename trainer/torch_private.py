@@ -3,9 +3,11 @@
 import copy
 import gc
 import inspect
+import logging
 import signal
 import time
 from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -19,6 +21,8 @@ from torch.utils.data._utils import signal_handling
 
 _WORKER_GRACE_SECONDS = 0.2
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
+_gradient_of = attrgetter("grad")
+_autograd_log = logging.getLogger("torch.autograd.graph")
 
 
 def copy_loader(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
@@ -97,16 +101,11 @@ def run_backward(loss: Tensor, inputs: Sequence[Tensor] = ()) -> None:
     """`loss.backward(inputs=inputs)` for a loss of one element, less its checks of the arguments."""
     if type(loss) is not Tensor or not loss.is_floating_point() or torch._C._is_torch_function_mode_enabled():
         loss.backward(inputs=inputs or None)
-    else:
-        _engine_run_backward(
-            (loss,),
-            (torch.ones_like(loss),),
-            False,
-            False,
-            tuple(inputs),
-            allow_unreachable=True,
-            accumulate_grad=True,
-        )
+        return
+    # The wrapper only hands Python's context to an accelerator's threads, and logs for those who debug torch.
+    is_wrapped = not loss.is_cpu or _autograd_log.isEnabledFor(logging.DEBUG)
+    run: Any = _engine_run_backward if is_wrapped else torch.autograd.Variable._execution_engine.run_backward
+    run((loss,), (torch.ones_like(loss),), False, False, tuple(inputs), True, True)
 
 
 def is_step_plain(optimizer: Optimizer) -> bool:
@@ -142,8 +141,10 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.is_contiguous() or bool(torch.ops.aten.is_non_overlapping_and_dense(tensor))
 
 
-def fused_adam(lists: list[list[Tensor]], steps: list[Tensor], group: dict[str, Any]) -> None:
-    """One fused update of a group. `lists` are the parameters, gradients, and three kinds of moments."""
+def fused_adam(
+    parameters: list[Tensor], moments: Sequence[list[Tensor]], steps: list[Tensor], group: dict[str, Any]
+) -> None:
+    """One fused update of a group, from its parameters' gradients and its three kinds of moments."""
     if steps[0].is_cpu:
         torch._foreach_add_(steps, _ONE, alpha=1.0)  # A Python number would be wrapped once per tensor.
     else:
@@ -151,9 +152,11 @@ def fused_adam(lists: list[list[Tensor]], steps: list[Tensor], group: dict[str, 
     kernel: Any = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
     beta1, beta2 = group["betas"]
     kernel(
-        *lists, steps, lr=group["lr"], beta1=beta1, beta2=beta2, weight_decay=group["weight_decay"],
-        eps=group["eps"], amsgrad=group["amsgrad"], maximize=group["maximize"],
+        parameters, [*map(_gradient_of, parameters)], *moments, steps,
+        lr=group["lr"], beta1=beta1, beta2=beta2, weight_decay=group["weight_decay"], eps=group["eps"],
+        amsgrad=group["amsgrad"], maximize=group["maximize"],
     )  # fmt: skip
+    torch._C._increment_version(parameters)  # The kernel does not, and autograd's in-place check needs it.
 
 
 def copy_each(targets: Sequence[Any], sources: Sequence[Any]) -> None:

@@ -1,6 +1,6 @@
 """One batch of any stage: fetch it, move it, and run its splits and their optimizers' turns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
@@ -45,7 +45,7 @@ class BatchRunner:
         self._tape, self._hooks = parts.book.tape, parts.hooks.of_stage(stage)
         self._is_training = stage is Stage.TRAINING
         self._may_put_back = bool(self._hooks.batch_start) and parts.state.fn is Entry.FITTING
-        self._next_of = parts.profiled("data", Feed.next)
+        self._fetch: Callable[[Feed], Fetched | None] = parts.profiled("data", Feed.next)
         self._transfers = transfers_of(parts)
         self._size_of = size_across_time if parts.module.tbptt_time_dim == 0 else leading_size
         self._ended: tuple[Any, ...] | None = None  # The arguments of the end hook that is still to come.
@@ -109,9 +109,6 @@ class BatchRunner:
                 listener(*arguments)
         if self._parts.profiler:
             self._parts.profiler.step()
-
-    def _fetch(self, feed: Feed) -> Fetched | None:
-        return self._next_of(feed)
 
     def _begin(self, epoch: Epoch, batch: Any, size: int | None, indices: tuple[int, ...]) -> bool:
         """Begin the batch, and return whether it is still wanted after its start hook."""

@@ -1,7 +1,8 @@
 """What several processes add to running a batch: a vote on each, and fillers for those that have none."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 from .. import randomness
@@ -17,16 +18,19 @@ from .tbptt import Split
 class SharedBatchRunner(BatchRunner):
     """Keeps the others' collectives going, with steps that count nowhere, while this process has no data."""
 
-    _filler: Any = None  # The latest batch.
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._fetch = partial(self._fetch_with_others, self._fetch)
+        self._filler: Any = None  # The latest batch.
 
     def announce_end(self) -> None:
         """After a filler there is no end hook to call, but the others' may need this process."""
         with self._parts.strategy.batch_hook(is_start=False) if self._hooks.batch_end else nullcontext():
             super().announce_end()
 
-    def _fetch(self, feed: Feed) -> Fetched | None:
+    def _fetch_with_others(self, fetch: Callable[[Feed], Fetched | None], feed: Feed) -> Fetched | None:
         strategy = self._parts.strategy
-        spare = fetched = super()._fetch(feed)
+        spare = fetched = fetch(feed)
         if feed.is_fresh:  # A process that starts with no batch is given another's to fill with.
             feed.is_fresh = False
             has_batch = strategy.gather_objects(fetched is not None)

@@ -4,117 +4,99 @@ The kernel is silently wrong unless each parameter, its gradient and its moments
 in memory. The optimizer's options, and the form of its state, stay as the user made them.
 """
 
-from typing import Any
+from itertools import chain
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from torch.autograd.graph import increment_version
+from torch import Tensor, strided
 from torch.optim import Optimizer
 
 from .. import torch_private
 
 _FUSED_TYPES = (torch.float32, torch.float64)
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+_options = itemgetter("fused", "foreach", "capturable", "differentiable", "amsgrad")
 
-# Parameters, the three kinds of moments, and step counts.
-_Lists = tuple[list[Tensor], list[Tensor], list[Tensor], list[Tensor], list[Tensor]]
+
+class _Fusable(NamedTuple):
+    """A group's tensors as the kernel takes them. Holding them keeps their `id` from coming twice."""
+
+    parameters: list[Tensor]
+    moments: tuple[list[Tensor], ...]
+    steps: list[Tensor]
 
 
 class FusedAdam:
-    """Checks an optimizer's tensors in full only when one has been replaced or laid out anew."""
+    """Checks an optimizer in full only when an option or a tensor has been replaced or laid out anew."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
-        self._checked: object = None
-        self._lists: list[_Lists | None] = []  # They keep their tensors alive, so no `id` comes twice.
+        self._checked: list[object] = []
+        self._groups: list[_Fusable] | None = None
 
     def step(self) -> bool:
         """Update the parameters if the kernel can, and return whether it did."""
-        groups = self._optimizer.param_groups
-        if not all(map(_leaves_the_choice, groups)):
+        optimizer = self._optimizer
+        if self._groups is None and not all(map(_leaves_the_choice, optimizer.param_groups)):
             return False
-        gradients = [[parameter.grad for parameter in group["params"]] for group in groups]
-        if self._fingerprint(gradients) != self._checked:
-            self._lists = [_fusable_lists(self._optimizer, group) for group in groups]
-            self._checked = self._fingerprint(gradients)
-        if None in self._lists:
+        if self._fingerprint() != self._checked:
+            groups = [_fusable(optimizer, group) for group in optimizer.param_groups]
+            self._groups = None if None in groups else list(filter(None, groups))
+            self._checked = self._fingerprint()
+        if self._groups is None:
             return False
-        for group, found, lists in zip(groups, gradients, filter(None, self._lists), strict=True):
-            parameters, *moments, steps = lists
+        for group, (parameters, moments, steps) in zip(optimizer.param_groups, self._groups, strict=True):
             if parameters:
-                present = [gradient for gradient in found if gradient is not None]
-                torch_private.fused_adam([parameters, present, *moments], steps, group)
-                increment_version(parameters)  # The kernel does not, and autograd's in-place check needs it.
+                torch_private.fused_adam(parameters, moments, steps, group)
         return True
 
-    def _fingerprint(self, gradients: list[list[Tensor | None]]) -> object:
-        optimizer = self._optimizer
-        return (
-            [(id(p), p.data_ptr(), p.stride()) for group in optimizer.param_groups for p in group["params"]],
-            [
-                [None if g is None else g.layout is torch.strided and g.stride() for g in found]
-                for found in gradients
-            ],
-            [group["amsgrad"] for group in optimizer.param_groups],
-            [id(value) for state in optimizer.state.values() for value in state.values()],
-        )
+    def _fingerprint(self) -> list[object]:
+        marks: list[object] = []
+        for group in self._optimizer.param_groups:
+            marks += _options(group), type(group["lr"]), *map(type, group["betas"])
+            for parameter in group["params"]:
+                gradient = parameter.grad
+                layout = None if gradient is None else gradient.layout is strided and gradient.stride()
+                marks += id(parameter), parameter.data_ptr(), parameter.stride(), layout
+        marks += map(id, chain.from_iterable(map(dict.values, self._optimizer.state.values())))
+        return marks
+
+
+def _fusable(optimizer: Optimizer, group: dict[str, Any]) -> _Fusable | None:
+    parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+    is_uniform = len({(parameter.dtype, parameter.device) for parameter in parameters}) <= 1
+    if not (_leaves_the_choice(group) and is_uniform and all(map(_suits_the_kernel, parameters))):
+        return None
+    names = _MOMENTS if group["amsgrad"] else _MOMENTS[:2]
+    states = [optimizer.state[parameter] for parameter in parameters]
+    for parameter, state in zip(parameters, states, strict=True):
+        if not state:
+            state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
+            state.update({name: torch.zeros_like(parameter) for name in names})
+        if not all(_lies_like(parameter, state[name]) for name in names):
+            return None
+        state["step"] = state["step"].to(parameter.device, torch.float32)  # The ordinary step's may differ.
+    moments = tuple([state[name] for state in states] if name in names else [] for name in _MOMENTS)
+    return _Fusable(parameters, moments, [state["step"] for state in states])
 
 
 def _leaves_the_choice(group: dict[str, Any]) -> bool:
-    if (
-        group["fused"] is not None
-        or group["foreach"] is not None
-        or group["capturable"]
-        or group["differentiable"]
-    ):
+    is_chosen = group["fused"] is not None or group["foreach"] is not None
+    has_tensor = any(isinstance(value, Tensor) for value in (group["lr"], *group["betas"]))
+    return not (is_chosen or has_tensor or group["capturable"] or group["differentiable"])
+
+
+def _suits_the_kernel(parameter: Tensor) -> bool:
+    is_supported = parameter.dtype in _FUSED_TYPES and parameter.device.type in ("cpu", "cuda")
+    return is_supported and torch_private.is_dense(parameter) and _lies_like(parameter, parameter.grad)
+
+
+def _lies_like(parameter: Tensor, other: object) -> bool:
+    if type(other) is not Tensor or other.layout is not strided:
         return False
-    beta1, beta2 = group["betas"]
-    return not (isinstance(group["lr"], Tensor) or isinstance(beta1, Tensor) or isinstance(beta2, Tensor))
-
-
-def _fusable_lists(optimizer: Optimizer, group: dict[str, Any]) -> _Lists | None:
-    lists: _Lists = ([], [], [], [], [])
-    parameters, *moments, steps = lists
-    names = _MOMENTS if group["amsgrad"] else _MOMENTS[:2]
-    dtype = device = None
-    for parameter in group["params"]:
-        if (gradient := parameter.grad) is None:
-            continue
-        if dtype is None:
-            dtype, device = parameter.dtype, parameter.device
-            if dtype not in _FUSED_TYPES or device.type not in ("cpu", "cuda"):
-                return None
-        if (
-            type(gradient) is not Tensor
-            or gradient.layout is not torch.strided
-            or gradient.dtype is not dtype
-        ):
-            return None
-        if (
-            parameter.dtype is not dtype
-            or parameter.device != device
-            or not torch_private.is_dense(parameter)
-        ):
-            return None
-        state = optimizer.state[parameter] or _begin_state(optimizer, parameter, names)
-        strides, shape = parameter.stride(), parameter.shape
-        if gradient.stride() != strides:
-            return None
-        for name, found in zip(names, moments, strict=False):
-            moment = state[name]
-            if moment.stride() != strides or moment.shape != shape or moment.dtype is not dtype:
-                return None
-            found.append(moment)
-        step = state["step"]
-        if step.dtype is not torch.float32 or step.device != device:  # As the ordinary step leaves it.
-            step = state["step"] = step.to(device, torch.float32)
-        parameters.append(parameter)
-        steps.append(step)
-    return lists
-
-
-def _begin_state(optimizer: Optimizer, parameter: Tensor, names: tuple[str, ...]) -> dict[str, Tensor]:
-    state: dict[str, Tensor] = optimizer.state[parameter]
-    state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
-    state.update({name: torch.zeros_like(parameter) for name in names})
-    return state
+    return (other.dtype, other.shape, other.stride()) == (
+        parameter.dtype,
+        parameter.shape,
+        parameter.stride(),
+    )

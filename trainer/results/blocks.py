@@ -64,6 +64,12 @@ class Blocks:
             place = self._open[start : start + nbytes].view(tensor.dtype).view(tensor.shape)
             place.copy_(tensor.detach(), non_blocking=True)
 
+    def append_float(self, value: float) -> int:
+        """Add a record of one float32, and return its address."""
+        address = self.reserve(ALIGNMENT)
+        _pack_float(self._memory, self._record, value)
+        return address
+
     def write_bytes(self, offset: int, data: bytes) -> None:
         """Copy bytes into the newest record."""
         start = self._record + offset

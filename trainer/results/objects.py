@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 # What is code, or a part of the model, is pointed to and not copied.
 _POINTED_TO = (type, FunctionType, BuiltinFunctionType, nn.Module)
+_CANNOT_BE_PICKLED = (TypeError, ValueError, RuntimeError, pickle.PicklingError)
 
 
 class ObjectCodec:
@@ -22,12 +23,7 @@ class ObjectCodec:
         stream = io.BytesIO()
         try:
             _Pickler(stream, self, uncopied=[]).dump(objects)
-        except (
-            TypeError,
-            ValueError,
-            RuntimeError,
-            pickle.PicklingError,
-        ):  # A lock or an open file, say: keep the object itself.
+        except _CANNOT_BE_PICKLED:  # A lock or an open file, say: keep the object itself.
             stream = io.BytesIO()
             _Pickler(stream, self, uncopied=objects).dump(objects)
         return stream.getvalue()

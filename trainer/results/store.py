@@ -25,6 +25,7 @@ _ROW = np.dtype(list(_COLUMNS.items()))
 _pack_row = struct.Struct("=" + "".join(_COLUMNS.values())).pack
 _NUMBER_FORMATS = {torch.bool: "?", torch.int64: "q", torch.float64: "d"}
 _LENGTH = struct.Struct("q")
+_BARE_LOSS = (None, ((torch.float32, torch.Size()),))
 
 Rows = NDArray[np.void]
 # batch_idx, split_idx, optimizer_idx, dataloader_idx, batch_size, weight
@@ -65,6 +66,11 @@ class OutputStore:
 
     def add(self, tags: Tags, output: Any) -> bool:
         """Snapshot one step's output, and return whether all of it was kept."""
+        if type(output) is Tensor and _is_bare_loss(output):  # As below, but three times as fast.
+            layout = self._layouts.get(_BARE_LOSS) or self._new_layout(*_BARE_LOSS)
+            self._rows += _pack_row(*tags, 0, layout.number, self._scalars.append_float(output.item()), 0)
+            self.count += 1
+            return True
         leaves: list[Any] = []
         key = (nested.flatten(output, leaves), (*map(signature_of, leaves),))
         layout = self._layouts.get(key) or self._new_layout(*key)
@@ -115,22 +121,23 @@ class OutputStore:
             elif slot.nbytes == 0:
                 yield slot.restore(torch.empty(slot.shape, dtype=slot.dtype))
             else:
-                blocks, address = (
-                    (self._kept_bulk(), row["bulk"]) if slot.is_bulk else (self._scalars, row["scalars"])
-                )
-                yield slot.restore(
-                    slot.tensor(blocks.read(int(address) >> OFFSET_BITS), int(address) & OFFSET_MASK)
-                )
+                blocks, column = self._home_of(slot)
+                address = int(row[column])
+                yield slot.restore(slot.tensor(blocks.read(address >> OFFSET_BITS), address & OFFSET_MASK))
 
     def tensors(self, rows: Rows, slot: Slot) -> Iterator[Tensor]:
         """One leaf of rows that share a layout, in one or more stacks."""
         if slot.nbytes == 0:
             yield torch.empty(len(rows), *slot.shape, dtype=slot.dtype)
             return
-        blocks = self._kept_bulk() if slot.is_bulk else self._scalars
-        addresses = rows["bulk" if slot.is_bulk else "scalars"]
+        blocks, column = self._home_of(slot)
+        addresses = rows[column]
         for run in runs_of(addresses >> OFFSET_BITS):
             yield slot.tensors(blocks.read(addresses[run.start] >> OFFSET_BITS), addresses[run] & OFFSET_MASK)
+
+    def _home_of(self, slot: Slot) -> tuple[Blocks, str]:
+        """The blocks that hold a leaf, and the column that holds its record's address."""
+        return (self._kept_bulk(), "bulk") if slot.is_bulk else (self._scalars, "scalars")
 
     def _objects(self, address: int, layout: Layout) -> list[Any]:
         block = self._kept_bulk().read(address >> OFFSET_BITS)
@@ -217,6 +224,10 @@ def runs_of(values: NDArray[Any]) -> list[slice]:
     """The stretches over which `values` stays the same."""
     edges = [0, *(np.flatnonzero(values[1:] != values[:-1]) + 1).tolist(), len(values)]
     return [slice(start, stop) for start, stop in pairwise(edges) if stop > start]
+
+
+def _is_bare_loss(output: Tensor) -> bool:
+    return not output.ndim and output.dtype is torch.float32 and output.is_cpu and not output.is_sparse
 
 
 def _write(blocks: Blocks, slots: list[Slot], leaves: list[Any]) -> None:
