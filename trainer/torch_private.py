@@ -109,16 +109,20 @@ def run_backward(loss: Tensor, inputs: Sequence[Tensor] = ()) -> None:
 
 
 def is_step_plain(optimizer: Optimizer) -> bool:
-    """Whether nothing listens to the optimizer's `step`: no hook, no profiler, no patch but a scheduler's."""
+    """Whether nothing listens to the optimizer's `step`: no hook, and no patch but a scheduler's."""
     patched = optimizer.__dict__.get("step")
     return not (
         optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
         or _global_optimizer_pre_hooks
         or _global_optimizer_post_hooks
-        or torch.autograd.profiler._is_profiler_enabled
         or (patched is not None and getattr(patched, "__wrapped__", None) is not type(optimizer).step)
     )
+
+
+def is_profiled() -> bool:
+    """Whether torch's profiler is recording."""
+    return torch.autograd.profiler._is_profiler_enabled
 
 
 def bare_step(optimizer: Optimizer) -> Callable[[Optimizer], Any] | None:

@@ -320,3 +320,30 @@ def test_the_built_in_callbacks_that_watch_the_loss_still_work(device):
         with pytest.warns(TreadleWarning, match="loss is nan"):
             assert fit(Net(one_cycle), data, device=device, compile=compile, **options)[1].global_step == 2
     assert static.lrs == eager.lrs and len(static.lrs["lr-AdamW"]) == 2
+
+
+class Convolving(Net):
+    """Its images have one channel, and it needs the first layer's output in the layout that eager gives."""
+
+    def __init__(self, layout):
+        super().__init__(lambda module: optim.SGD(module.parameters(), lr=0.1))
+        self.body = nn.ModuleList([nn.Conv2d(1, 8, 2), nn.Conv2d(8, 8, 1)]).to(memory_format=layout)
+        self.is_contiguous = layout is torch.contiguous_format
+
+    def forward(self, x):
+        first = self.body[0](x.view(-1, 1, 3, 2)).tanh()
+        shortcut = first.view(-1, 16) if self.is_contiguous else first.flatten(1)
+        return self.head(self.body[1](first).flatten(1) + shortcut)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_convolutions_in_either_layout(layout, native):
+    module, plain = Convolving(layout), Convolving(layout)
+    fit(module, EVEN)
+    by_hand(plain, EVEN)
+    assert_alike(module, plain)
+
+
+def test_torchs_profiler_sees_the_replay_and_causes_no_new_recording(compilations):
+    fit(Net(), EVEN, max_epochs=4, profiler="pytorch")
+    assert len(compilations()) == 1

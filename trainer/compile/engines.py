@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch.autograd.graph import increment_version
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.graph import CodeGen
+from torch.overrides import TorchFunctionMode
 
 from . import private
 
@@ -25,13 +27,33 @@ def record(update: Update, inputs: Sequence[Tensor], state: Sequence[Tensor]) ->
 def _native(update: Update, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> Update:
     # Real tensors are traced by identity, so the state becomes inputs wherever the step finds it.
     trace = make_fx(lambda *tensors: tuple(update(tensors[: len(inputs)])))
-    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
-        graph = trace(*inputs, *state)  # The compiler cannot call oneDNN's LSTM, so that is unrolled.
+    with _ForTheCompiler():
+        graph = trace(*inputs, *state)
     draws, detached = _lift_draws(graph), [tensor.detach() for tensor in state]
     with torch.no_grad():
         examples = [*(draw() for draw in draws), *(tensor.detach() for tensor in inputs), *detached]
         compiled = private.inductor(graph, examples)
     return lambda given: compiled(*[draw() for draw in draws], *given, *detached)
+
+
+class _ForTheCompiler(TorchFunctionMode):
+    """Traces two layers in another form, with the same results."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.conv2d and len(args) > 1:
+            return _convolve(*args, **kwargs or {})
+        if function is not torch.lstm:
+            return function(*args, **kwargs or {})
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
+            return function(*args, **kwargs or {})  # Unrolled, since the compiler cannot call oneDNN's.
+
+
+def _convolve(images: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """The compiler puts channels last, but misses a layer of one channel, whose two layouts are alike."""
+    if images.ndim != 4 or images.shape[1] != 1 or 1 in (images.stride(1), weight.stride(1)):
+        return torch.conv2d(images, weight, *args, **kwargs)
+    channels_last = weight.squeeze(1).unsqueeze(-1).permute(0, 3, 1, 2)
+    return torch.conv2d(images, channels_last, *args, **kwargs).contiguous()
 
 
 def _lift_draws(module: GraphModule) -> Sequence[Callable[[], Tensor]]:

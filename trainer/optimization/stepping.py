@@ -52,7 +52,8 @@ class Stepper:
         optimizer, self.has_stepped = self.optimizer, True
         if closure is not None:
             return optimizer.step(closure=closure, **options)
-        if options or self._bare_step is None or not torch_private.is_step_plain(optimizer):
+        is_watched = torch_private.is_profiled() or not torch_private.is_step_plain(optimizer)
+        if options or self._bare_step is None or is_watched:
             return optimizer.step(**options)
         torch_private.note_stepped(optimizer)
         was_enabled = torch.is_grad_enabled()
