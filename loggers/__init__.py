@@ -1,5 +1,7 @@
 """Loggers, which record a run's values for later."""
 
+from typing import TYPE_CHECKING, NoReturn
+
 from .csv import CSVLogger
 from .logger import Logger
 from .mlflow import MLFlowLogger
@@ -7,3 +9,12 @@ from .tensorboard import TensorBoardLogger
 from .wandb import WandbLogger
 
 __all__ = ["CSVLogger", "Logger", "MLFlowLogger", "TensorBoardLogger", "WandbLogger"]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> NoReturn:
+        if name in ("CometLogger", "LitLogger", "NeptuneLogger"):
+            raise ImportError(
+                f"Treadle has no {name}. Subclass treadle.loggers.Logger, which takes four members."
+            )
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -147,7 +147,11 @@ def test_ordinary_helper_methods_get_none():
 
 
 def test_lightnings_names_point_to_treadles():
-    with pytest.raises(AttributeError, match=r"Use treadle\.Module"):
-        _ = treadle.LightningModule
+    with pytest.raises(ImportError, match=r"Use treadle\.Module"):
+        from treadle import LightningModule  # noqa: F401
+    with pytest.raises(ImportError, match=r"Subclass treadle\.loggers\.Logger"):
+        from treadle.loggers import CometLogger  # noqa: F401
+    with pytest.raises(NotImplementedError, match=r"torch\.onnx\.export"):
+        net().to_onnx("model.onnx")
     with pytest.raises(AttributeError, match=r"trainer\.max_epochs"):
         _ = trainer().fit_loop

@@ -8,7 +8,7 @@ from .datamodule import DataModule
 from .metrics.logbook import MonitorError
 from .module import Module
 from .notices import TreadleWarning
-from .porting import missing_attribute
+from .porting import missing_import
 from .randomness import seed_everything
 from .results import BatchResult, EpochResult, FitResult, StepResult
 from .state import Stage, StopReason
@@ -30,7 +30,7 @@ else:
             from importlib.metadata import version
 
             return version("treadle")
-        raise missing_attribute("treadle", name, __all__)
+        raise missing_import(name, __all__)
 
 
 __all__ = [

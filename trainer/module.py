@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -271,6 +270,15 @@ class Module(Hyperparameters, DataHooks, EventHooks, nn.Module):
         """Let every parameter train, and enter training mode."""
         self.requires_grad_(True).train()
 
+    def to_onnx(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Not part of Treadle, nor are `to_torchscript` and `to_tensorrt`."""
+        raise NotImplementedError(
+            "Treadle leaves out Lightning's to_onnx, to_torchscript and to_tensorrt. Call torch.onnx.export "
+            "or torch.export.export on the module, or torch.jit on its submodules."
+        )
+
+    to_torchscript = to_tensorrt = to_onnx
+
     def all_gather(self, data: Any, group: ProcessGroup | None = None, sync_grads: bool = False) -> Any:
         """Each tensor or number in `data` from every process, stacked along a new first dimension."""
         return self.trainer.strategy.all_gather(data, group, sync_grads)
@@ -278,7 +286,7 @@ class Module(Hyperparameters, DataHooks, EventHooks, nn.Module):
     def print(self, *args: Any, **kwargs: Any) -> None:
         """`print`, on the first process only."""
         if self.global_rank == 0:
-            print(*args, **{"file": sys.stdout, **kwargs})
+            print(*args, **kwargs)
 
     @property
     def trainer(self) -> Trainer:

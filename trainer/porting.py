@@ -67,6 +67,9 @@ _LEFT_OUT_ATTRIBUTES = {
     "received_sigterm": "Use trainer.stop_reason, in on_terminate",
     "enable_validation": "Use any(trainer.num_val_batches)",
     "early_stopping_callbacks": "Use trainer.early_stopping_callback, or look through trainer.callbacks",
+}
+
+_LEFT_OUT_IMPORTS = {
     "LightningModule": "Use treadle.Module",
     "LightningDataModule": "Use treadle.DataModule",
     "LightningCLI": "Use treadle.CLI",
@@ -76,10 +79,17 @@ _LEFT_OUT_ATTRIBUTES = {
 }
 
 
-def missing_attribute(owner: str, name: str, valid: Iterable[str]) -> AttributeError:
-    """The error for a name that the package or the Trainer lacks."""
+def missing_import(name: str, valid: Iterable[str]) -> Exception:
+    """The error for a name that the package lacks."""
+    if name in _LEFT_OUT_IMPORTS:  # `from ... import` would replace an AttributeError's message with its own.
+        return ImportError(f"Treadle has no {name}. {_LEFT_OUT_IMPORTS[name]}.")
+    return AttributeError(f"treadle has no attribute {name!r}.{did_you_mean(name, valid)}")
+
+
+def missing_attribute(name: str, valid: Iterable[str]) -> AttributeError:
+    """The error for a name that the Trainer lacks."""
     hint = f" {_LEFT_OUT_ATTRIBUTES[name]}." if name in _LEFT_OUT_ATTRIBUTES else did_you_mean(name, valid)
-    return AttributeError(f"{owner} has no attribute {name!r}.{hint}")
+    return AttributeError(f"Trainer has no attribute {name!r}.{hint}")
 
 
 def check_arguments(given: Mapping[str, Any], valid: list[str]) -> None:
@@ -95,13 +105,11 @@ def check_arguments(given: Mapping[str, Any], valid: list[str]) -> None:
 def check_base_class(value: object, base: type, argument: str) -> None:
     """Refuse an object that is not a Module, DataModule, Callback or Logger, as the case may be."""
     if not isinstance(value, base):
-        is_class = isinstance(value, type)
-        remedy = "Pass an instance" if is_class else f"Derive it from Treadle's {base.__name__}"
-        found = (
-            f"the class {value.__name__}"
-            if isinstance(value, type)
-            else f"a {type(value).__module__}.{type(value).__name__}"
-        )
+        if isinstance(value, type):
+            found, remedy = f"the class {value.__name__}", "Pass an instance"
+        else:
+            found = f"a {type(value).__module__}.{type(value).__name__}"
+            remedy = f"Derive it from Treadle's {base.__name__}"
         raise TypeError(f"{argument} expected a treadle {base.__name__}, received {found}. {remedy}.")
 
 

@@ -144,7 +144,7 @@ class Audit:
         code = frame.f_code
         if is_users(code.co_filename):
             return self._on_line
-        if frame.f_globals.get("__name__") != TrainerView.__module__:
+        if not str(frame.f_globals.get("__name__")).startswith(TrainerView.__module__):
             if code not in self._codes:
                 self._codes.add(code)
                 names = [name for name in code.co_names + code.co_consts if isinstance(name, str)]
