@@ -1,3 +1,6 @@
+import random
+
+import numpy as np
 import pytest
 import torch
 from data.reading import BARE, Reader, batches_of
@@ -96,3 +99,18 @@ def test_a_replay_that_may_not_be_exact_says_so(monkeypatch):
     batches_of(Drawing(), torch.rand_like, max_steps=6, enable_checkpointing=True)
     with pytest.warns(UserWarning, match="generator of its own"):
         assert len(batches_of(Drawing(), torch.rand_like, ckpt_path="last")) == 3
+
+
+@pytest.mark.parametrize("draw", [torch.rand, np.random.rand, lambda _: [random.random()]])
+def test_a_stream_that_first_draws_late_is_resumed_exactly(draw):
+    class Shards:
+        def __iter__(self):
+            yield from map(torch.tensor, range(40))
+            offset = float(draw(1)[0])  # As in shuffling the second shard.
+            yield from (torch.tensor(offset + index) for index in range(10))
+
+    def read(**options):
+        treadle.seed_everything(0)
+        return batches_of(Shards(), lambda batch: (float(batch), float(draw(1)[0])), **options)
+
+    assert read(max_steps=44, enable_checkpointing=True) + read(ckpt_path="last") == read()

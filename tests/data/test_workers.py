@@ -1,7 +1,11 @@
 import gc
 import multiprocessing
+import os
 import random
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -136,3 +140,10 @@ def test_streams_that_an_iterables_workers_share_stay_shared():
     )
     numbers = torch.cat(batches_of(loader, max_epochs=3))
     assert [len(column.unique()) for column in numbers.T] == [6, 6, 3, 3]
+
+
+def test_workers_that_are_killed_leave_no_temporary_folder(tmp_path):
+    script = "from data.test_workers import *; batches_of(SLOW_LOADERS['map'](), max_steps=1)"
+    environment = os.environ | {"TMPDIR": str(tmp_path), "PYTHONPATH": str(Path(__file__).parents[1])}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+    assert not list(tmp_path.glob("pymp-*"))

@@ -74,8 +74,8 @@ class Feed:
         if self.stream.is_one_shot:
             return ValueError(
                 f"The {self._name} data is an iterator that is empty or used up, so epoch {epoch} has no "
-                "batches. Pass something that can be iterated again: a list, a DataLoader, or an object with "
-                "__iter__."
+                "batches. Pass something that can be iterated again: a list, a DataLoader, "
+                "or an object with __iter__."
             )
         return ValueError(
             f"The {self._name} loader is empty: it gave no batches in epoch {epoch}. Check that its dataset "

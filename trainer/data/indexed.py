@@ -12,7 +12,7 @@ from ..torch_private import copy_loader, stop_workers
 from .fetching import as_sampled, make_fetch
 from .order import Fresh, Order, is_torchs_own, length_of, samplers_of
 from .streams import Fetched, Sharing, Stream
-from .workers import Seeded, WorkerStart, generator_state, stop_signals_held
+from .workers import Seeded, WorkerStart, generator_state, share_temporary_folder, stop_signals_held
 
 
 class IndexedStream(Stream):
@@ -63,6 +63,7 @@ class IndexedStream(Stream):
     def _start_workers(self) -> None:
         loader = self.loader
         if self._workers is None:
+            share_temporary_folder()
             tasks = {"batch_sampler" if self._is_batched else "sampler": Fresh(self._start_tasks)}
             start = WorkerStart(loader.worker_init_fn)
             self._workers = copy_loader(loader, worker_init_fn=start, in_order=True, **tasks)

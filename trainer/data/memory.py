@@ -1,5 +1,6 @@
 """What a loader's parts remember between epochs: their own generators, counters and orders."""
 
+import copy
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
@@ -129,22 +130,16 @@ def _is_counter_or_order(value: Any, most: int = _LONGEST_ORDER) -> bool:
 
 
 def _copy(value: Any) -> Any:
-    if isinstance(value, list):
-        return (
-            [_copy(item) for item in value]
-            if value and not isinstance(value[0], int | float | str)
-            else value[:]
-        )
-    return (
-        value.clone()
-        if isinstance(value, Tensor)
-        else value.copy()
-        if isinstance(value, np.ndarray)
-        else value
-    )
+    if _is_list_of_lists(value):
+        return list(map(_copy, value))
+    return value.clone() if isinstance(value, Tensor) else copy.copy(value)
+
+
+def _is_list_of_lists(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and not isinstance(value[0], int | float | str)
 
 
 def _same(a: Any, b: Any) -> bool:
-    if isinstance(a, list) and isinstance(b, list) and a and not isinstance(a[0], int | float | str):
+    if _is_list_of_lists(a) and isinstance(b, list):
         return len(a) == len(b) and all(map(_same, a, b))
     return np.array_equal(a, b) if isinstance(a, np.ndarray | Tensor) else type(a) is type(b) and bool(a == b)

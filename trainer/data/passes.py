@@ -13,7 +13,14 @@ from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataP
 from .. import randomness
 from ..torch_private import find_worker_pools, stop_workers
 from .memory import find_generators, generator_states, reseed, restore_generators
-from .workers import StandIn, WorkerStart, generator_state, seed_worker, stop_signals_held
+from .workers import (
+    StandIn,
+    WorkerStart,
+    generator_state,
+    seed_worker,
+    share_temporary_folder,
+    stop_signals_held,
+)
 
 
 def has_state(value: object) -> bool:
@@ -42,6 +49,7 @@ class Passes:
     def begin(self, counts: bool = True) -> Iterator[Any]:
         """A new iterator."""
         self.end()
+        share_temporary_folder()  # Any iterable may hide a DataLoader.
         if self._has_workers:
             self._equip()
             with stop_signals_held():

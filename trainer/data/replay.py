@@ -9,7 +9,6 @@ from ..notices import warn
 from ..randomness import HOST_STREAMS, RandomState
 
 END: Any = object()
-_PROBATION = 16  # A stream that the iterator has not drawn from within this many items is left alone.
 _MOST_MARKS = 1024  # Each holds a few kilobytes.
 
 
@@ -81,11 +80,9 @@ class Replayable:
         return item
 
     def _narrow(self) -> None:
-        """Stop watching what is not worth its cost, which is some microseconds per stream and item."""
+        """Stop watching once there is nothing more to see, or no more room."""
         if (self._draws_once and self.count) or len(self._marks) >= _MOST_MARKS:
             self._watched = ()
-        elif self.count >= _PROBATION and self._watched is HOST_STREAMS:
-            self._watched = {name for mark in self._marks.values() for name in mark}
 
 
 def replayed(iterable: Iterable[Any], place: dict[str, Any] | None) -> Replayable:

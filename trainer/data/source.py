@@ -67,10 +67,8 @@ class Source:
         """A resumed run asks for its loaders as the first did: in that epoch, with those random streams."""
         is_fresh, now = self._origin is None, self._progress.epoch
         is_alone = self._strategy.world_size == 1
-        self._origin = self._origin or (
-            now,
-            self._strategy.broadcast(randomness.capture(randomness.HOST_STREAMS)),
-        )
+        if self._origin is None:
+            self._origin = now, self._strategy.broadcast(randomness.capture(randomness.HOST_STREAMS))
         self._progress.epoch, state = self._origin
         streams = SideStreams(state)
         moves_training = is_fresh and is_alone and self._name != "val"
@@ -79,20 +77,14 @@ class Source:
                 self.loaders = self._get()
         finally:
             self._progress.epoch = now
-        sharing = Sharing(
-            self._strategy.global_rank, self._strategy.world_size, None if is_alone else streams
-        )
+        rank, size = self._strategy.global_rank, self._strategy.world_size
+        sharing = Sharing(rank, size, None if is_alone else streams, self._settings.divide)
         self._salts = count(self._name != "train")
         parts = self._parts(self.loaders)
         self.names = list(parts)
+        limit = self._settings.limits[self._name]
         self.feeds = [
-            Feed(
-                self._stream(part, replace(sharing, divide=self._settings.divide)),
-                self._settings.limits[self._name],
-                self._name,
-                self._strategy,
-            )
-            for part in parts.values()
+            Feed(self._stream(part, sharing), limit, self._name, self._strategy) for part in parts.values()
         ]
 
     def _parts(self, loaders: Any) -> dict[str, Any]:
@@ -165,11 +157,6 @@ class Source:
                 "so each process must read its own part of it."
             )
         return replace(sharing, streams=None)
-
-    @property
-    def lengths(self) -> list[int | float]:
-        """Each feed's batches per epoch."""
-        return [feed.length for feed in self.feeds]
 
     @property
     def generators(self) -> dict[str, Any]:

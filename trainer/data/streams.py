@@ -18,9 +18,7 @@ class Sharing:
 
     rank: int = 0
     size: int = 1
-    streams: SideStreams | None = (
-        None  # The random streams that they have in common, if they divide by index.
-    )
+    streams: SideStreams | None = None  # The random streams that they share, if they divide by index.
     divide: bool = True  # If not, the user has.
 
 

@@ -1,5 +1,6 @@
 """DataLoader workers whose random numbers can be reproduced, and that outlive a signal to their group."""
 
+import multiprocessing.util
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -85,6 +86,11 @@ class WorkerStart:
             object.__setattr__(info, "dataset", info.dataset.dataset)
         if self.users is not None:
             self.users(worker_id)
+
+
+def share_temporary_folder() -> None:
+    """Have workers use this process's temporary folder. One that is killed would leave its own behind."""
+    multiprocessing.util.get_temp_dir()
 
 
 @contextmanager

@@ -1,0 +1,29 @@
+"""A captured state is the streams' true one, although it is read anew only when they have moved."""
+
+import random
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from treadle import randomness
+
+MOVES = {
+    "uniform": lambda: (np.random.rand(), random.random()),
+    "gaussian": lambda: (np.random.randn(), random.gauss()),
+    "a block": lambda: (np.random.bytes(4 * 624), random.getrandbits(32 * 624)),
+    "seed": lambda: (np.random.seed(1), random.seed(1)),
+    "nothing": lambda: None,
+}
+
+
+@given(st.lists(st.sampled_from([*MOVES, "go back"]), max_size=12))
+def test_a_capture_is_what_the_libraries_report(moves):
+    earlier = latest = randomness.capture()
+    for move in moves:
+        randomness.restore(earlier) if move == "go back" else MOVES[move]()
+        earlier, latest = latest, randomness.capture()
+        name, keys, *rest = np.random.get_state()
+        version, words, gauss = random.getstate()
+        assert latest["numpy"] == (name, keys.tobytes(), *rest)
+        assert latest["random"] == (version, np.array(words, np.uint32).tobytes(), gauss)
