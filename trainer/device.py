@@ -31,6 +31,11 @@ def move_to(batch: Any, device: torch.device) -> Any:
     return nested.map_leaves(batch, move)
 
 
+def own_part(tensor: Any) -> Any:
+    """This process's slice of a sharded tensor, or anything else as it is."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
 @cache
 def _copy_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)

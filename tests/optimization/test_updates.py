@@ -215,3 +215,19 @@ def test_a_group_added_during_the_run_is_cleared_and_stepped():
     trainer(max_epochs=2).fit(model, loader())
     expected = Net()
     assert_equal(model, by_hand(by_hand(expected, loader(), halves(expected)[0]), loader()))
+
+
+def test_reentrant_checkpointing_with_an_optimizer_for_each_loss():
+    def fitted(call):
+        def training_step(self, batch, optimizer_idx):
+            return (call(self.layers[3], self.layers[0](batch[0])) - optimizer_idx).square().mean()
+
+        def configure(self):
+            return [torch.optim.SGD(self.layers[index].parameters(), lr=0.1) for index in (0, 3)]
+
+        model = net(training_step=training_step, configure_optimizers=configure)
+        trainer(accumulate_grad_batches=2).fit(model, loader())
+        return model
+
+    recomputed = fitted(lambda layer, x: torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=True))
+    assert_equal(recomputed, fitted(lambda layer, x: layer(x)))

@@ -127,11 +127,11 @@ class AutomaticOptimization(Optimization):
     def _backward_into(self, loss: Tensor, window: Window) -> None:
         if len(self.windows) == 1:
             (self._hooks.backward or run_backward)(loss)
-        elif self._hooks.backward:  # Autograd passes over what is frozen by the time that it gets there.
-            frozen = self._freeze_all_but(window.parameters())
+        elif self._hooks.backward or window.recomputes(loss):  # Neither can be told which gradients to fill.
+            frozen = self._freeze_all_but(window.parameters())  # Autograd passes over what is frozen by now.
             try:
                 with self._strategy.confined_to(window.parameters()):
-                    self._hooks.backward(loss)
+                    (self._hooks.backward or run_backward)(loss)
             finally:
                 for parameter in frozen:
                     parameter.requires_grad = True
@@ -153,12 +153,10 @@ class AutomaticOptimization(Optimization):
     def _prepare(self, window: Window) -> list[Stepper]:
         """Make the window's gradients final, and return the optimizers that can step on them."""
         total, window.total = window.total, None
-        is_whole = (
-            type(total) is int and type(window.unit) is int and total == window.unit
-        )  # Nothing to rescale.
+        is_mean = type(total) is int and type(window.unit) is int and total == window.unit
         if self._shared:
             self._hand_shared_to(window)
-        if not is_whole or self._strategy.world_size > 1:
+        if not is_mean or self._strategy.world_size > 1:
             for stepper in window.steppers if total is None else ():
                 stepper.zero_grad()
             self._last_total = 0 if total is None else total
@@ -204,9 +202,7 @@ class AutomaticOptimization(Optimization):
                 if again is None or self._settings.accumulate > 1 or self._scaler is not None:
                     raise RuntimeError(
                         f"{type(stepper.optimizer).__name__} evaluates the loss several times in an update, "
-                        "which "
-                        'cannot be done with accumulate_grad_batches > 1 or precision="16-mixed". Leave '
-                        "those out."
+                        'which rules out accumulate_grad_batches and precision="16-mixed". Leave them out.'
                     )
                 again()
                 self._prepare(window)
@@ -268,8 +264,8 @@ def _weight_of(output: Any, weight: float | None) -> Weight:
     if given is None:
         if weight is None:
             warn(
-                "The batch's size is not known, so each loss counts as 1 in its update. Return "
-                '"loss_weight" too.'
+                "The batch's size is not known, so each loss counts as 1 in its update. "
+                'Return "loss_weight" too.'
             )
         return 1 if weight is None else weight
     if isinstance(given, Tensor) and given.numel() == 1 and not given.is_cpu:
@@ -277,7 +273,7 @@ def _weight_of(output: Any, weight: float | None) -> Weight:
     number = given.item() if hasattr(given, "item") and math.prod(given.shape) == 1 else given
     if not isinstance(number, int | float) or not number >= 0:
         raise TypeError(
-            f"training_step returned a loss_weight that is {describe(number)}. Expected one number, 0 or "
-            "more."
+            f"training_step returned a loss_weight that is {describe(number)}. "
+            "Expected one number, 0 or more."
         )
     return number

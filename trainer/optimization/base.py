@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..device import own_part
 from ..parts import Parts
 from .configuration import Configuration
 from .stepping import Stepper, parameters_of
@@ -44,11 +45,8 @@ class Optimization(Updates):
 
     def __init__(self, parts: Parts, configuration: Configuration) -> None:
         self._parts, self._module, self._hooks = parts, parts.module, parts.hooks
-        self._settings, self._strategy, self._scaler = (
-            parts.settings.updates,
-            parts.strategy,
-            parts.precision.scaler,
-        )
+        self._settings, self._strategy = parts.settings.updates, parts.strategy
+        self._scaler = parts.precision.scaler
         self.configuration = configuration
         self.steppers = [Stepper(optimizer) for optimizer in configuration.optimizers]
         self.handles: Sequence[Any] = configuration.optimizers
@@ -124,15 +122,10 @@ class Optimization(Updates):
             self._scaler.load_state_dict(state["scaler"])
 
 
-def own_part(gradient: Any) -> Any:
-    """This process's slice of a sharded gradient, or any other as it is."""
-    return gradient.to_local() if hasattr(gradient, "to_local") else gradient
-
-
 def restore_gradients(parameters: list[Tensor], gradients: list[Tensor | None]) -> None:
     """Give each parameter a copy of its saved gradient."""
     for parameter, gradient in zip(parameters, gradients, strict=False):
-        if gradient is not None and hasattr(parameter, "to_local"):
+        if gradient is not None and own_part(parameter) is not parameter:
             parameter.grad = torch.empty_like(parameter)
             own_part(parameter.grad).copy_(gradient)
         else:

@@ -48,8 +48,7 @@ def read_configuration(returned: Any, is_automatic: bool) -> Configuration:
         if not hasattr(entry.get("optimizer"), "param_groups"):
             raise TypeError(
                 f"configure_optimizers returned {describe(entry.get('optimizer'))} where an optimizer was "
-                "expected. "
-                "Return an optimizer, ([optimizers], [schedulers]), or "
+                "expected. Return an optimizer, ([optimizers], [schedulers]), or "
                 '{"optimizer": ..., "lr_scheduler": ...}.'
             )
         check_count("An optimizer's frequency", entry.get("frequency"), 1, optional=True)

@@ -7,8 +7,9 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..device import own_part
 from ..parts import Parts
-from .base import Optimization, own_part, restore_gradients
+from .base import Optimization, restore_gradients
 from .configuration import Configuration
 from .stepping import Stepper, parameters_of
 

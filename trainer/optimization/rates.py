@@ -19,9 +19,8 @@ class Rates:
 
     def is_current(self) -> bool:
         """Whether no optimizer's option has changed since."""
-        return repr([found[2] for found in self._groups]) == repr(
-            [found[2] for found in Rates(self._configuration)._groups]
-        )
+        then, now = ([options for *_, options in one._groups] for one in (self, Rates(self._configuration)))
+        return repr(then) == repr(now)  # An option may be a tensor.
 
     def restore(self) -> None:
         """Put everything back."""

@@ -64,9 +64,8 @@ class Scheduling:
                 self._try(config, clock)
 
     def _try(self, config: SchedulerConfig, clock: _Clock) -> None:
-        if clock.updates == clock.advanced_at and not (
-            config.reduce_on_plateau and config.interval == "step"
-        ):
+        follows_monitor = config.reduce_on_plateau and config.interval == "step"
+        if clock.updates == clock.advanced_at and not follows_monitor:
             return
         metric = None
         if config.reduce_on_plateau:

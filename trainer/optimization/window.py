@@ -1,12 +1,15 @@
 """The gradients that several losses add up before one update."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
+from ..device import own_part
 from ..distributed.strategy import Strategy, Weight
-from .base import own_part, restore_gradients
+from .base import restore_gradients
 from .stepping import Stepper, parameters_of
 
 
@@ -25,6 +28,7 @@ class Window:
         self.loss: Tensor | None = None
         self.set_aside: dict[Tensor, Tensor | None] = {}
         """Its gradients of parameters that another window trains too, while that one has its turn."""
+        self._recomputes: bool | None = None
 
     def parameters(self) -> list[Tensor]:
         """What the window's optimizers train."""
@@ -33,6 +37,12 @@ class Window:
         return list(
             {id(p): p for stepper in self.steppers for p in parameters_of(stepper.optimizer)}.values()
         )
+
+    def recomputes(self, loss: Tensor) -> bool:
+        """Whether its losses use reentrant activation checkpointing. The first one is taken for all."""
+        if self._recomputes is None:
+            self._recomputes = "CheckpointFunctionBackward" in (node.name() for node in _graph_of(loss))
+        return self._recomputes
 
     def weigh(self, loss: Tensor, weight: Weight, expected_losses: float) -> Tensor:
         """Count a loss in, and return it scaled for the backward pass."""
@@ -61,3 +71,12 @@ class Window:
                 w.to(device) if isinstance(w, Tensor) else w for w in (state["unit"], state["total"])
             )
             restore_gradients(self.parameters(), state["gradients"])
+
+
+def _graph_of(loss: Tensor) -> Iterator[Node]:
+    pending, seen = [loss.grad_fn], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [source for source, _ in node.next_functions]
+            yield node
