@@ -10,6 +10,8 @@ import torch
 from treadle.callback import Callback
 from treadle.notices import notice, printable
 
+from .cadence import is_turn
+
 if TYPE_CHECKING:
     from treadle import Module, Trainer
 
@@ -90,7 +92,7 @@ class EarlyStopping(Callback):
 
     def on_monitor(self, trainer: Trainer, pl_module: Module) -> None:
         """Judge the value, if it is a fresh one."""
-        if trainer.fast_dev_run or trainer.validating == self._checks_epochs(trainer):
+        if trainer.fast_dev_run or not is_turn(trainer, self.check_on_train_epoch_end):
             return
         reading = trainer.monitor(self.monitor, strict=self.strict)
         if reading is None or reading.stamp == self._stamp:
@@ -102,12 +104,6 @@ class EarlyStopping(Callback):
             self.stopped_epoch = trainer.current_epoch
             self.stopping_reason_message = f"{self.monitor} = {reading.value:.6g} {reason}."
             self._say(f"Stopping early: {self.stopping_reason_message}")
-
-    def _checks_epochs(self, trainer: Trainer) -> bool:
-        if self.check_on_train_epoch_end is not None:
-            return self.check_on_train_epoch_end
-        once_per_epoch = trainer.val_check_interval == 1.0 and trainer.check_val_every_n_epoch == 1
-        return once_per_epoch or not any(trainer.num_val_batches)
 
     def _gain(self, value: float, other: float) -> float:
         return other - value if self.mode == "min" else value - other

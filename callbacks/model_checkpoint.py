@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from treadle.callback import Callback
+from treadle.device import own_part
 from treadle.notices import did_you_mean, notice, printable, warn
 from treadle.state import StopReason
 from treadle.storage import files
@@ -22,8 +23,12 @@ from treadle.storage.atomic import ensure_writable
 from treadle.storage.ranking import Ranking
 from treadle.storage.reading import LAST, is_later
 
+from .cadence import is_turn
+
 if TYPE_CHECKING:
     from treadle import Module, Trainer
+
+_LIMITS = (StopReason.MAX_STEPS, StopReason.MAX_TIME, StopReason.EARLY_STOPPED)
 
 
 class ModelCheckpoint(Callback):
@@ -204,7 +209,7 @@ class ModelCheckpoint(Callback):
             self._request(trainer)
         elif not self._is_saving_epoch(trainer):
             self._use_up_score(trainer)
-        elif trainer.validating != self._saves_at_epoch_end(trainer):
+        elif is_turn(trainer, self.save_on_train_epoch_end):
             self._request(trainer)
         elif fresh and not trainer.validating and self.save_on_train_epoch_end is None:
             self._request(trainer)  # The monitor is one of training's own values.
@@ -213,11 +218,7 @@ class ModelCheckpoint(Callback):
         """Write what is due."""
         if self.train_time_interval is not None and trainer.strategy.broadcast(self._time_is_up()):
             self._due, self._clock = trainer.current_epoch, time.monotonic()
-        at_limit = trainer.stop_reason in (
-            StopReason.MAX_STEPS,
-            StopReason.MAX_TIME,
-            StopReason.EARLY_STOPPED,
-        )
+        at_limit = trainer.stop_reason in _LIMITS
         if at_limit and self._due is None and self.monitor is None and self._is_saving_epoch(trainer):
             self._due = trainer.current_epoch
         epoch, self._due = self._due, None
@@ -273,13 +274,6 @@ class ModelCheckpoint(Callback):
     def _is_saving_epoch(self, trainer: Trainer) -> bool:
         return self.every_n_epochs > 0 and (trainer.current_epoch + 1) % self.every_n_epochs == 0
 
-    def _saves_at_epoch_end(self, trainer: Trainer) -> bool:
-        if self.save_on_train_epoch_end is not None:
-            return self.save_on_train_epoch_end
-        interval = trainer.val_check_interval
-        once = trainer.check_val_every_n_epoch == 1 and isinstance(interval, float) and interval == 1.0
-        return once or not any(trainer.num_val_batches)
-
     def _fresh_score(self, trainer: Trainer, epoch: int = 0) -> float | None:
         """The monitor's value, unless it was measured on earlier weights."""
         if self.monitor in (None, "step", "epoch"):
@@ -318,8 +312,8 @@ class ModelCheckpoint(Callback):
         for _, name, *_ in string.Formatter().parse(self.filename):
             if name and name not in values and (hint := did_you_mean(name, values)):
                 warn(
-                    f"ModelCheckpoint's filename has {name!r}, which has not been logged and counts as "
-                    f"0.{hint}"
+                    f"ModelCheckpoint's filename has {name!r}, which has not been logged "
+                    f"and counts as 0.{hint}"
                 )
         versions = itertools.chain([None], itertools.count(1))
         paths = (self.format_checkpoint_name(values, ver=version) for version in versions)
@@ -358,7 +352,7 @@ class ModelCheckpoint(Callback):
             notice(printable(f"This run does not continue {last}, which is now {os.path.basename(aside)}."))
 
     def _say(self, trainer: Trainer, text: str) -> None:
-        if self.verbose and trainer.is_global_zero:
+        if self.verbose:
             notice(printable(f"Step {trainer.global_step}: {text}."))
 
     @property
@@ -371,7 +365,7 @@ class ModelCheckpoint(Callback):
 def _has_finite_parameters(trainer: Trainer, module: Module) -> bool:
     """Whether every process's trainable parameters are finite. It warns if they are not."""
     shards = {
-        name: parameter.to_local() if hasattr(parameter, "to_local") else parameter
+        name: own_part(parameter)
         for name, parameter in module.named_parameters()
         if parameter.requires_grad and not torch.nn.parameter.is_lazy(parameter)
     }

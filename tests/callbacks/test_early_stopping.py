@@ -39,9 +39,10 @@ def test_stops_after_the_right_epoch(script, arguments, epochs, reason):
     assert reason in stopping.stopping_reason_message
 
 
-def test_patience_counts_validations_when_they_have_their_own_schedule():
-    trainer = make_trainer(EarlyStopping("val", patience=2), max_epochs=9, val_check_interval=2)
-    assert trainer.fit(Scripted([1] * 18, every=2), batches(), batches(1)).global_step == 6
+@pytest.mark.parametrize("every", [1, 2])
+def test_patience_counts_validations_when_they_have_their_own_schedule(every):
+    trainer = make_trainer(EarlyStopping("val", patience=2), max_epochs=9, val_check_interval=every)
+    assert trainer.fit(Scripted([1] * 36, every), batches(), batches(1)).global_step == 3 * every
 
 
 def test_a_stale_value_uses_up_no_patience():
