@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+import treadle
 from treadle import load_config
 from treadle.config import ConfigError
 
@@ -167,3 +168,17 @@ def test_python_gets_the_same_message_as_an_exception():
         load_config("base.yaml", {"trainer.max_epoch": 1})
     with pytest.raises(ConfigError, match="cannot hold an object of type object"):
         load_config("base.yaml", {"model.note": object()})
+
+
+def test_the_remedy_for_a_callback_that_is_not_listed_works(command):
+    change = ("--trainer.callbacks.Timer.verbose", "false", "--print_config")
+    assert "'callbacks+: Timer'" in command("fit", "--config", "base.yaml", *change).err
+    assert command("fit", "--config", "base.yaml", "--trainer.callbacks+", "Timer", *change).status == 0
+
+
+def test_the_last_checkpoint_needs_a_config_to_be_found(command):
+    assert "or the checkpoint's path" in command("test", "--ckpt_path", "last").err
+
+
+def test_the_version(command):
+    assert command("--version").out == f"treadle {treadle.__version__}\n"

@@ -23,6 +23,7 @@ class Arguments:
     overrides: list[Setting] = field(default_factory=list)
     print_config: bool = False
     help: bool = False
+    version: bool = False
     help_on: Setting | None = None
     """A key and a class, from `--model.help CLASS`."""
 
@@ -34,12 +35,14 @@ def parse(words: Sequence[str]) -> Arguments:
         word = pending.popleft()
         if word in ("-h", "--help"):
             arguments.help = True
+        elif word == "--version":
+            arguments.version = True
         elif word == "--print_config":
             arguments.print_config = True
         elif word.startswith("-"):
             name, has_value, value = word.lstrip("-").partition("=")
             if not has_value and (not pending or pending[0].startswith("--")):
-                nearest = did_you_mean(word, ["--print_config", "--help"])
+                nearest = did_you_mean(word, ["--print_config", "--help", "--version"])
                 raise Where(_PLACE).error(f"{word} needs a value.{nearest}")
             _add_option(arguments, Scalar(name, _PLACE), value if has_value else pending.popleft())
         elif arguments.command is None and word in list(Entry):

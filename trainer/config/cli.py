@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from importlib.metadata import version
 from typing import Any
 
 from ..datamodule import DataModule
@@ -108,6 +109,8 @@ def main(args: Sequence[str] | None = None) -> None:
 
 
 def _offer_help(arguments: Arguments, defaults: Defaults) -> None:
+    if arguments.version:
+        _finish(f"treadle {version('treadle')}\n")
     if arguments.help_on:
         folders = [os.path.abspath(folder) for folder in [".", *map(os.path.dirname, arguments.paths)]]
         _finish(class_help(*arguments.help_on, folders))

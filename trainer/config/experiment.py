@@ -40,9 +40,12 @@ class Experiment:
 
     def __init__(self, plan: Plan, defaults: Defaults) -> None:
         if "model" not in plan.objects:
-            raise ConfigError(
-                "There is no model. Give --config FILE with 'model: {class_path: module.Class}'."
-            )
+            remedy = "Give --config FILE with 'model: {class_path: module.Class}'."
+            if (alias := plan.options.ckpt_path) in ("last", "best"):
+                remedy = (
+                    f"The config says where {alias!r} is: give --config FILE too, or the checkpoint's path."
+                )
+            raise ConfigError(f"There is no model. {remedy}")
         self.config = to_python(plan.tree)
         self._plan, self._options = plan, plan.options
         _seed(plan)

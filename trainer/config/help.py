@@ -24,6 +24,7 @@ def help_text(program: str, defaults: Defaults) -> str:
     parser = argparse.ArgumentParser(program, _USAGE, _DESCRIPTION)
     parser.add_argument("-c", "--config", metavar="FILE", help="A YAML file.")
     parser.add_argument("--print_config", action="store_true", help="Print the config in full, and stop.")
+    parser.add_argument("--version", action="store_true", help="Print Treadle's version, and stop.")
     _describe(parser, "", parameters(Options))
     for name in OBJECTS:
         group = parser.add_argument_group(name)

@@ -133,9 +133,8 @@ def _index_of(key: Scalar, items: list[Tree], where: Where) -> int:
     same = [index for index, item in enumerate(items) if _same_class(item, key)]
     if not same:
         names = [_class_of(item).rpartition(".")[2] for item in items]
-        raise (where / key).error(
-            f"The list has no {key}, only {', '.join(names)}.{did_you_mean(key, names)}"
-        )
+        remedy = did_you_mean(key, names) or f" Add one first, with '{where.path[-1]}+: {key}'."
+        raise (where / key).error(f"The list has no {key}, only {', '.join(names)}.{remedy}")
     if len(same) > 1:
         raise _ambiguous(key, same, where)
     return same[0]

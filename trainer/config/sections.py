@@ -130,9 +130,8 @@ def _check(
         scheduler.update(timing)
     if "lr_scheduler" in objects and "optimizer" not in objects:
         raise at["lr_scheduler"].error("A scheduler needs an optimizer section beside it.")
-    if getattr(objects.get("lr_scheduler"), "target", None) is ReduceLROnPlateau and is_null(
-        timing["monitor"]
-    ):
+    is_plateau = getattr(objects.get("lr_scheduler"), "target", None) is ReduceLROnPlateau
+    if is_plateau and is_null(timing["monitor"]):
         raise at["lr_scheduler"].error("ReduceLROnPlateau needs a monitor, such as 'monitor: val/loss'.")
 
     where = at.get("trainer", Where() / "trainer")
