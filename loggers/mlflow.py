@@ -117,9 +117,8 @@ class MLFlowLogger(RemoteLogger):
         return number(name, value)
 
     def _prepare(self) -> None:
-        for name, value in (
-            QUIET | ({} if self._tracking_uri else {"MLFLOW_ALLOW_FILE_STORE": "true"})
-        ).items():
+        file_store = {} if self._tracking_uri else {"MLFLOW_ALLOW_FILE_STORE": "true"}
+        for name, value in (QUIET | file_store).items():
             os.environ.setdefault(name, value)
         from mlflow import MlflowClient
 

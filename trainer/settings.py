@@ -179,8 +179,8 @@ class TorchSettings:
         check_flag("compile", self.compile, "static")
         if self.deterministic and self.benchmark:
             warn(
-                "benchmark=True lets cuDNN choose kernels by timing them, which deterministic=True cannot "
-                "repeat."
+                "benchmark=True lets cuDNN choose kernels by timing them, "
+                "which deterministic=True cannot repeat."
             )
 
 

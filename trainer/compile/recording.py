@@ -154,14 +154,7 @@ class Recording:
             elif isinstance(leaf, Tensor):
                 if leaf.device != self._device:
                     raise refusal(f"training_step gives a tensor on {leaf.device}", "Leave it on the GPU")
-                key = (
-                    id(leaf.untyped_storage()),
-                    leaf.storage_offset(),
-                    leaf.shape,
-                    leaf.stride(),
-                    leaf.dtype,
-                )
-                number = tensors.setdefault(key, (len(tensors), leaf))[0]
+                number, _ = tensors.setdefault(_identity(leaf), (len(tensors), leaf))
                 index = len(leaves) + len(self._stand_ins) + number
             elif not isinstance(leaf, _CONSTANTS):
                 raise refusal(
@@ -216,6 +209,11 @@ class Recording:
             return self._surroundings.change()
         names = ("an optimizer's options", "requires_grad", "a tensor's .data", "a gradient hook")
         return next(name for name, now, then in zip(names, traits, self._traits, strict=True) if now != then)
+
+
+def _identity(tensor: Tensor) -> tuple[Any, ...]:
+    """The same for a tensor and its detached twin."""
+    return id(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def _compare(name: str, found: Sequence[Any], expected: Sequence[Any], tolerance: float) -> None:

@@ -141,10 +141,9 @@ class FullySharded(DataParallel):
         factor = super()._average(_whole(parameters), unit, total)
         if factor is not None:
             correction = factor * unit * self.world_size
-            for shard in (
-                _gradient_shards(parameters) if isinstance(correction, Tensor) or correction != 1 else ()
-            ):
-                shard.mul_(correction)
+            if isinstance(correction, Tensor) or correction != 1:
+                for shard in _gradient_shards(parameters):
+                    shard.mul_(correction)
         return factor
 
     def before_last_backward(self, parameters: list[Tensor], unit: Weight, total: Weight) -> None:

@@ -24,8 +24,8 @@ def path_of(module: nn.Module, metric: object, name: str) -> str:
             return str(path)
     raise ValueError(
         f"self.log({name!r}) received a torchmetrics metric that is not an attribute of the module. Assign "
-        "it in __init__ (several go in an nn.ModuleList or a MetricCollection), so that it is moved and "
-        "saved."
+        "it in __init__ (several go in an nn.ModuleList or a MetricCollection), "
+        "so that it is moved and saved."
     )
 
 
