@@ -27,3 +27,13 @@ def test_a_capture_is_what_the_libraries_report(moves):
         version, words, gauss = random.getstate()
         assert latest["numpy"] == (name, keys.tobytes(), *rest)
         assert latest["random"] == (version, np.array(words, np.uint32).tobytes(), gauss)
+
+
+def test_a_spare_gaussian_that_the_user_puts_back_is_seen():
+    np.random.seed(0)
+    np.random.randn()
+    with_spare, spare = np.random.get_state(), np.random.randn()
+    randomness.capture()
+    np.random.set_state(with_spare)
+    randomness.restore(randomness.capture())
+    assert np.random.randn() == spare

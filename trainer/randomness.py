@@ -79,38 +79,13 @@ def _get_cuda() -> bytes:
     return torch.cuda.get_rng_state().numpy().tobytes()
 
 
-class _Cached:
-    """A stream's state, read anew only if its generator's memory has changed. Looking is 20 times quicker."""
-
-    def __init__(self, read: Callable[[], tuple[Any, ...]], look: Callable[[], object]) -> None:
-        self._read, self._look = read, look
-        self.forget()
-
-    def forget(self) -> None:
-        self._known: tuple[object, tuple[Any, ...]] = (None, ())
-
-    def __call__(self) -> tuple[Any, ...]:
-        seen, state = self._known
-        if (now := self._look()) != seen or state[-1]:  # A spare Gaussian is used up without a draw.
-            self._known = _, state = now, self._read()
-        return state
-
-
 def _get_numpy() -> tuple[Any, ...]:
     name, keys, *rest = np.random.get_state()
     return name, np.asarray(keys).tobytes(), *rest
 
 
-def _look_at_numpy() -> object:
-    library: Any = np.random  # Its stubs lack this function.
-    generator = library.get_bit_generator()
-    is_twister = type(generator) is np.random.MT19937
-    return ctypes.string_at(generator.ctypes.state_address, _TWISTER.size) if is_twister else object()
-
-
 def _set_numpy(state: tuple[str, bytes, int, int, float]) -> None:
     np.random.set_state((state[0], np.frombuffer(state[1], np.uint32), *state[2:]))
-    _numpy_state.forget()  # It may have brought a spare Gaussian back.
 
 
 def _get_python() -> tuple[Any, ...]:
@@ -122,9 +97,36 @@ def _set_python(state: tuple[int, bytes, float | None]) -> None:
     random.setstate((state[0], _TWISTER.unpack(state[1]), state[2]))
 
 
+def _cached(read: Callable[[], object], look: Callable[[], object]) -> Callable[[], object]:
+    """`read`, called anew only if `look` shows a change. Looking at a generator is 20 times as quick."""
+    known: tuple[object, object] = (None, None)
+
+    def get() -> object:
+        nonlocal known
+        if (seen := look()) != known[0]:
+            known = seen, read()
+        return known[1]
+
+    return get
+
+
+def _look_at_numpy() -> object:
+    library: Any = np.random
+    generator, bits = library.get_state.__self__, library.get_bit_generator()
+    if type(bits) is not np.random.MT19937:
+        return object()
+    return _memory_of(generator), ctypes.string_at(bits.ctypes.state_address, _TWISTER.size)
+
+
 def _look_at_python() -> object:
     generator: Any = random.getstate.__self__  # type: ignore[attr-defined]
-    return ctypes.string_at(id(generator) + object.__basicsize__, _TWISTER.size), generator.gauss_next
+    return _memory_of(generator), generator.gauss_next
+
+
+def _memory_of(generator: object) -> bytes:
+    """The fields of an object that is written in C, without its reference count."""
+    header = object.__basicsize__
+    return ctypes.string_at(id(generator) + header, type(generator).__basicsize__ - header)
 
 
 def as_tensor(state: bytes) -> torch.Tensor:
@@ -132,12 +134,11 @@ def as_tensor(state: bytes) -> torch.Tensor:
     return torch.frombuffer(bytearray(state), dtype=torch.uint8)
 
 
-_numpy_state = _Cached(_get_numpy, _look_at_numpy)
 _STREAMS: dict[str, tuple[Callable[[], Any], Callable[[Any], None]]] = {
     "torch": (_get_torch, lambda state: torch.set_rng_state(as_tensor(state))),
     "cuda": (_get_cuda, lambda state: torch.cuda.set_rng_state(as_tensor(state))),
-    "numpy": (_numpy_state, _set_numpy),
-    "random": (_Cached(_get_python, _look_at_python), _set_python),
+    "numpy": (_cached(_get_numpy, _look_at_numpy), _set_numpy),
+    "random": (_cached(_get_python, _look_at_python), _set_python),
 }
 
 

@@ -347,3 +347,19 @@ def test_convolutions_in_either_layout(layout, native):
 def test_torchs_profiler_sees_the_replay_and_causes_no_new_recording(compilations):
     fit(Net(), EVEN, max_epochs=4, profiler="pytorch")
     assert len(compilations()) == 1
+
+
+def test_an_lstm_that_the_backward_pass_recomputes():
+    class Recomputing(Net):
+        def __init__(self):
+            super().__init__()
+            self.body = nn.LSTM(2, 16, batch_first=True)
+
+        def forward(self, x):
+            outputs, _ = torch.utils.checkpoint.checkpoint(self.body, x.view(-1, 3, 2), use_reentrant=False)
+            return self.head(outputs[:, -1])
+
+    module, plain = Recomputing(), Recomputing()
+    fit(module, EVEN)
+    by_hand(plain, EVEN)
+    assert_alike(module, plain)

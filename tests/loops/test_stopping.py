@@ -233,11 +233,11 @@ def test_a_value_that_was_read_before_its_batch_was_put_back_counts_once():
 
     def on_train_batch_start(self, batch, batch_idx):
         self.log("count", float(batch_idx), on_step=True, on_epoch=True, reduce_fx="sum")
-        seen.append(self.trainer.callback_metrics["count"].item())
+        seen.append(self.trainer.monitor("count").value)
         if len(seen) == 3:
             self.trainer.terminate()
 
-    fitting, model = trainer(), net(on_train_batch_start=on_train_batch_start)
+    fitting, model = trainer(accumulate_grad_batches=2), net(on_train_batch_start=on_train_batch_start)
     fitting.fit(model, loader())
     assert fitting.fit(model, loader()).metrics["count_epoch"] == 0 + 1 + 2 + 3 + 4
-    assert seen == [0, 1, 2, 2, 3, 4]
+    assert seen == [0, 0 + 1, 2, 2, 2 + 3, 4]

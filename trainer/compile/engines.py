@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -27,7 +28,7 @@ def record(update: Update, inputs: Sequence[Tensor], state: Sequence[Tensor]) ->
 def _native(update: Update, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> Update:
     # Real tensors are traced by identity, so the state becomes inputs wherever the step finds it.
     trace = make_fx(lambda *tensors: tuple(update(tensors[: len(inputs)])))
-    with _ForTheCompiler():
+    with ExitStack() as undo, _ForTheCompiler(undo):
         graph = trace(*inputs, *state)
     draws, detached = _lift_draws(graph), [tensor.detach() for tensor in state]
     with torch.no_grad():
@@ -39,13 +40,18 @@ def _native(update: Update, inputs: Sequence[Tensor], state: Sequence[Tensor]) -
 class _ForTheCompiler(TorchFunctionMode):
     """Traces two layers in another form, with the same results."""
 
+    def __init__(self, undo: ExitStack) -> None:
+        super().__init__()
+        self._undo = undo
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.conv2d and len(args) > 1:
-            return _convolve(*args, **kwargs or {})
-        if function is not torch.lstm:
-            return function(*args, **kwargs or {})
-        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
-            return function(*args, **kwargs or {})  # Unrolled, since the compiler cannot call oneDNN's.
+            function = _convolve
+        elif function is torch.lstm:
+            # The compiler cannot call oneDNN's, so it is unrolled: also if the backward pass recomputes it.
+            flags = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None)
+            self._undo.enter_context(flags)
+        return function(*args, **kwargs or {})
 
 
 def _convolve(images: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:

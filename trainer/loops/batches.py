@@ -57,7 +57,7 @@ class BatchRunner:
         if self._may_put_back:
             self._bookmark(feed, True)
         if (fetched := self._fetch(feed)) is None:
-            return self._run_out(epoch, feed, closes_window)
+            return self._without_batch(epoch, feed, closes_window)
         batch, size = fetched
         for transfer in self._transfers:
             batch = transfer(batch, epoch.loader_idx)
@@ -79,7 +79,7 @@ class BatchRunner:
         call, updates, loader_idx = self._call, self._updates, epoch.loader_idx
         updates_always = self._is_training and self._parts.settings.updates.accumulate == 1
         for split_idx, (split, length, share) in enumerate(splits):
-            is_final = updates_always or (closes_window and split_idx == len(splits) - 1)
+            updates_now = updates_always or (closes_window and split_idx == len(splits) - 1)
             if length:
                 self._tape.set_split(length)
             for optimizer_idx in updates.turns((1 if size is None else size) * (length or 1)):
@@ -87,19 +87,26 @@ class BatchRunner:
                 kept = output = call.function(*arguments[: call.arity])  # `call(arguments)`, less a frame.
                 if self._takes_hiddens:
                     kept, epoch.hiddens[optimizer_idx] = take_hiddens(output, self._stage, bool(length))
-                known = self._tape.known_size() if size is None else size
-                weight = None if known is None else known * (length or 1)
-                tags = (batch_idx, split_idx, optimizer_idx, loader_idx, known or 1, weight or length or 1)
-                if not epoch.outputs.add(tags, kept):
-                    self._last.hold(epoch, tags, kept)
-                updates.backward(optimizer_idx, output, weight, share, is_final)
-                if is_final:
+                weight = self._collect(epoch, kept, (batch_idx, split_idx, optimizer_idx), size, length)
+                updates.backward(optimizer_idx, output, weight, share, updates_now)
+                if updates_now:
                     updates.update(optimizer_idx, partial(self._run_again, arguments, weight))
-            if is_final:
+            if updates_now:
                 updates.end_split()
         if length:
             self._tape.set_split(0)
         return output
+
+    def _collect(
+        self, epoch: Epoch, output: Any, place: tuple[int, int, int], size: int | None, length: int
+    ) -> int | None:
+        """Keep a step's output, and return its samples times time steps, if the loader or `log` told them."""
+        size = self._tape.known_size() if size is None else size
+        weight = None if size is None else size * (length or 1)
+        tags = (*place, epoch.loader_idx, size or 1, weight or length or 1)
+        if not epoch.outputs.add(tags, output):
+            self._last.hold(epoch, tags, output)
+        return weight
 
     def announce_end(self) -> None:
         """Call the end hook of the batch that ran, once the loop has counted it."""
@@ -154,7 +161,7 @@ class BatchRunner:
             self._bookmark(feed, False)
         return "ran"
 
-    def _run_out(self, epoch: Epoch, feed: Feed, closes_window: bool) -> Outcome:
+    def _without_batch(self, epoch: Epoch, feed: Feed, closes_window: bool) -> Outcome:
         self._bookmark(feed, False)
         if feed.position == 0:
             raise feed.empty_error(epoch.number)

@@ -77,24 +77,32 @@ class FitLoop:
 
     def _goes_on(self) -> bool:
         """The boundary between two actions: carry out what has been asked, and say whether to go on."""
-        control, course = self._control, self.course
+        control = self._control
         if control.halted:
             return False
-        limit, is_training = self.timetable.limit_reached(course), course.action is TRAIN
-        agreed = control.settle(
-            not is_training or limit is not None or self._feed.is_fresh,
-            hold_signals=is_training and self._progress.batches_in_window > 0 and limit is None,
-        )
+        limit = self.timetable.limit_reached(self.course)
+        if self.course.action is TRAIN and limit is None:  # Between batches, a signal waits for the update.
+            agreed = control.settle(self._feed.is_fresh, hold_signals=self._progress.batches_in_window > 0)
+        else:
+            agreed = control.settle()
         if not agreed and limit is None:
             return True
         self._change_course(limit)
-        may_stop = course.action in (TRAIN, *BETWEEN_EPOCHS) and not agreed & Request.HALT
-        if may_stop and (reason := _reason_to_stop(agreed, limit)):
+        if reason := self._reason_to_stop(limit):
             self._parts.state.should_stop |= reason is StopReason.EARLY_STOPPED
             control.take(Request.SAVE)
             control.stop(reason)
             return False
         return control.carry_out()
+
+    def _reason_to_stop(self, limit: StopReason | None) -> StopReason | None:
+        """Unlike a halt, these let a validation or an epoch's ending finish first."""
+        agreed = self._control.agreed
+        if agreed & Request.HALT or self.course.action not in (TRAIN, *BETWEEN_EPOCHS):
+            return None
+        if agreed & Request.EARLY_STOP:
+            return StopReason.EARLY_STOPPED
+        return limit or (StopReason.MAX_TIME if agreed & Request.OUT_OF_TIME else None)
 
     def _change_course(self, limit: StopReason | None) -> None:
         """What has been asked may put another action first."""
@@ -277,9 +285,3 @@ class FitLoop:
     def seconds(self) -> float:
         """The time spent training, over all resumes."""
         return self.timetable.seconds(self.course)
-
-
-def _reason_to_stop(agreed: Request, limit: StopReason | None) -> StopReason | None:
-    if agreed & Request.EARLY_STOP:
-        return StopReason.EARLY_STOPPED
-    return limit or (StopReason.MAX_TIME if agreed & Request.OUT_OF_TIME else None)

@@ -61,10 +61,10 @@ class SharedBatchRunner(BatchRunner):
         self._end_vote()
         return outcome
 
-    def _run_out(self, epoch: Epoch, feed: Feed, closes_window: bool) -> Outcome:
+    def _without_batch(self, epoch: Epoch, feed: Feed, closes_window: bool) -> Outcome:
         if not self._parts.strategy.begin_batch(False):
             self._end_vote()
-            return super()._run_out(epoch, feed, closes_window)
+            return super()._without_batch(epoch, feed, closes_window)
         self._begin_logging(epoch, 0)
         with self._filling(epoch) as scratch:
             batch = self._filler

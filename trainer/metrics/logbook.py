@@ -75,11 +75,14 @@ class Logbook:
         self.tape.settle(wait)
         for ledger in self.tape.ledgers:
             shares = _step_shares(ledger) | _epoch_shares(ledger, of_batches=False)
+            if wait and self.tape.is_tentative:
+                held = [series for series in ledger.series.values() if series.values and series.plan.on_step]
+                shares |= {series.plan.step_name: series.provisional_share() for series in held}
             known = {name: share for name, share in shares.items() if share.metric_path is None}
             values = self._results(ledger, known, _function_results(ledger, known))
             is_alone = self._strategy.world_size == 1
             self._keep(known, values, monitor=is_alone and ledger.stage is Stage.TRAINING, is_agreed=is_alone)
-        return {name: reading.value for name, reading in self._latest.items()} | self.tape.unfolded(wait)
+        return {name: reading.value for name, reading in self._latest.items()}
 
     def for_bar(self) -> dict[str, float]:
         """The latest values that were logged with `prog_bar=True`, without waiting for the accelerator."""

@@ -1,10 +1,14 @@
 """The values logged under one name in one epoch."""
 
+import copy
 from dataclasses import astuple, dataclass, replace
 from itertools import groupby
 from operator import itemgetter
 from typing import Any, Final, NamedTuple
 
+from torch import Tensor
+
+from .. import nested
 from ..notices import warn
 from .options import LogOptions, Reduce
 from .tally import Tally, reduction_name
@@ -149,6 +153,15 @@ class Series:
         """The latest step's value."""
         return self._share(self.step_tally, self.step)
 
+    def provisional_share(self) -> Share:
+        """`step_share` as it will be once the entries are folded, which they are not yet."""
+        twin = copy.copy(self)
+        twin.step_tally = self.step_share().tally
+        twin.window_tally, twin.epoch_tally = Tally(self.plan.how), Tally(self.plan.how)
+        values, moments = nested.map_tensors((self.values, self.moments), Tensor.item)
+        twin.fold(values, moments, has_splits=False)
+        return twin.step_share()
+
     def take_point(self) -> Share:
         """What the loggers' next point holds of this name."""
         share = self._share(self.window_tally, None) if self.plan.window else self.step_share()
@@ -161,8 +174,8 @@ class Series:
 
     def _share(self, tally: Tally, step: int | None) -> Share:
         plan = self.plan
-        copy = Tally(tally.how, tally.count, tally.total, tally.weight, tally.latest, list(tally.values))
-        return Share(copy, self.tick, step, plan.to_logger, plan.to_bar, plan.aliases, None, plan.is_agreed)
+        twin = Tally(tally.how, tally.count, tally.total, tally.weight, tally.latest, list(tally.values))
+        return Share(twin, self.tick, step, plan.to_logger, plan.to_bar, plan.aliases, None, plan.is_agreed)
 
     @property
     def tallies(self) -> tuple[Tally, Tally, Tally]:

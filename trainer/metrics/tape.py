@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..device import Download
 from ..notices import describe, warn
+from ..state import Stage
 from . import stateful
 from .ledger import Ledger, Scope
 from .series import LENGTH, SIZE, STEP, TICK, Entries, Moment, Series
@@ -42,7 +43,7 @@ class Tape:
         self.ledgers: list[Ledger] = []
         self._losses: list[tuple[Tensor, Moment]] = []
         self._running_tick: int | None = None
-        self._has_splits = self._has_tensors = self._is_tentative = False
+        self._has_splits = self._has_tensors = self.is_tentative = False
         self._moment: Moment = (0, 0, 1, 0, False)
         self.enter(ledger, "closed")
 
@@ -65,20 +66,11 @@ class Tape:
     @contextmanager
     def tentative(self, may_be_put_back: bool) -> Iterator[None]:
         """A start hook runs inside. If its batch may come again, what it logs is not folded meanwhile."""
-        self._is_tentative = may_be_put_back
+        self.is_tentative = may_be_put_back
         try:
             yield
         finally:
-            self._is_tentative = False
-
-    def unfolded(self, wait: bool) -> dict[str, float]:
-        """The latest of the per-step values that `tentative` holds back, by name."""
-        return {
-            name: float(series.values[-1])
-            for series in (self.ledger.series.values() if self._is_tentative else ())
-            if series.plan.on_step and series.values and (wait or not isinstance(series.values[-1], Tensor))
-            for name in (series.plan.step_name, *series.plan.aliases)
-        }
+            self.is_tentative = False
 
     def forget_batch(self) -> None:
         """Drop what was logged in the batch that had begun, since it will come again."""
@@ -162,7 +154,8 @@ class Tape:
     def apart(self) -> Iterator[Ledger]:
         """Whatever is logged inside goes to the new ledger that this gives."""
         kept = self.ledger, self._scope, self._series, self._moment
-        self.ledgers.append(ledger := Ledger(self.ledger.stage, self.ledger.module))
+        stage = Stage.TRAINING if self.ledger.stage is Stage.SANITY_CHECKING else self.ledger.stage
+        self.ledgers.append(ledger := Ledger(stage, self.ledger.module))
         self.enter(ledger, "epoch")
         try:
             yield ledger
@@ -172,10 +165,10 @@ class Tape:
 
     def turn_page(self, then: Callable[[], None] | None = None) -> None:
         """Take the entries off the tape. `then` runs once they, and none that came later, are folded."""
-        running = self._running_tick if self._has_splits or self._is_tentative else None
+        running = self._running_tick if self._has_splits or self.is_tentative else None
         pending = [series for ledger in self.ledgers for series in ledger.series.values() if series.values]
         entries = [
-            (series, taken) for series in pending if (taken := series.take(running, self._is_tentative))[0]
+            (series, taken) for series in pending if (taken := series.take(running, self.is_tentative))[0]
         ]
         download = None
         if self._has_tensors:

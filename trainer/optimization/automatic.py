@@ -76,7 +76,7 @@ class AutomaticOptimization(Optimization):
         return cycle[self._parts.progress.total_batches % len(cycle)] if cycle else self._all_turns
 
     def backward(
-        self, optimizer_idx: int, output: Any, weight: float | None, share: float, is_final: bool
+        self, optimizer_idx: int, output: Any, weight: float | None, share: float, updates_now: bool
     ) -> None:
         """Add the step's gradient to its window."""
         loss = loss_of(output)
@@ -88,22 +88,28 @@ class AutomaticOptimization(Optimization):
             self._hand_shared_to(window)
         if window.total is None:
             self._zero_grad(window)
-        window.loss, accumulate = loss, self._settings.accumulate
-        if accumulate > 1 or window.total is not None or self._strategy.world_size > 1:
-            counted = _weight_of(output, weight)
-            loss = window.weigh(loss, counted, accumulate * share if accumulate > 1 else 1)
-            if self._strategy.world_size > 1:
-                if is_final and window.total is not None and not (hooks.backward or hooks.on_after_backward):
-                    self._strategy.before_last_backward(window.parameters(), window.unit, window.total)
-            elif not isinstance(counted, Tensor) and counted == 0:  # Its mean over nothing may well be NaN.
-                return
-        else:
-            window.unit = window.total = 1
+        window.loss = loss
+        if window.total is None and self._settings.accumulate == 1 and self._strategy.world_size == 1:
+            window.unit = window.total = 1  # The update's only loss needs no weight.
+        elif (loss := self._weighted(window, loss, _weight_of(output, weight), share, updates_now)) is None:
+            return
         if hooks.on_before_backward:
             hooks.on_before_backward(loss)
         self._run_backward(loss if self._scaler is None else self._scaler.scale(loss), window)
         if hooks.on_after_backward:
             hooks.on_after_backward()
+
+    def _weighted(
+        self, window: Window, loss: Tensor, weight: Weight, share: float, updates_now: bool
+    ) -> Tensor | None:
+        """Count a loss into its window, and return it scaled, or `None` if it needs no backward pass."""
+        accumulate, hooks = self._settings.accumulate, self._hooks
+        loss = window.weigh(loss, weight, accumulate * share if accumulate > 1 else 1)
+        if self._strategy.world_size == 1:  # A mean over no samples may well be NaN.
+            return loss if isinstance(weight, Tensor) or weight else None
+        if updates_now and window.total is not None and not (hooks.backward or hooks.on_after_backward):
+            self._strategy.before_last_backward(window.parameters(), window.unit, window.total)
+        return loss
 
     def _hand_shared_to(self, window: Window) -> None:
         if window is not self._holder:
@@ -157,16 +163,18 @@ class AutomaticOptimization(Optimization):
         if self._shared:
             self._hand_shared_to(window)
         if not is_mean or self._strategy.world_size > 1:
-            for stepper in window.steppers if total is None else ():
-                stepper.zero_grad()
+            if total is None:  # No backward pass has cleared the last update's gradients.
+                for stepper in window.steppers:
+                    stepper.zero_grad()
             self._last_total = 0 if total is None else total
             if not self._strategy.finish_gradients(window.parameters(), window.unit, total):
                 return []
         ready, hooks = window.steppers, self._hooks
         if self._scaler is not None:
             ready = [stepper for stepper in ready if self._unscale(stepper)]
-        for stepper in window.steppers if hooks.on_before_optimizer_step else ():
-            hooks.on_before_optimizer_step(stepper.optimizer)
+        if hooks.on_before_optimizer_step:
+            for stepper in window.steppers:
+                hooks.on_before_optimizer_step(stepper.optimizer)
         value, algorithm = self._settings.clip_value, self._settings.clip_algorithm
         if hooks.configure_gradient_clipping:
             for stepper in window.steppers:

@@ -21,7 +21,7 @@ class Updates:
         return (0,)
 
     def backward(
-        self, optimizer_idx: int, output: Any, weight: float | None, share: float, is_final: bool
+        self, optimizer_idx: int, output: Any, weight: float | None, share: float, updates_now: bool
     ) -> None:
         """Add the step's gradient to its window.
 
@@ -30,7 +30,7 @@ class Updates:
             output: What the step returned.
             weight: The samples times time steps in the split: `None` if unknown, and 0 for a filler.
             share: How many splits like this one would make the whole batch.
-            is_final: Whether `update` follows.
+            updates_now: Whether `update` follows.
         """
 
     def update(self, optimizer_idx: int, again: Callable[[], Any] | None) -> None:
