@@ -71,6 +71,7 @@ class MLFlowLogger(RemoteLogger):
         self._params: dict[str, str] = {}
         self._already_there: set[tuple[str, int, str]] = set()
         self._renamed: set[str] = set()
+        self._metric_keys: set[str] = set()
 
     @property
     def name(self) -> str:
@@ -108,6 +109,10 @@ class MLFlowLogger(RemoteLogger):
             super().load_state_dict(state | {"version": self._given_version or state["version"]})
             self._run_id = state["run_id"]
 
+    @property
+    def _is_on_disk(self) -> bool:
+        return (self._tracking_uri or self._store).startswith("file:")
+
     def _await_run(self) -> None:
         if self._writes and self._experiment_id is None:
             self._open_sender()
@@ -122,17 +127,16 @@ class MLFlowLogger(RemoteLogger):
             os.environ.setdefault(name, value)
         from mlflow import MlflowClient
 
-        uri = self._tracking_uri or self._store
         with randomness.preserved():  # The file store draws a new experiment's id from `random`.
-            self._client = self._client or MlflowClient(uri)
-            if self._run_id is None and uri.startswith("file:"):
+            self._client = self._client or MlflowClient(self._tracking_uri or self._store)
+            if self._run_id is None and self._is_on_disk:
                 self._find_experiment()
 
     def _may_pass(self, error: Exception) -> bool:
         from mlflow.exceptions import MlflowException
 
         if isinstance(error, MlflowException):
-            return error.get_http_status_code() not in REFUSALS  # type: ignore[no-untyped-call]
+            return not self._is_on_disk and error.get_http_status_code() not in REFUSALS  # type: ignore[no-untyped-call]
         return isinstance(error, OSError)
 
     def _find_experiment(self) -> str:
@@ -162,6 +166,7 @@ class MLFlowLogger(RemoteLogger):
             self._client.update_run(self._run_id, "RUNNING")
             run = self._client.get_run(self._run_id)
         self._run_id, self._params = run.info.run_id, dict(run.data.params)
+        self._metric_keys = set(run.data.metrics)
         # MLflow deletes no point, so a resumed run leaves out those that it would repeat.
         self._already_there = {
             (name, old.step, repr(old.value))
@@ -172,9 +177,14 @@ class MLFlowLogger(RemoteLogger):
         }
         self._experiment_id = run.info.experiment_id
 
-    def _key(self, name: str) -> str:
+    def _key(self, name: str, taken: set[str]) -> str:
+        """A name that MLflow accepts beside those in `taken`, to which it is added."""
         parts = re.sub(r"[^/\w.\- :]", "_", name[:LONGEST_NAME]).split("/")
         key = "/".join(part if part.strip(".") else "_" for part in parts)
+        if self._is_on_disk and key not in taken:  # Each is a file, so none can be another's folder.
+            key = key.replace("/", "_") if any(key.startswith(f"{other}/") for other in taken) else key
+            key += "_" * any(other.startswith(f"{key}/") for other in taken)
+        taken.add(key)
         if key != name and name not in self._renamed:
             self._renamed.add(name)
             notice(f"MLflow does not allow the name {name!r}, so it is logged as {key!r}.")
@@ -187,14 +197,17 @@ class MLFlowLogger(RemoteLogger):
             Metric(key, value, int(1000 * point.time), point.step)
             for point in points
             for name, value in point.values.items()
-            if (key := self._key(name), point.step, repr(value)) not in self._already_there
+            if (key := self._key(name, self._metric_keys), point.step, repr(value)) not in self._already_there
         ]
         self._client.log_batch(self._run_id, metrics=metrics, synchronous=True)
 
     def _send_params(self, params: dict[str, Any]) -> None:
         from mlflow.entities import Param
 
-        texts = {self._key(name): str(value)[:LONGEST_PARAM] for name, value in flat_params(params).items()}
+        taken = set(self._params)
+        texts = {
+            self._key(name, taken): str(value)[:LONGEST_PARAM] for name, value in flat_params(params).items()
+        }
         if changed := [name for name, text in texts.items() if self._params.get(name, text) != text]:
             notice(f"MLflow cannot change a run's parameters, so these keep their first values: {changed}.")
         new = [Param(name, text) for name, text in texts.items() if name not in self._params]

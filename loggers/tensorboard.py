@@ -111,7 +111,7 @@ class TensorBoardLogger(FolderLogger):
     def log_hyperparams(
         self, params: Params, metrics: Mapping[str, float] | float | None = None, step: int | None = None
     ) -> None:
-        """Add to `hparams.yaml` and the HParams tab. `metrics` are that tab's columns, at `step`."""
+        """Add to `hparams.yaml`. The HParams tab keeps a run's first set, with `metrics` as its columns."""
         known = repr(self.hparams)  # Text, since NaN differs from itself.
         super().log_hyperparams(params)
         if not self._writes or (

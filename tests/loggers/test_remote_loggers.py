@@ -254,3 +254,15 @@ def test_an_outage_is_waited_out_and_a_refusal_is_not(monkeypatch, capsys):
     queue.close(30)
     assert arrived == ["taken"]
     assert "Not sent to it: 1 file (ValueError: no)" in capsys.readouterr().err
+
+
+def test_mlflows_file_store_takes_a_name_that_is_anothers_folder(tmp_path):
+    logger = MLFlowLogger(save_dir=tmp_path / "runs")
+    for step in (1, 2):
+        logger.log_metrics({"loss": step, "loss/kl": 3, "val/f1": 4, "val": 5}, step)
+    logger.finalize("success")
+    run = logger.experiment.get_run(logger.run_id)
+    assert (run.info.status, run.data.metrics) == (
+        "FINISHED",
+        {"loss": 2, "loss_kl": 3, "val/f1": 4, "val_": 5},
+    )
