@@ -248,3 +248,14 @@ def test_fast_dev_run_tries_the_weights_of_a_finished_run():
     trainer = fit(fast_dev_run=4, ckpt_path="last")
     assert trainer.global_step == 4
     assert trainer.module.layer.bias.item() == fit(expected, max_epochs=1).module.layer.bias.item()
+
+
+def test_a_url_with_a_cache_before_it(tmp_path):
+    options = {
+        "default_root_dir": f"simplecache::memory://{tmp_path.name}",
+        "ckpt_path": "last",
+        "logger": True,
+    }
+    fit(max_epochs=1, **options)
+    fit(max_epochs=2, **options)
+    assert fit(max_epochs=3, **options).module.layer.bias.item() == by_hand(3)

@@ -59,11 +59,12 @@ def parameters(target: Callable[..., Any]) -> Sequence[Parameter]:
     """The arguments of a class or function, ending with `**kwargs` if it takes others too."""
     try:
         own = {} if is_typeddict(target) else inspect.signature(target).parameters
+        resolved = get_signature_parameters(target, include_var_keyword=True, include_var_positional=True)
     except ValueError:  # Written in C.
         return [Parameter("kwargs", Any, inspect.Parameter.VAR_KEYWORD)]
     rest = next((p.annotation for p in own.values() if p.kind is p.VAR_KEYWORD), Any)
     found = []
-    for p in get_signature_parameters(target, include_var_keyword=True, include_var_positional=True):
+    for p in resolved:
         optional = p.kind in _VARIADIC or get_origin(p.annotation) is NotRequired
         required = p.default is inspect.Parameter.empty and not optional
         default = own[p.name].default if p.name in own else inspect.Parameter.empty

@@ -5,7 +5,7 @@ import secrets
 import shutil
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from typing import IO
 
 from . import files
@@ -66,7 +66,7 @@ def _temporary_beside(path: str, cleanup: ExitStack) -> str:
 
 
 def _fill(temporary: str, write: Callable[[IO[bytes]], object], cleanup: ExitStack) -> None:
-    file = cleanup.enter_context(files.open_file(temporary, "wb"))
+    file = cleanup.enter_context(closing(files.open_file(temporary, "wb")))
     local = not files.is_url(temporary)
     if local:
         with suppress(OSError):  # Not every file system has locks.
@@ -87,7 +87,7 @@ def _duplicate(source: str, path: str, cleanup: ExitStack) -> str:
             os.link(source, temporary)
             return temporary
     elif os.path.dirname(source) == os.path.dirname(path):
-        files.filesystem(path).cp_file(source, temporary)
+        files.copy_remotely(source, temporary)
         return temporary
     with files.open_file(source, "rb") as original:
         _fill(temporary, lambda file: shutil.copyfileobj(original, file), cleanup)

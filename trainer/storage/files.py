@@ -48,10 +48,20 @@ def open_file(path: str, mode: str) -> IO[bytes]:
     return opener(path, mode)
 
 
+def copy_remotely(source: str, target: str) -> None:
+    """Copy one URL to another of the same file system, without fetching it."""
+    filesystem(source).cp_file(_innermost(source), _innermost(target))
+
+
+def _innermost(url: str) -> str:
+    """A URL without the caches that are chained before it, as in `simplecache::s3://bucket`."""
+    return url.rpartition("::")[2] if "::" in url.partition("://")[0] else url
+
+
 def move(source: str, target: str) -> None:
     """Rename a file, over `target` if that exists."""
     if is_url(source):
-        filesystem(source).cp_file(source, target)  # `mv` would read the names as patterns.
+        copy_remotely(source, target)  # `mv` would read the names as patterns.
         remove(source)
     else:
         os.replace(source, target)
@@ -60,7 +70,7 @@ def move(source: str, target: str) -> None:
 def remove(path: str) -> None:
     """Delete a file, if it is there."""
     with suppress(FileNotFoundError):
-        filesystem(path).rm_file(path) if is_url(path) else os.remove(path)
+        filesystem(path).rm_file(_innermost(path)) if is_url(path) else os.remove(path)
 
 
 def find(folder: str, name: str) -> Iterator[tuple[float, str]]:
