@@ -23,6 +23,7 @@ bench: .venv/dev.installed
 	for name in loop scale compiled callbacks checkpoints startup distributed; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 bench-gpu: .venv/dev.installed
+	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else f'torch {torch.__version__} sees no GPU.')"
 	$(BIN)/pytest -m cuda
 	$(BIN)/python benchmarks/loop.py --device cuda
 	$(BIN)/python benchmarks/compiled.py --device cuda

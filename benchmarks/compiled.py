@@ -104,7 +104,9 @@ def measure(name, device, compile):
         ignite.append(now() - began - plain[-1])
 
     callbacks = [BetweenEpochs(ours, others)]
-    trainer = treadle.Trainer(max_epochs=ROUNDS + 1, accelerator=device, compile=compile, callbacks=callbacks)
+    trainer = treadle.Trainer(
+        max_epochs=ROUNDS + 1, accelerator=device, devices=1, compile=compile, callbacks=callbacks
+    )
     trainer.fit(Classifier(make()), DataLoader(data, BATCH, shuffle=True))
     return ours, plain, ignite
 

@@ -6,7 +6,7 @@ from torch import nn
 import treadle
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-QUIET |= {"enable_model_summary": False}
+QUIET |= {"enable_model_summary": False, "devices": 1}
 
 
 def batches(sizes=(8, 8, 8, 5)):

@@ -273,3 +273,15 @@ def test_a_list_of_batches_beside_a_loader_is_a_loader():
         1,
         1,
     ]
+
+
+def test_an_optimizer_with_state_of_its_own_can_go_on():
+    def configure(self):
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.1)
+        optimizer.state["calls"] = torch.zeros(())
+        return optimizer
+
+    fitting, model = trainer(), net(configure_optimizers=configure)
+    fitting.fit(model, loader())
+    fitting.max_epochs = 2
+    assert fitting.fit(model, loader()).global_step == 10

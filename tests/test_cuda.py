@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -36,8 +37,9 @@ def test_equal_to_the_plain_loop(adam, options):
 @contextlib.contextmanager
 def waiting_forbidden():
     torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
+    try:  # That mode does not see a wait for an event.
+        with mock.patch.object(torch.cuda.Event, "synchronize", lambda event: event.query() or 1 / 0):
+            yield
     finally:
         torch.cuda.set_sync_debug_mode("default")
 
@@ -47,7 +49,7 @@ def test_nothing_in_the_loop_waits_for_the_device(precision):
     def step(self, batch):
         loss = self.loss(batch)
         self.log("loss", loss, on_epoch=True, prog_bar=True, batch_size=(batch[1] > -9).sum())
-        return {"loss": loss, "loss_weight": (batch[1] > 0).sum() + 1, "predictions": self.layers(batch[0])}
+        return {"loss": loss, "loss_weight": len(batch[1]), "predictions": self.layers(batch[0])}
 
     def guard(trainer, outputs, batch, batch_idx):
         if batch_idx == 3:
@@ -101,6 +103,26 @@ def test_a_weight_on_the_device_gives_the_large_batchs_gradient():
     )
     trainer(accumulate_grad_batches=3).fit(model, batches(8, 8, 2))
     assert_close(model, by_hand(Net(), batches(18)))
+
+
+def test_a_mean_over_nothing_on_the_device_leaves_the_gradients_alone():
+    def step(self, batch, batch_idx):
+        count = batch[1].isfinite().sum() * batch_idx
+        return {"loss": self.loss(batch) * count / count, "loss_weight": count}
+
+    model = net(training_step=step)
+    trainer(accumulate_grad_batches=2).fit(model, batches(8, 8))
+    assert_close(model, by_hand(Net(), batches(8, 8)[1:]))
+
+
+def test_validation_does_not_reseed_a_recurrent_layers_dropout():
+    def fitted(*validation):
+        model = net(loss=lambda self, batch: self.layers(batch[0])[0].square().mean())
+        model.layers = torch.nn.LSTM(4, 4, num_layers=2, dropout=0.5)
+        trainer(max_epochs=2).fit(model, loader(), *validation)
+        return model
+
+    assert_equal(fitted(loader()), fitted())
 
 
 def test_a_nan_loss_is_named_and_fp16_skips_it():

@@ -17,7 +17,7 @@ QUIET = {
 
 
 def trainer(**options):
-    return treadle.Trainer(**QUIET | {"max_epochs": 1, "num_sanity_val_steps": 0} | options)
+    return treadle.Trainer(**QUIET | {"max_epochs": 1, "devices": 1, "num_sanity_val_steps": 0} | options)
 
 
 def dataset(samples=20):

@@ -1,5 +1,7 @@
 """Moving data between the host and the accelerator without making either wait."""
 
+import gc
+import os
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -49,6 +51,13 @@ def _copy_beside_compute(tensor: Tensor, device: torch.device) -> Tensor:
     compute.wait_stream(copying)
     moved.record_stream(compute)
     return moved
+
+
+@cache
+def protect_forks() -> None:
+    """Keep a forked worker from collecting this process's garbage. Freeing pinned memory would abort it."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=gc.freeze)
 
 
 def mark(device: torch.device) -> torch.cuda.Event:

@@ -79,6 +79,11 @@ def _get_cuda() -> bytes:
     return torch.cuda.get_rng_state().numpy().tobytes()
 
 
+def _set_cuda(state: bytes) -> None:
+    if state != _get_cuda():  # Setting it makes cuDNN draw a new seed for its recurrent layers' dropout.
+        torch.cuda.set_rng_state(as_tensor(state))
+
+
 def _get_numpy() -> tuple[Any, ...]:
     name, keys, *rest = np.random.get_state()
     return name, np.asarray(keys).tobytes(), *rest
@@ -136,7 +141,7 @@ def as_tensor(state: bytes) -> torch.Tensor:
 
 _STREAMS: dict[str, tuple[Callable[[], Any], Callable[[Any], None]]] = {
     "torch": (_get_torch, lambda state: torch.set_rng_state(as_tensor(state))),
-    "cuda": (_get_cuda, lambda state: torch.cuda.set_rng_state(as_tensor(state))),
+    "cuda": (_get_cuda, _set_cuda),
     "numpy": (_cached(_get_numpy, _look_at_numpy), _set_numpy),
     "random": (_cached(_get_python, _look_at_python), _set_python),
 }

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import treadle
+from treadle.device import protect_forks
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -147,3 +148,20 @@ def test_workers_that_are_killed_leave_no_temporary_folder(tmp_path):
     environment = os.environ | {"TMPDIR": str(tmp_path), "PYTHONPATH": str(Path(__file__).parents[1])}
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)
     assert not list(tmp_path.glob("pymp-*"))
+
+
+def test_on_a_gpu_a_forked_worker_frees_none_of_its_parents_garbage():
+    class Pinned:
+        def __del__(self):
+            freed.append(os.getpid())
+
+    freed, garbage = [], Pinned()
+    garbage.cycle = garbage
+    protect_forks()
+    gc.collect()
+    del garbage
+    loader = DataLoader(
+        range(1), num_workers=1, collate_fn=lambda _: (gc.collect(), list(freed), os.getpid())
+    )
+    [(_, seen, worker)] = loader
+    assert worker not in seen

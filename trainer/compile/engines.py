@@ -98,8 +98,13 @@ def _cuda_graph(update: Update, inputs: Sequence[Tensor], state: Sequence[Tensor
         update([tensor.detach() for tensor in inputs])
     torch.cuda.current_stream().wait_stream(stream)
     # Other threads may go on pinning batches and writing checkpoints.
-    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-        results = update([tensor.detach() for tensor in inputs])
+    capture = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
+    try:
+        with torch.cuda.stream(stream), capture:  # A capture that fails would stay on its stream.
+            results = update([tensor.detach() for tensor in inputs])
+    except RuntimeError as error:
+        error.add_note('compile="static" cannot record an operator that waits for the GPU. Use compile=True.')
+        raise
 
     def replay(given: Sequence[Tensor]) -> Sequence[Tensor]:
         for place, tensor in zip(inputs, given, strict=True):

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from torch import Tensor, strided
+from torch.nn import RNNBase
 from torch.nn.parameter import is_lazy
 from torch.optim import LBFGS
 
@@ -105,6 +106,16 @@ class StaticUpdates(Updates):
                 raise refusal(f"{name} is lazy and has no shape yet", "Run the layer once, in setup")
             if any(private.gradient_hooks(parameter)):
                 raise refusal(f"a hook on the gradient of {name} would not run in it", "Remove the hook")
+        for name, layer in self._parts.module.named_modules():
+            if (
+                device.type == "cuda"
+                and isinstance(layer, RNNBase)
+                and layer.dropout
+                and layer.num_layers > 1
+            ):
+                raise refusal(
+                    f"cuDNN may replace the dropout state of {name}", "Put nn.Dropout between layers"
+                )
         eager = EagerUpdate(self._call, structure, turn, self._optimization, self._parts)
         return Recording(eager, leaves, names, self._parts)
 

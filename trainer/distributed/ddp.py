@@ -152,16 +152,16 @@ class DataParallel(Lockstep):
         dist.all_reduce(total)
         return total.item() if total.is_cpu else total
 
-    def before_last_backward(self, parameters: list[Tensor], unit: Weight, total: Weight) -> None:
+    def before_last_backward(self, parameters: list[Tensor], unit: Weight, total: float) -> None:
         """Have large buckets leave during the backward pass, unless it has collectives of its own."""
         if not self._votes.room and not self._backward_is_joint:
             self._exchange_of(parameters).overlap(unit, total)
 
-    def finish_gradients(self, parameters: list[Tensor], unit: Weight, total: Weight | None) -> bool:
+    def finish_gradients(self, parameters: list[Tensor], unit: Weight, total: float | None) -> bool:
         """Turn all processes' gradients into their weighted mean, and return whether there is one."""
         return self._average(parameters, unit, 0 if total is None else total) is not None
 
-    def _average(self, parameters: list[Tensor], unit: Weight, total: Weight) -> Weight | None:
+    def _average(self, parameters: list[Tensor], unit: Weight, total: float) -> Weight | None:
         """Returns 1 / the total weight, if there is any."""
         self._progress += 1
         factor, newly_sparse = self._exchange_of(parameters).finish(unit, total, self._add_up)
@@ -208,7 +208,7 @@ class DataParallel(Lockstep):
         weight = 1 if self._backward_is_joint else weight
         self._average(list(module.parameters()), weight, weight)
 
-    def mean_loss(self, loss: Tensor | None, weight: Weight) -> Tensor | None:
+    def mean_loss(self, loss: Tensor | None, weight: float) -> Tensor | None:
         """The weighted mean of the processes' losses."""
         self._before_collective()
         sums = torch.zeros(2, dtype=torch.float64, device=self.root_device)

@@ -137,7 +137,7 @@ class FullySharded(DataParallel):
         for parameter, gradient in others.items():
             parameter.grad = gradient
 
-    def _average(self, parameters: list[Tensor], unit: Weight, total: Weight) -> Weight | None:
+    def _average(self, parameters: list[Tensor], unit: Weight, total: float) -> Weight | None:
         factor = super()._average(_whole(parameters), unit, total)
         if factor is not None:
             correction = factor * unit * self.world_size
@@ -146,7 +146,7 @@ class FullySharded(DataParallel):
                     shard.mul_(correction)
         return factor
 
-    def before_last_backward(self, parameters: list[Tensor], unit: Weight, total: Weight) -> None:
+    def before_last_backward(self, parameters: list[Tensor], unit: Weight, total: float) -> None:
         """torch overlaps the shards' collectives with the backward pass."""
 
     @torch.no_grad()

@@ -26,22 +26,20 @@ class Bucket:
         self.body, self.tail = self.flat.split([sum(sizes), extra])
         self._views = [part.view(p.shape) for part, p in zip(self.body.split(sizes), parameters, strict=True)]
 
-    def fill(self, unit: Weight, total: Weight) -> None:
+    def fill(self, unit: Weight, total: float) -> None:
         """Take gradient x unit. What has no weight is left out, since it may well be NaN."""
         pairs = [
             (view, p.grad)
             for view, p in zip(self._views, self.parameters, strict=True)
             if _has_dense_gradient(p)
         ]
-        if not isinstance(total, Tensor) and total == 0:
+        if total == 0:
             pairs = []
         if len(pairs) < len(self._views):
             self.body.zero_()
         if pairs:
             copy_each(*zip(*pairs, strict=True))
             self.body.mul_(unit)
-        if isinstance(total, Tensor):
-            self.body.masked_fill_(total == 0, 0)
 
     def pour(self, factor: Weight, skipped: set[Tensor]) -> None:
         """Make the sums, times `factor`, the gradients of all but the `skipped` parameters."""
@@ -76,7 +74,7 @@ class Exchange:
         self._hooks: list[RemovableHandle] = []
         self._is_stale = False
 
-    def overlap(self, unit: Weight, total: Weight) -> None:
+    def overlap(self, unit: Weight, total: float) -> None:
         """Send each early bucket as soon as the backward pass that begins has filled it, in their order."""
         missing = [set(bucket.parameters) for bucket in self._early]
 
@@ -92,7 +90,7 @@ class Exchange:
             for parameter in bucket.parameters
         ]
 
-    def _send_next(self, unit: Weight, total: Weight) -> None:
+    def _send_next(self, unit: Weight, total: float) -> None:
         bucket = self._early[len(self._sent)]
         bucket.fill(unit, total)
         self._sent.append(dist.all_reduce(bucket.flat, async_op=True))
@@ -104,7 +102,7 @@ class Exchange:
 
     @torch.no_grad()
     def finish(
-        self, unit: Weight, total: Weight, add_up: Callable[[Tensor], None]
+        self, unit: Weight, total: float, add_up: Callable[[Tensor], None]
     ) -> tuple[Weight | None, list[Tensor]]:
         """Make the gradients the weighted mean. `add_up` sums a tensor on the host over the processes.
 
@@ -114,7 +112,7 @@ class Exchange:
         self.unhook()
         while len(self._sent) < len(self._early):
             self._send_next(unit, total)
-        has_weight = isinstance(total, Tensor) or total > 0
+        has_weight = total > 0
         marks = [
             float(has_weight),
             float(self._is_stale),
@@ -143,7 +141,7 @@ class Exchange:
         return self._stride if gradient.is_sparse else int(has_weight)
 
     def _add_up_last(
-        self, total: Weight, marks: list[float], add_up: Callable[[Tensor], None]
+        self, total: float, marks: list[float], add_up: Callable[[Tensor], None]
     ) -> tuple[Weight, list[float]]:
         last = self._last
         if self._is_on_host:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import nested
+from ..device import protect_forks
 from ..state import Request
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from ..storage.writer import Writer
 
 T = TypeVar("T")
-Weight = float | Tensor  # A tensor if it is on the accelerator, where reading it would stall.
+Weight = float | Tensor  # A tensor if it was summed on the accelerators, where reading it would stall.
 _NOTHING = nullcontext()
 _REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     **dict.fromkeys(("mean", "avg"), lambda parts: parts.sum(0) / len(parts)),
@@ -56,6 +57,7 @@ class Strategy:
         if self.root_device.type == "cuda":
             torch.cuda.set_device(self.root_device)
             torch.cuda.init()
+            protect_forks()
         yield
 
     # Collectives: every process calls each of these, in the same order.
@@ -181,7 +183,7 @@ class Strategy:
         """The unit of a window that is beginning, given the one that suits this process."""
         return unit
 
-    def before_last_backward(self, parameters: list[Tensor], unit: Weight, total: Weight) -> None:
+    def before_last_backward(self, parameters: list[Tensor], unit: Weight, total: float) -> None:
         """A backward pass begins, after which nothing touches the gradients until `finish_gradients`."""
 
     @contextmanager
@@ -189,15 +191,14 @@ class Strategy:
         """A backward pass inside, given these `inputs`, changes only the gradients of `parameters`."""
         yield parameters
 
-    def finish_gradients(self, parameters: list[Tensor], unit: Weight, total: Weight | None) -> bool:
+    def finish_gradients(self, parameters: list[Tensor], unit: Weight, total: float | None) -> bool:
         """Turn a window's gradients into their weighted mean, and return whether there is one.
 
         `total` is the sum of this process's weights, or `None` if it ran no backward pass.
         """
-        if total is None or (not isinstance(total, Tensor) and total == 0):
+        if not total:
             return False
-        factor = torch.where(total > 0, unit / total, 0) if isinstance(total, Tensor) else unit / total
-        if isinstance(factor, Tensor) or not math.isclose(factor, 1, rel_tol=1e-12):
+        if not math.isclose(factor := unit / total, 1, rel_tol=1e-12):
             for parameter in parameters:
                 if parameter.grad is not None:
                     parameter.grad.mul_(factor)
@@ -214,7 +215,7 @@ class Strategy:
     def after_manual_backward(self, module: nn.Module, weight: float) -> None:
         """In manual mode, make the gradients the weighted mean over the processes."""
 
-    def mean_loss(self, loss: Tensor | None, weight: Weight) -> Tensor | None:
+    def mean_loss(self, loss: Tensor | None, weight: float) -> Tensor | None:
         """The loss that a closure returns, which must lead all processes' optimizers the same way."""
         return loss
 
@@ -226,6 +227,7 @@ class Strategy:
 def move_state(optimizers: Sequence[Optimizer], device: torch.device) -> None:
     """Move the optimizers' tensors, apart from step counts, which each optimizer places itself."""
     for optimizer in optimizers:
-        for state in optimizer.state.values():
-            for name in state.keys() - {"step"}:
-                state[name] = nested.map_tensors(state[name], lambda tensor: tensor.to(device))
+        for key, state in optimizer.state.items():
+            home, names = (state, state.keys()) if isinstance(state, dict) else (optimizer.state, {key})
+            for name in names - {"step"}:
+                home[name] = nested.map_tensors(home[name], lambda tensor: tensor.to(device))

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.optim import LBFGS
 
 from .. import nested
-from ..distributed.strategy import Weight
 from ..notices import describe, warn
 from ..parts import Parts
 from ..torch_private import run_backward, version_of
@@ -62,7 +61,7 @@ class AutomaticOptimization(Optimization):
         self._shared = [parameter for parameter, count in counts.items() if count > 1]
         self._holder = self.windows[0]  # Whose gradients the shared parameters hold.
         self._is_unscaled = False
-        self._last_total: Weight = 1
+        self._last_total: float = 1
         self._scheduling = Scheduling(
             configuration.schedulers, self.steppers, parts.book, self._module.lr_scheduler_step
         )
@@ -100,13 +99,13 @@ class AutomaticOptimization(Optimization):
             hooks.on_after_backward()
 
     def _weighted(
-        self, window: Window, loss: Tensor, weight: Weight, share: float, updates_now: bool
+        self, window: Window, loss: Tensor, weight: float, share: float, updates_now: bool
     ) -> Tensor | None:
         """Count a loss into its window, and return it scaled, or `None` if it needs no backward pass."""
         accumulate, hooks = self._settings.accumulate, self._hooks
         loss = window.weigh(loss, weight, accumulate * share if accumulate > 1 else 1)
         if self._strategy.world_size == 1:  # A mean over no samples may well be NaN.
-            return loss if isinstance(weight, Tensor) or weight else None
+            return loss if weight else None
         if updates_now and window.total is not None and not (hooks.backward or hooks.on_after_backward):
             self._strategy.before_last_backward(window.parameters(), window.unit, window.total)
         return loss
@@ -266,7 +265,7 @@ def _version(stepper: Stepper) -> object:
     return version_of(parameters), [parameter.grad is None for parameter in parameters]
 
 
-def _weight_of(output: Any, weight: float | None) -> Weight:
+def _weight_of(output: Any, weight: float | None) -> float:
     """How much a loss counts: nothing for a filler, else its `loss_weight`, else its samples."""
     given = None if weight == 0 else nested.field(output, "loss_weight")
     if given is None:
@@ -276,8 +275,7 @@ def _weight_of(output: Any, weight: float | None) -> Weight:
                 'Return "loss_weight" too.'
             )
         return 1 if weight is None else weight
-    if isinstance(given, Tensor) and given.numel() == 1 and not given.is_cpu:
-        return given.detach().reshape(()).double()
+    # This waits for one on the accelerator: a loss of no weight may be NaN, and must not reach the gradients.
     number = given.item() if hasattr(given, "item") and math.prod(given.shape) == 1 else given
     if not isinstance(number, int | float) or not number >= 0:
         raise TypeError(

@@ -19,7 +19,7 @@ _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 _options = itemgetter("fused", "foreach", "capturable", "differentiable", "amsgrad")
 
 
-class _Fusable(NamedTuple):
+class _Tensors(NamedTuple):
     """A group's tensors as the kernel takes them. Holding them keeps their `id` from coming twice."""
 
     parameters: list[Tensor]
@@ -33,7 +33,7 @@ class FusedAdam:
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
         self._checked: list[object] = []
-        self._groups: list[_Fusable] | None = None
+        self._groups: list[_Tensors] | None = None
 
     def step(self) -> bool:
         """Update the parameters if the kernel can, and return whether it did."""
@@ -41,8 +41,10 @@ class FusedAdam:
         if self._groups is None and not all(map(_leaves_the_choice, optimizer.param_groups)):
             return False
         if self._fingerprint() != self._checked:
-            groups = [_fusable(optimizer, group) for group in optimizer.param_groups]
-            self._groups = None if None in groups else list(filter(None, groups))
+            if all(_is_fusable(optimizer, group) for group in optimizer.param_groups):
+                self._groups = [_tensors_of(optimizer, group) for group in optimizer.param_groups]
+            else:
+                self.step_aside()
             self._checked = self._fingerprint()
         if self._groups is None:
             return False
@@ -50,6 +52,14 @@ class FusedAdam:
             if parameters:
                 torch_private.fused_adam(parameters, moments, steps, group)
         return True
+
+    def step_aside(self) -> None:
+        """Take the step counts back to the host, or torch's own step would wait for the GPU to read each."""
+        for group in self._optimizer.param_groups:
+            if self._groups and not (group["fused"] or group["capturable"]):
+                for state in filter(None, map(self._optimizer.state.get, group["params"])):
+                    state["step"] = torch.as_tensor(state["step"], device="cpu")
+        self._groups, self._checked = None, []
 
     def _fingerprint(self) -> list[object]:
         marks: list[object] = []
@@ -63,22 +73,33 @@ class FusedAdam:
         return marks
 
 
-def _fusable(optimizer: Optimizer, group: dict[str, Any]) -> _Fusable | None:
-    parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+def _is_fusable(optimizer: Optimizer, group: dict[str, Any]) -> bool:
+    parameters = _trained(group)
     is_uniform = len({(parameter.dtype, parameter.device) for parameter in parameters}) <= 1
     if not (_leaves_the_choice(group) and is_uniform and all(map(_suits_the_kernel, parameters))):
-        return None
-    names = _MOMENTS if group["amsgrad"] else _MOMENTS[:2]
+        return False
+    states = {parameter: state for parameter in parameters if (state := optimizer.state.get(parameter))}
+    return all(_lies_like(p, state.get(name)) for p, state in states.items() for name in _moments_of(group))
+
+
+def _tensors_of(optimizer: Optimizer, group: dict[str, Any]) -> _Tensors:
+    """The group's tensors, with any state that is missing begun, and the step counts beside the rest."""
+    parameters, names = _trained(group), _moments_of(group)
     states = [optimizer.state[parameter] for parameter in parameters]
     for parameter, state in zip(parameters, states, strict=True):
         if not state:
-            state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
-            state.update({name: torch.zeros_like(parameter) for name in names})
-        if not all(_lies_like(parameter, state[name]) for name in names):
-            return None
-        state["step"] = state["step"].to(parameter.device, torch.float32)  # The ordinary step's may differ.
+            state.update(step=0, **{name: torch.zeros_like(parameter) for name in names})
+        state["step"] = torch.as_tensor(state["step"], dtype=torch.float32, device=parameter.device)
     moments = tuple([state[name] for state in states] if name in names else [] for name in _MOMENTS)
-    return _Fusable(parameters, moments, [state["step"] for state in states])
+    return _Tensors(parameters, moments, [state["step"] for state in states])
+
+
+def _trained(group: dict[str, Any]) -> list[Tensor]:
+    return [parameter for parameter in group["params"] if parameter.grad is not None]
+
+
+def _moments_of(group: dict[str, Any]) -> tuple[str, ...]:
+    return _MOMENTS if group["amsgrad"] else _MOMENTS[:2]
 
 
 def _leaves_the_choice(group: dict[str, Any]) -> bool:

@@ -51,9 +51,11 @@ class Stepper:
         """`optimizer.step()`."""
         optimizer, self.has_stepped = self.optimizer, True
         if closure is not None:
-            return optimizer.step(closure=closure, **options)
+            options["closure"] = closure
         is_watched = torch_private.is_profiled() or not torch_private.is_step_plain(optimizer)
         if options or self._bare_step is None or is_watched:
+            if self._fused:
+                self._fused.step_aside()
             return optimizer.step(**options)
         torch_private.note_stepped(optimizer)
         was_enabled = torch.is_grad_enabled()

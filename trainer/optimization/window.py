@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
@@ -23,7 +22,7 @@ class Window:
     def __init__(self, steppers: list[Stepper], strategy: Strategy) -> None:
         self.steppers, self._strategy = steppers, strategy
         self.unit: Weight = 1
-        self.total: Weight | None = None
+        self.total: float | None = None
         """The sum of the weights so far; `None` before the first backward pass."""
         self.loss: Tensor | None = None
         self.set_aside: dict[Tensor, Tensor | None] = {}
@@ -44,14 +43,12 @@ class Window:
             self._recomputes = "CheckpointFunctionBackward" in (node.name() for node in _graph_of(loss))
         return self._recomputes
 
-    def weigh(self, loss: Tensor, weight: Weight, expected_losses: float) -> Tensor:
+    def weigh(self, loss: Tensor, weight: float, expected_losses: float) -> Tensor:
         """Count a loss in, and return it scaled for the backward pass."""
         if self.total is None:
-            unit = weight * expected_losses
-            unit = torch.where(unit > 0, unit, 1) if isinstance(unit, Tensor) else unit or 1
-            self.unit, self.total = self._strategy.choose_unit(unit), 0
-        self.total = self.total + weight
-        if isinstance(weight, Tensor) or isinstance(self.unit, Tensor) or weight == 0:
+            self.unit, self.total = self._strategy.choose_unit(weight * expected_losses or 1), 0
+        self.total += weight
+        if isinstance(self.unit, Tensor) or weight == 0:
             return loss * (weight / self.unit)
         return loss if weight == self.unit else loss / (self.unit / weight)
 
@@ -66,10 +63,9 @@ class Window:
         """Take back what `state_dict` returned."""
         self.total = None
         if state is not None:
-            device = self._strategy.root_device
-            self.unit, self.total = (
-                w.to(device) if isinstance(w, Tensor) else w for w in (state["unit"], state["total"])
-            )
+            unit, total = state["unit"], state["total"]
+            self.unit = unit.to(self._strategy.root_device) if isinstance(unit, Tensor) else unit
+            self.total = total
             restore_gradients(self.parameters(), state["gradients"])
 
 
