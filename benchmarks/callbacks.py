@@ -9,6 +9,7 @@ import os
 import sys
 import tempfile
 import time
+from functools import partial
 
 import psutil
 import torch
@@ -51,6 +52,7 @@ def using(callback, *args, **kwargs):
 CONTENDERS = {
     "nothing": dict,
     "EarlyStopping": using(callbacks.EarlyStopping, "loss"),
+    "a batch's start hook": using(partial(callbacks.LambdaCallback, on_train_batch_start=lambda *_: None)),
     "Timer": using(callbacks.Timer, "01:00:00:00"),
     "TerminateOnNaN": using(callbacks.TerminateOnNaN),
     "LearningRateMonitor": using(callbacks.LearningRateMonitor, "step"),

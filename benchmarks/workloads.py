@@ -9,7 +9,7 @@ from contenders import Work
 from ignite.engine import Engine
 from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
-from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 import treadle
 
@@ -25,6 +25,17 @@ class Pairs(Dataset):
         return self.inputs[index], self.labels[index]
 
 
+class Stream(IterableDataset):
+    def __init__(self, inputs, labels):
+        self.pairs = Pairs(inputs, labels)
+
+    def __len__(self):
+        return len(self.pairs)
+
+    def __iter__(self):
+        return (self.pairs[index] for index in range(len(self)))
+
+
 @dataclass
 class Out:
     loss: torch.Tensor
@@ -32,9 +43,8 @@ class Out:
 
 
 def loader(batches, size, *shape, kind=TensorDataset):
-    return DataLoader(
-        kind(torch.randn(batches * size, *shape), torch.randint(10, (batches * size,))), size, shuffle=True
-    )
+    dataset = kind(torch.randn(batches * size, *shape), torch.randint(10, (batches * size,)))
+    return DataLoader(dataset, size, shuffle=kind is not Stream)
 
 
 def mlp(inputs, width, outputs=10):
@@ -82,6 +92,7 @@ def workloads(device):
             partial(mlp, 200, 256), loader(250, 128, 200), classify, epochs=3, device=device
         ),
         "small MLP, own Dataset": lambda: small(loader(700, 32, 64, kind=Pairs)),
+        "small MLP, IterableDataset": lambda: small(loader(700, 32, 64, kind=Stream)),
         "small MLP, accumulating 4": lambda: small(loader(700, 32, 64), accumulate=4),
         "small MLP, dict output": lambda: small(
             loader(700, 32, 64), output=lambda loss, batch: {"loss": loss, "labels": batch[1]}

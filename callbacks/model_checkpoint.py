@@ -331,8 +331,9 @@ class ModelCheckpoint(Callback):
             trainer.save_checkpoint(paths.pop(0), True, replaces=[] if last else replaces, background=True)
         if paths:
             trainer.save_checkpoint(paths[0], copies=paths[1:], replaces=replaces, background=True)
-        for logger in trainer.loggers if trainer.is_global_zero else ():
-            logger.after_save_checkpoint(self)
+        if trainer.is_global_zero:
+            for logger in trainer.loggers:
+                logger.after_save_checkpoint(self)
 
     def _claim_last(self, trainer: Trainer) -> None:
         """Set aside a `last.ckpt` that this run does not continue, rather than overwrite it."""

@@ -126,8 +126,9 @@ class PredictionWriter(BasePredictionWriter):
         # The processes take turns, since they may or may not share the folder.
         for rank in range(trainer.world_size):
             trainer.strategy.barrier()
-            for path in _batch_files(self.output_dir) if rank == trainer.global_rank else ():
-                files.remove(path)
+            if rank == trainer.global_rank:
+                for path in _batch_files(self.output_dir):
+                    files.remove(path)
         trainer.strategy.barrier()
 
     def write_on_batch_end(

@@ -88,8 +88,8 @@ class Checkpointing:
 
     def continue_logs(self, states: Sequence[tuple[str, dict[str, Any]]]) -> None:
         """Have each logger go on from where its kind stood."""
-        left = list(states)
-        for logger in self._loggers if self._strategy.is_global_zero else ():
+        left = list(states) if self._strategy.is_global_zero else []
+        for logger in self._loggers:
             if found := next((entry for entry in left if entry[0] == type(logger).__qualname__), None):
                 left.remove(found)
                 logger.load_state_dict(found[1])
@@ -124,7 +124,11 @@ class Checkpointing:
                 f"While loading {path}. To allow missing or extra keys, set module.strict_loading = False."
             )
             raise
-        for key, state in checkpoint.get("callbacks", {}).items() if is_fit else ():
+        if is_fit:
+            self._load_callbacks(checkpoint.get("callbacks", {}))
+
+    def _load_callbacks(self, states: dict[str, Any]) -> None:
+        for key, state in states.items():
             if key in self._callbacks:
                 self._callbacks[key].load_state_dict(state)
             else:

@@ -22,13 +22,15 @@ def find_generators(root: Any, path: str = "", depth: int = 5) -> dict[str, Any]
     kind = _kind_of(cls)
     if kind == "generator":
         return {} if root is torch.default_generator else {path: root}
+    if depth == 0:
+        return {}
     children: Iterable[tuple[Any, Any]] = ()
     if kind == "sequence":
         children = enumerate(root) if len(root) <= _LONGEST_SEARCHED else ()
     elif kind == "object" or (kind == "module" and next(root.parameters(), None) is None):  # A transform.
         children = getattr(root, "__dict__", {}).items()
     found: dict[str, Any] = {}
-    for name, child in children if depth else ():
+    for name, child in children:
         child_type: type = type(child)
         if _kind_of(child_type) != "other" and name not in ("trainer", "_iterator"):
             found |= find_generators(child, f"{path}.{name}", depth - 1)

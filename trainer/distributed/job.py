@@ -92,8 +92,9 @@ def _timeout() -> timedelta:
 
 def _fresh_store(seat: Seat) -> dist.Store:
     """A part of the job's store that no earlier attempt has used: torchrun keeps it across restarts."""
-    for name, value in slurm_meeting_point().items() if started_by_srun() else ():
-        os.environ.setdefault(name, value)
+    if started_by_srun():
+        for name, value in slurm_meeting_point().items():
+            os.environ.setdefault(name, value)
     store, _, _ = next(dist.rendezvous("env://", seat.rank, seat.size, timeout=_timeout()))
     token = secrets.token_hex(8)
     if seat.rank == 0:

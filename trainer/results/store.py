@@ -170,7 +170,9 @@ class OutputStore:
     def _storable_objects(self) -> dict[int, list[Any]]:
         """Objects whose pickles point into this process, as far as a checkpoint can hold them."""
         found = dict(self._adopted_objects)
-        for row in self.rows() if self._codec.pointed_to else ():
+        if not self._codec.pointed_to:
+            return found
+        for row in self.rows():
             if (layout := self.layouts[row["layout"]]).objects:
                 with suppress(TypeError, RuntimeError):  # Reading such an output later says why it is gone.
                     objects = self._objects(int(row["bulk"]), layout)
