@@ -1,6 +1,8 @@
 """Which file a run takes, what it takes from it, and what it says when it cannot."""
 
 import dataclasses
+import multiprocessing
+import os
 import shutil
 from argparse import Namespace
 from pathlib import Path
@@ -259,3 +261,25 @@ def test_a_url_with_a_cache_before_it(tmp_path):
     fit(max_epochs=1, **options)
     fit(max_epochs=2, **options)
     assert fit(max_epochs=3, **options).module.layer.bias.item() == by_hand(3)
+
+
+def test_a_kill_between_a_saves_two_renames_leaves_no_stray_file():
+    def run(**options):
+        fit(callbacks=[ModelCheckpoint("saves", every_n_train_steps=1)], ckpt_path="last", **options)
+
+    def killed():
+        def replace(source, target, real=os.replace):
+            if target.endswith("last.ckpt") and Path("saves/epoch=0-step=3.ckpt").exists():
+                os._exit(9)
+            real(source, target)
+
+        os.replace = replace
+        run(max_epochs=1)
+
+    process = multiprocessing.get_context("fork").Process(target=killed)
+    process.start()
+    process.join()
+    Path("saves/theirs.ckpt").touch()
+    run(max_epochs=2)
+    assert process.exitcode == 9
+    assert sorted(os.listdir("saves")) == ["epoch=1-step=8.ckpt", "last.ckpt", "theirs.ckpt"]

@@ -6,6 +6,7 @@ import shutil
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
+from pathlib import Path
 from typing import IO
 
 from . import files
@@ -55,6 +56,14 @@ def remove_abandoned(folder: str) -> None:
                     with open(path, "r+b") as file:
                         _lock(file)
                 files.remove(path)
+
+
+def half_published(folder: str) -> list[str]:
+    """The checkpoints that a killed `publish` had put in place before their twin in `folder`."""
+    if files.is_url(folder):
+        return []
+    twins = [path for path in Path(folder).glob(f"{_PREFIX}*{_SUFFIX}") if path.stat().st_nlink > 1]
+    return [str(path) for twin in twins for path in Path(folder).rglob("*.ckpt") if path.samefile(twin)]
 
 
 def _temporary_beside(path: str, cleanup: ExitStack) -> str:

@@ -5,11 +5,12 @@ import os
 from dataclasses import dataclass, field
 
 from . import files
+from .atomic import half_published
 
 
 @dataclass
 class Ranking:
-    """Files with their scores. It deletes none itself, except to finish what a killed run began.
+    """Files with their scores. It deletes none itself, except to finish or undo what a killed run began.
 
     Args:
         size: How many files it holds; -1 for any number.
@@ -66,8 +67,8 @@ class Ranking:
 
         found = {now: score for path, score in self.scores.items() if (now := locate(path))}
         if is_newest and len(found) == len(self.scores):
-            for path in filter(None, map(locate, self.retired)):
-                if files.is_inside(path, folder):
+            for path in [*filter(None, map(locate, self.retired)), *half_published(folder)]:
+                if files.is_inside(path, folder) and path not in (*found, resumed):
                     files.remove(path)
         self.scores, self.retired = found, []
 
