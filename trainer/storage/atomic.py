@@ -62,8 +62,12 @@ def half_published(folder: str) -> list[str]:
     """The checkpoints that a killed `publish` had put in place before their twin in `folder`."""
     if files.is_url(folder):
         return []
-    twins = [path for path in Path(folder).glob(f"{_PREFIX}*{_SUFFIX}") if path.stat().st_nlink > 1]
-    return [str(path) for twin in twins for path in Path(folder).rglob("*.ckpt") if path.samefile(twin)]
+    found: list[str] = []
+    for twin in Path(folder).glob(f"{_PREFIX}*{_SUFFIX}"):
+        with suppress(FileNotFoundError):  # A live writer has renamed it since.
+            if twin.stat().st_nlink > 1:
+                found += [str(path) for path in Path(folder).rglob("*.ckpt") if path.samefile(twin)]
+    return found
 
 
 def _temporary_beside(path: str, cleanup: ExitStack) -> str:
