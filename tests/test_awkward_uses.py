@@ -275,9 +275,10 @@ def test_a_list_of_batches_beside_a_loader_is_a_loader():
     ]
 
 
-def test_an_optimizer_with_state_of_its_own_can_go_on():
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adam])
+def test_an_optimizer_with_state_of_its_own_can_go_on(kind):
     def configure(self):
-        optimizer = torch.optim.SGD(self.parameters(), lr=0.1)
+        optimizer = kind(self.parameters(), lr=0.1)
         optimizer.state["calls"] = torch.zeros(())
         return optimizer
 

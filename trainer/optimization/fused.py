@@ -69,7 +69,8 @@ class FusedAdam:
                 gradient = parameter.grad
                 layout = None if gradient is None else gradient.layout is strided and gradient.stride()
                 marks += id(parameter), parameter.data_ptr(), parameter.stride(), layout
-        marks += map(id, chain.from_iterable(map(dict.values, self._optimizer.state.values())))
+        states = [state.values() for state in self._optimizer.state.values() if isinstance(state, dict)]
+        marks += map(id, chain.from_iterable(states))
         return marks
 
 
