@@ -36,6 +36,15 @@ class Line(treadle.Module):
         return torch.optim.SGD(self.parameters(), lr=self.lr, momentum=0.5)
 
 
+class Manual(Line):
+    automatic_optimization = False
+
+    def training_step(self, batch):
+        self.optimizers().zero_grad()
+        self.manual_backward(self.loss(batch))
+        self.optimizers().step()
+
+
 class Points(Logger):
     """Keeps what it is sent."""
 

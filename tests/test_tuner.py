@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from callback_toys import Line, assert_same, batches, make_trainer
+from callback_toys import Line, Manual, assert_same, batches, make_trainer
 from matplotlib.figure import Figure
 from torch import nn
 from torch.utils.data import DataLoader
@@ -26,15 +26,6 @@ class Scheduled(Line):
         optimizer = super().configure_optimizers()
         scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1.0, total_steps=5, cycle_momentum=False)
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
-
-
-class Manual(Line):
-    automatic_optimization = False
-
-    def training_step(self, batch):
-        self.optimizers().zero_grad()
-        self.manual_backward(self.loss(batch))
-        self.optimizers().step()
 
 
 @pytest.mark.parametrize(

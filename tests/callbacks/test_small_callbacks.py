@@ -5,20 +5,11 @@ import math
 import lightning.pytorch.callbacks
 import pytest
 import torch
-from callback_toys import Line, assert_same, batches, make_trainer, stop_at
+from callback_toys import Line, Manual, assert_same, batches, make_trainer, stop_at
 
 import treadle.callbacks
 from treadle import StopReason
 from treadle.callbacks import GradientAccumulationScheduler, LambdaCallback, ModelCheckpoint, TerminateOnNaN
-
-
-class Manual(Line):
-    automatic_optimization = False
-
-    def training_step(self, batch):
-        self.optimizers().zero_grad()
-        self.manual_backward(self.loss(batch))
-        self.optimizers().step()
 
 
 @pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
