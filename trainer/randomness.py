@@ -103,7 +103,7 @@ def _set_python(state: tuple[int, bytes, float | None]) -> None:
 
 
 def _cached(read: Callable[[], object], look: Callable[[], object]) -> Callable[[], object]:
-    """`read`, called anew only if `look` shows a change. Looking at a generator is 20 times as quick."""
+    """`read`, called anew only if `look` shows a change. Looking at a generator is far quicker."""
     known: tuple[object, object] = (None, None)
 
     def get() -> object:

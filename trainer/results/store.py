@@ -66,7 +66,7 @@ class OutputStore:
 
     def add(self, tags: Tags, output: Any) -> bool:
         """Snapshot one step's output, and return whether all of it was kept."""
-        if type(output) is Tensor and _is_bare_loss(output):  # As below, but three times as fast.
+        if type(output) is Tensor and _is_bare_loss(output):  # As below, without flattening it.
             layout = self._layouts.get(_BARE_LOSS) or self._new_layout(*_BARE_LOSS)
             self._rows += _pack_row(*tags, 0, layout.number, self._scalars.append_float(output.item()), 0)
             self.count += 1
