@@ -107,12 +107,8 @@ class StaticUpdates(Updates):
             if any(private.gradient_hooks(parameter)):
                 raise refusal(f"a hook on the gradient of {name} would not run in it", "Remove the hook")
         for name, layer in self._parts.module.named_modules():
-            if (
-                device.type == "cuda"
-                and isinstance(layer, RNNBase)
-                and layer.dropout
-                and layer.num_layers > 1
-            ):
+            has_inner_dropout = isinstance(layer, RNNBase) and layer.dropout and layer.num_layers > 1
+            if has_inner_dropout and device.type == "cuda":
                 raise refusal(
                     f"cuDNN may replace the dropout state of {name}", "Put nn.Dropout between layers"
                 )

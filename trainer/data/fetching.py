@@ -14,13 +14,13 @@ from ..torch_private import pin
 Fetch = Callable[[Any], Any]
 
 
-class Rows(np.ndarray[Any, np.dtype[np.int64]]):
+class Indices(np.ndarray[Any, np.dtype[np.int64]]):
     """A batch's indices as a slice of the epoch's order. Indexing tensors needs no list, and no check."""
 
 
 def as_sampled(indices: Any) -> Any:
     """A batch's indices as torch's own samplers give them."""
-    return indices.tolist() if type(indices) is Rows else indices
+    return indices.tolist() if type(indices) is Indices else indices
 
 
 def make_fetch(loader: DataLoader[Any]) -> Fetch:
@@ -62,7 +62,7 @@ def _index_tensors(loader: DataLoader[Any]) -> Fetch | None:
         return torch.frombuffer(array("q", indices), dtype=torch.int64)
 
     def fetch(indices: Any) -> Any:
-        is_ready = type(indices) is Rows and not subsets
+        is_ready = type(indices) is Indices and not subsets
         if (rows := torch.from_numpy(indices) if is_ready else checked(as_sampled(indices))) is None:
             return sample_by_sample(indices)
         return [

@@ -19,7 +19,7 @@ from torch.utils.data import (
 )
 
 from ..randomness import RandomState
-from .fetching import Rows
+from .fetching import Indices
 from .replay import END, Replayable
 from .streams import Sharing
 
@@ -151,15 +151,15 @@ def _can_jump(samplers: list[Any]) -> bool:
 
 
 def _jump(batches: BatchSampler, skipped: int) -> Iterator[Any]:
-    """What iterating `batches` gives, as `Rows`, and draws, less the first batches, which cost nothing."""
+    """What iterating `batches` gives, as `Indices`, and draws, less the first batches, which cost nothing."""
     sampler: Any = batches.sampler
     count, size = len(sampler), batches.batch_size
     generator = getattr(sampler, "generator", None)
     if type(sampler) is SequentialSampler:
-        order = np.arange(count, dtype=np.int64).view(Rows)
+        order = np.arange(count, dtype=np.int64).view(Indices)
     else:
         seeded = generator or torch.Generator().manual_seed(int(torch.empty((), dtype=torch.int64).random_()))
-        order = torch.randperm(count, generator=seeded).numpy().view(Rows)
+        order = torch.randperm(count, generator=seeded).numpy().view(Indices)
     for start in range(skipped * size, count - size + 1, size):
         yield order[start : start + size]
     if generator is not None:  # RandomSampler draws a second permutation as it runs out.

@@ -151,7 +151,7 @@ class Source:
         if sharing.divide and is_map_style and not is_divided(loader):
             own = sharing.streams.branch(salt) if salt else SideStreams(sharing.streams.state)
             return replace(sharing, streams=own)
-        if sharing.divide and not is_map_style and sharing.rank == 0:
+        if sharing.divide and not is_map_style:
             notice(
                 f"The {self._name} data cannot be divided by index, "
                 "so each process must read its own part of it."

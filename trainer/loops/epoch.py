@@ -115,9 +115,8 @@ class Epoch:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take back what `state_dict` returned."""
-        self.number, self.batches_done, self.loader_idx, self.is_complete, self._endings_begun = state[
-            "place"
-        ]
+        place = state["place"]
+        self.number, self.batches_done, self.loader_idx, self.is_complete, self._endings_begun = place
         self._listeners_left = state.get("listeners_left", 0)
         if len(self.outputs) == 0:
             self.outputs.load_state_dict(state["outputs"])

@@ -123,11 +123,8 @@ class EvaluationLoop:
         # Within a fit, a tensor that the model caches in inference mode would break the next backward pass.
         strategy = self._parts.strategy
         is_plain = strategy.world_size == 1 and strategy.device_mesh is None
-        if (
-            is_plain
-            and self._parts.state.fn is not Entry.FITTING
-            and self._parts.settings.torch.inference_mode
-        ):
+        is_fitting = self._parts.state.fn is Entry.FITTING
+        if is_plain and not is_fitting and self._parts.settings.torch.inference_mode:
             return torch.inference_mode()
         return torch.no_grad()
 

@@ -117,8 +117,5 @@ def _suits_the_kernel(parameter: Tensor) -> bool:
 def _lies_like(parameter: Tensor, other: object) -> bool:
     if type(other) is not Tensor or other.layout is not strided:
         return False
-    return (other.dtype, other.shape, other.stride()) == (
-        parameter.dtype,
-        parameter.shape,
-        parameter.stride(),
-    )
+    has_same_form = other.dtype == parameter.dtype and other.shape == parameter.shape
+    return has_same_form and other.stride() == parameter.stride()

@@ -63,9 +63,8 @@ class Window:
         """Take back what `state_dict` returned."""
         self.total = None
         if state is not None:
-            unit, total = state["unit"], state["total"]
+            unit, self.total = state["unit"], state["total"]
             self.unit = unit.to(self._strategy.root_device) if isinstance(unit, Tensor) else unit
-            self.total = total
             restore_gradients(self.parameters(), state["gradients"])
 
 

@@ -55,9 +55,8 @@ class FitRun(Run):
         if self.equipment.is_dry:  # From the saved place, its few batches would be over already.
             notice(f"fast_dev_run takes only the weights in {path}.")
             self.continues_last = False
-            return Origin(
-                checkpoint={key: checkpoint[key] for key in checkpoint.keys() - {"optimizer_states"}}
-            )
+            checkpoint.pop("optimizer_states", None)
+            return Origin(checkpoint=checkpoint)
         if self.continues_last:
             self.checkpointing.check_same_experiment(checkpoint, path)
         announce_resume(checkpoint, path)
