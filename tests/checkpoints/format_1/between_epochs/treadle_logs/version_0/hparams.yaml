@@ -1,0 +1,3 @@
+loader: sampler
+rate: 0.5
+root: data

@@ -1,0 +1,3 @@
+loader: combined
+rate: 0.5
+root: data

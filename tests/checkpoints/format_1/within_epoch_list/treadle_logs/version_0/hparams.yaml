@@ -1,0 +1,3 @@
+loader: list
+rate: 0.5
+root: data

@@ -1,0 +1,3 @@
+loader: stream
+rate: 0.5
+root: data

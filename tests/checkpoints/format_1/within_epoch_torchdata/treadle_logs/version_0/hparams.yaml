@@ -1,0 +1,3 @@
+loader: torchdata
+rate: 0.5
+root: data

@@ -1,0 +1,3 @@
+loader: workers
+rate: 0.5
+root: data

@@ -1,0 +1,3 @@
+loader: shuffled
+rate: 0.5
+root: data
