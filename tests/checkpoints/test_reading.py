@@ -37,7 +37,7 @@ def other_archive(path):
         (lambda path: path.write_text("<html>Not found</html>"), "not a file of torch.save"),
         (other_archive, "torch cannot read it"),
         (lambda path: torch.save({"w": torch.ones(1)}, path), r"keys \['w'\].*load_state_dict"),
-        (lambda path: torch.save(GOOD | {"treadle_format": 2}, path), "format is 2.*Upgrade"),
+        (lambda path: torch.save(GOOD | {"treadle_format": 3}, path), "format is 3.*Upgrade"),
         (lambda path: torch.save(GOOD | {"x": {"__treadle__": "?", "value": 1}}, path), "malformed"),
     ],
 )

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 
 from ..notices import describe, printable
-from . import files
+from . import files, migration
 from .portable import decode
 
-FORMAT = 1
+FORMAT = 2
 FORMAT_KEY = "treadle_format"
 SHARDS_KEY = "treadle_shards"
 LAST = "last.ckpt"
@@ -62,12 +62,15 @@ def read_checkpoint(
         )
     if FORMAT_KEY not in content:
         return _from_lightning(content) if "pytorch-lightning_version" in content else content
-    if content[FORMAT_KEY] != FORMAT:
+    if content[FORMAT_KEY] not in range(1, FORMAT + 1):
         raise CheckpointError(
-            path, f"its format is {content[FORMAT_KEY]!r} and this version reads {FORMAT}. Upgrade Treadle."
+            path,
+            f"its format is {content[FORMAT_KEY]!r} and this version reads up to {FORMAT}. Upgrade Treadle.",
         )
     try:
         checkpoint: dict[str, Any] = decode(content)
+        if checkpoint[FORMAT_KEY] == 1:
+            migration.to_format_2(checkpoint)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise CheckpointError(path, f"it is damaged: a stored value is malformed ({error!r}).") from error
     if SHARDS_KEY not in checkpoint or map_location == "meta":
