@@ -115,6 +115,7 @@ def check_base_class(value: object, base: type, argument: str) -> None:
 
 def check_hooks(owner: Module | DataModule | Callback) -> None:
     """Refuse hooks that would never be called, and warn of names that are one slip from a hook's."""
+    check_overrides(owner)
     base = next(cls for cls in (Module, DataModule, Callback) if isinstance(owner, cls))
     classes = [cls for cls in type(owner).__mro__ if cls not in base.__mro__]
     names = {name for cls in classes for name, value in vars(cls).items() if inspect.isfunction(value)}
@@ -127,6 +128,23 @@ def check_hooks(owner: Module | DataModule | Callback) -> None:
         meant = _hook_meant(name, base)
         if meant is not None and not overrides(owner, meant):
             warn(f"{where} is not a hook, so Treadle never calls it. Did you mean {meant}?")
+
+
+def check_overrides(owner: object) -> None:
+    """Refuse a built-in callback or logger that defines a name which only Lightning's class would use.
+
+    A built-in class lists such names in `_unsupported_overrides`, each with its remedy, and does not
+    define them itself. So one that is found came from a subclass, a mixin or an assignment.
+    """
+    classes = type(owner).__mro__
+    defined = {name for holder in (owner, *classes) for name in getattr(holder, "__dict__", ())}
+    for cls in classes:
+        for name, remedy in vars(cls).get("_unsupported_overrides", {}).items():
+            if name in defined:
+                raise TypeError(
+                    f"{type(owner).__name__}.{name} would have no effect: Lightning uses that name, and "
+                    f"Treadle's {cls.__name__} does not. {remedy}. If only your own code uses it, rename it."
+                )
 
 
 @lru_cache(maxsize=1024)
