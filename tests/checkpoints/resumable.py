@@ -308,7 +308,9 @@ def stopper(stop):
 def attempt(setup, folder, stop=None):
     """Run in fresh objects. Return all that can be compared, or `None` if the run was to be stopped."""
     is_resumed = any(Path(folder).rglob("last.ckpt"))
-    treadle.seed_everything(int(is_resumed), verbose=False)  # A resume must not depend on the seed.
+    treadle.seed_everything(0, verbose=False)
+    if is_resumed:  # A resume must not depend on the RNG state that it starts with.
+        torch.manual_seed(1), np.random.seed(1), random.seed(1)
     module = {"indexed": Indexed, "manual": Manual}.get(setup.optimizers, Model)(setup)
     by_steps = stop is not None and stop.how == "max_steps"
     trainer = treadle.Trainer(
@@ -354,5 +356,5 @@ def attempt(setup, folder, stop=None):
         "metrics": dict(result.metrics),
         "history": [dict(metrics) for metrics in result.history],
         "points": points,
-        "files": sorted(path.name for path in Path(trainer.log_dir, "checkpoints").iterdir()),
+        "files": sorted(path.name for path in Path(trainer.log_dir, "checkpoints").glob("*.ckpt")),
     }

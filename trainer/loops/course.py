@@ -67,7 +67,7 @@ class Timetable:
         return course.seconds + time.monotonic() - self._began
 
     def set_epoch_length(self, batches: int | float) -> None:
-        """The training loader has been made, or made again."""
+        """Take the length of the epoch that begins, or that is resumed."""
         if self._validates:
             self._validate_every = self._schedule.batches_between(batches)
             self.validates_within = self._validate_every is not None or self._schedule.seconds < math.inf

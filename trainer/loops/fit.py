@@ -71,6 +71,8 @@ class FitLoop:
         if is_mid_epoch:
             self._feed.stream.set_epoch(self._progress.epoch)
             self._hooks.on_train_epoch_start()
+            if not self.course.has_batches_left:
+                self.timetable.set_epoch_length(self._feed.length)
         if put_back is not None:
             put_back()
             self._log_point()  # A save from a batch's end hook comes before its point.
@@ -137,7 +139,12 @@ class FitLoop:
         self.course.action, self.course.has_batches_left, self.course.validated_at = Action.TRAIN, True, -1
         self._feed.stream.set_epoch(self._progress.epoch)
         self._hooks.on_train_epoch_start()
+        self.open_feed()
+
+    def open_feed(self) -> None:
+        """Open the training loader. Its length is known only now, since the start hooks may change it."""
         self._feed.open(self._progress.epoch)
+        self.timetable.set_epoch_length(self._feed.length)
 
     def _train_batch(self) -> None:
         assert self.epoch is not None
@@ -279,7 +286,6 @@ class FitLoop:
 
     def _use_feed(self, reload_at: int | None = None) -> None:
         self._feed: Feed = self.source.load(reload_at)[0]
-        self.timetable.set_epoch_length(self._feed.length)
 
     @property
     def seconds(self) -> float:

@@ -110,7 +110,7 @@ class Place:
             loop.source.load_state_dict(data, same_processes=True)
         loop.training_side.load_state_dict(side | {"generators": {}})
         if loop.course.has_batches_left:
-            loop.source.feeds[0].open(self._parts.progress.epoch)
+            loop.open_feed()
             if data["feeds"][0]["place"] is None:  # Saved before the loader was opened, so its draws count.
                 return
         loop.training_side.load_state_dict(side)
