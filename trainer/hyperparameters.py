@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from . import nested
 from .notices import describe, did_you_mean, notice, warn
 from .storage import files
-from .storage.portable import AttributeDict, UnstorableError, encode
+from .storage.fingerprint import fingerprints
+from .storage.portable import AttributeDict, UnstorableError, encode, unavailable
 from .storage.reading import CheckpointError, read_checkpoint
 
 _ABSENT = "(absent)"
@@ -24,6 +25,7 @@ class _Saved:
     current: AttributeDict = dataclasses.field(default_factory=AttributeDict)
     initial: AttributeDict = dataclasses.field(default_factory=AttributeDict)
     argument: str | None = None  # The constructor's argument that held them all, if one did.
+    identity: dict[str, str] = dataclasses.field(default_factory=dict)
     logged: bool = True
     noticed: set[str] = dataclasses.field(default_factory=set)
 
@@ -67,6 +69,7 @@ class Hyperparameters:
         for name in [ignore] if isinstance(ignore, str) else ignore or ():
             saved.current.pop(name, None)
         saved.initial = AttributeDict(saved.current | copy.deepcopy(_storable(saved.current)))
+        saved.identity = fingerprints(saved.current)
         saved.logged = logger
 
     @property
@@ -137,6 +140,28 @@ def checkpoint_entries(owner: Hyperparameters, prefix: str = "") -> dict[str, An
 def logged_hyperparameters(owner: Hyperparameters) -> dict[str, Any]:
     """The hyperparameters that are meant for the loggers."""
     return dict(owner.hparams) if _saved(owner).logged else {}
+
+
+def identifying_values(owner: Hyperparameters) -> dict[str, str]:
+    """Each hyperparameter as short text that is the same in every process, under dotted keys.
+
+    The text was made by `save_hyperparameters`, so nothing that training does to a value changes it.
+    """
+    return dict(_saved(owner).identity)
+
+
+def identifying_values_of_format_1(
+    checkpoint: Mapping[str, Any], prefix: str = ""
+) -> tuple[dict[str, str], list[str]]:
+    """`identifying_values` of the object that a format 1 checkpoint was saved from.
+
+    Also returns the hyperparameters that the file does not hold, or whose classes are not imported.
+    Keys that are these names, or that start with one and a dot, cannot be compared.
+    """
+    initial = checkpoint.get(f"{prefix}hparams_initial", {})
+    usable = {name: value for name, value in initial.items() if not unavailable(value)}
+    left_out = {*checkpoint.get(f"{prefix}hparams_left_out", ()), *initial} - set(usable)
+    return fingerprints(usable), sorted(left_out)
 
 
 def differences(owner: Hyperparameters, checkpoint: Mapping[str, Any], prefix: str = "") -> list[str]:

@@ -1,0 +1,210 @@
+"""Values as short text that is the same in every process, by which runs are told apart."""
+
+import dataclasses
+import functools
+import hashlib
+import inspect
+import numbers
+import sys
+from argparse import Namespace
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence, Set
+from datetime import date, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from pathlib import Path, PurePath
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from . import omega
+
+_MAX_TEXT = 120
+_MAX_ELEMENTS = 2**20  # Of a larger tensor, about this many evenly spaced elements are read.
+_MAX_ITEMS = 1000  # The same for a list, dict or set.
+_MAX_OBJECT_DEPTH = 3  # An object inside this many others is known by its class alone.
+_KNOWN_BY_REPR = (type(None), bool, bytes, range, slice, date, time, timedelta, Decimal, np.dtype)
+
+
+def fingerprints(values: Mapping[str, Any]) -> dict[str, str]:
+    """A text for each value. Mappings, namespaces, dataclasses and configs are spread over dotted keys."""
+    flat: dict[str, str] = {}
+    for name, value in values.items():
+        try:
+            flat |= _flatten(str(name), value, ())
+        except Exception:  # A user's container can fail in any way, and must not fail their constructor.
+            flat[str(name)] = qualified_name(type(value))
+    return flat
+
+
+def qualified_name(named: Any) -> str:
+    """The dotted name of a class or function, the same whether its file is the script or is imported."""
+    module = getattr(named, "__module__", None) or "builtins"
+    file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
+    prefix = _import_name(file) if file else module
+    name: str = getattr(named, "__qualname__", None) or named.__name__
+    return name if prefix in ("builtins", "__main__", "__mp_main__") else f"{prefix}.{name}"
+
+
+@functools.cache
+def _import_name(file: str) -> str:
+    path = Path(file).absolute()
+    parts = [] if path.stem == "__init__" else [path.name.partition(".")[0]]
+    for folder in path.parents:
+        if not (folder / "__init__.py").exists():
+            break
+        parts.insert(0, folder.name)
+    return ".".join(parts)
+
+
+def _flatten(name: str, value: Any, parents: tuple[int, ...]) -> dict[str, str]:
+    if omega.is_config(value):
+        value = omega.with_references_resolved(value)
+    children = _named_children(value)
+    if not children or len(children) > _MAX_ITEMS or id(value) in parents:
+        return {name: _Describer().text(value)}
+    flat = {name: qualified_name(type(value))} if dataclasses.is_dataclass(value) else {}
+    for key, child in children.items():
+        label = key if type(key) is str else _Describer().text(key)
+        flat |= _flatten(f"{name}.{label}", child, (*parents, id(value)))
+    return flat
+
+
+def _named_children(value: Any) -> Mapping[Any, Any] | None:
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, Namespace | SimpleNamespace):
+        return vars(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type | nn.Module):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return None
+
+
+class _Describer:
+    """Describes one value. Inside a module a tensor counts by its shape, since weights are no settings."""
+
+    def __init__(self) -> None:
+        self._open: set[int] = set()
+        self._object_depth = 0
+        self._module_depth = 0
+
+    def text(self, value: Any) -> str:
+        if id(value) in self._open:
+            return "..."
+        self._open.add(id(value))
+        text = self._simple(value) or self._container(value) or self._object(value)
+        self._open.remove(id(value))
+        if len(text) <= _MAX_TEXT:
+            return text
+        return f"{text[: _MAX_TEXT - 16]}...#{_digest(text.encode(errors='backslashreplace'))}"
+
+    def _simple(self, value: Any) -> str | None:
+        match value:
+            case Enum():
+                return f"{type(value).__name__}.{value.name}"
+            case np.number() | np.bool_() if not isinstance(value.item(), np.generic):
+                return self.text(value.item())
+            case _ if isinstance(value, _KNOWN_BY_REPR):
+                return repr(value)
+            case float() if value.is_integer() and abs(value) < 2**53:
+                return str(int(value))
+            case numbers.Number() | torch.dtype() | torch.device():
+                return str(value)
+            case str():
+                return str.__repr__(value)
+            case PurePath():
+                return repr(str(value))
+            case Tensor() | np.ndarray():
+                return self._array(value)
+            case ModuleType():
+                return value.__name__
+            case functools.partial():
+                return self._call("partial", [value.func, *value.args], value.keywords)
+            case _ if inspect.ismethod(value):
+                return f"{self.text(value.__self__)}.{value.__name__}"
+            case _ if isinstance(value, type | np.ufunc) or inspect.isroutine(value):
+                return qualified_name(value)
+        return None
+
+    def _container(self, value: Any) -> str | None:
+        if omega.is_config(value):
+            return self.text(omega.with_references_resolved(value))
+        if isinstance(value, list | tuple | deque):
+            return f"[{', '.join(map(self.text, _sample(list(value))))}]{_length_if_sampled(value)}"
+        if isinstance(value, Set):
+            return f"{{{', '.join(sorted(map(self.text, value)))}}}"
+        children = _named_children(value)
+        if children is None:
+            return None
+        keys = _sample(sorted(children, key=lambda key: key if type(key) is str else self.text(key)))
+        entries = ", ".join(f"{self.text(key)}: {self.text(children[key])}" for key in keys)
+        name = qualified_name(type(value)) if dataclasses.is_dataclass(value) else ""
+        return f"{name}{{{entries}}}{_length_if_sampled(children)}"
+
+    def _object(self, value: Any) -> str:
+        name = qualified_name(type(value))
+        if self._object_depth >= _MAX_OBJECT_DEPTH:
+            return name
+        attributes = _public_attributes(value)
+        if isinstance(value, nn.Module):
+            attributes.pop("training", None)
+            attributes |= dict(value.named_children()) | dict(value.named_parameters(recurse=False))
+            self._module_depth += 1
+            text = self._call(name, [], attributes)
+            self._module_depth -= 1
+        else:
+            self._object_depth += 1
+            text = self._call(name, [], attributes)
+            self._object_depth -= 1
+        return text
+
+    def _call(self, name: str, args: Iterable[Any], keywords: Mapping[str, Any]) -> str:
+        named = [f"{key}={self.text(keywords[key])}" for key in sorted(keywords)]
+        return f"{name}({', '.join([*map(self.text, args), *named])})"
+
+    def _array(self, value: Any) -> str:
+        if nn.parameter.is_lazy(value):
+            return "uninitialized"
+        shape = f"array{list(value.shape)}"
+        if self._module_depth or getattr(value, "is_meta", False):
+            return shape
+        if isinstance(value, Tensor):
+            value = value.detach().to_dense()
+        flat = value.reshape(-1)
+        sample = flat[:: len(flat) // _MAX_ELEMENTS + 1]
+        if len(sample) <= 4 or sample.dtype == object:
+            return f"{shape} {self.text(sample.tolist())}"
+        if isinstance(sample, Tensor):
+            sample = sample.cpu().contiguous().view(torch.uint8).numpy()
+        return f"{shape} #{_digest(sample.tobytes())}"
+
+
+def _public_attributes(value: Any) -> dict[str, Any]:
+    """The object's own attributes, in `__dict__` or in slots. No property runs."""
+    slots = [
+        name
+        for cls in type(value).__mro__
+        if "__slots__" in vars(cls)
+        for name, member in vars(cls).items()
+        if inspect.ismemberdescriptor(member)
+    ]
+    attributes = {name: getattr(value, name, None) for name in slots} | dict(getattr(value, "__dict__", {}))
+    return {name: attribute for name, attribute in attributes.items() if not name.startswith("_")}
+
+
+def _sample(items: Sequence[Any]) -> Sequence[Any]:
+    # Numbers and strings are cheap enough to be read in full.
+    if len(items) > _MAX_ITEMS and all(type(item) in (int, float, str) for item in items):
+        return [_digest(repr(items).encode(errors="backslashreplace")), *items[:: len(items) // _MAX_ITEMS]]
+    return items[:: len(items) // _MAX_ITEMS + 1]
+
+
+def _length_if_sampled(items: Any) -> str:
+    return f" of {len(items)}" if len(items) >= _MAX_ITEMS else ""
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:12]
