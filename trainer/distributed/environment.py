@@ -11,6 +11,7 @@ import torch.distributed as dist
 P = ParamSpec("P")
 T = TypeVar("T")
 FOLDER_AT_START = os.getcwd()  # A script that is run again may change folder again.
+_INTERACTIVE_JOB_NAMES = ("bash", "interactive")  # Those of `srun --pty bash` and of `salloc`.
 
 
 class Seat(NamedTuple):
@@ -51,6 +52,25 @@ def slurm_meeting_point() -> dict[str, str]:
         "MASTER_ADDR": re.sub(r"\[(\d+)[^]]*\]", r"\1", first),
         "MASTER_PORT": str(15000 + number % 15000),
     }
+
+
+def slurm_job_id() -> str | None:
+    """The SLURM batch job that this process belongs to, as `scontrol` names it. A requeue keeps the name.
+
+    A task of a job array is `"ARRAY_TASK"`. An interactive allocation gives `None`, since it is never
+    requeued and may hold many unrelated runs. As in Lightning, it is known by its job name.
+    """
+    env = os.environ
+    if env.get("SLURM_JOB_NAME") in _INTERACTIVE_JOB_NAMES:
+        return None
+    if env.get("SLURM_ARRAY_JOB_ID") and env.get("SLURM_ARRAY_TASK_ID"):
+        return f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
+    return env.get("SLURM_JOB_ID") or None
+
+
+def is_requeued() -> bool:
+    """Whether SLURM has started this batch job before."""
+    return slurm_job_id() is not None and int(os.environ.get("SLURM_RESTART_COUNT") or 0) > 0
 
 
 def is_first_process() -> bool:
