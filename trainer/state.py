@@ -61,8 +61,11 @@ class Request(IntFlag):
     TERMINATE = 32
     SIGTERM = 64
     SIGINT = 128
+    SIGHUP = 256
+    SIGUSR1 = 512
+    BLOCKED = 1024  # With a signal: a rank stops from inside a loader that does not deliver.
 
-    SIGNAL = SIGTERM | SIGINT
+    SIGNAL = SIGTERM | SIGINT | SIGHUP | SIGUSR1
     HALT = TERMINATE | SIGNAL
 
 

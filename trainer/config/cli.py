@@ -1,6 +1,7 @@
 """The `treadle` command, and the same command line for a user's own script."""
 
 import os
+import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -125,9 +126,11 @@ def _finish(text: str) -> None:
 
 @contextmanager
 def _brief_errors(config: Section) -> Iterator[None]:
-    """End on a few lines where the input is at fault. An error in the user's code keeps its traceback."""
+    """End without a traceback on Ctrl-C or on bad input. An error in the user's code keeps its own."""
     try:
         yield
+    except KeyboardInterrupt:
+        raise SystemExit(128 + signal.SIGINT) from None
     except ConfigError as error:
         _fail(str(error))
     except Exception as error:

@@ -12,9 +12,8 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from ..randomness import derive_seed, seed_host
+from ..signals import STOP_SIGNALS, ignore_stop_signals_in_worker
 from .memory import find_generators, reseed
-
-_STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
 
 
 @dataclass
@@ -78,10 +77,9 @@ class WorkerStart:
 
     def __call__(self, worker_id: int) -> None:
         """Run in each new worker."""
-        for number in _STOP_SIGNALS:  # A handler, since a worker's own children would inherit SIG_IGN.
-            signal.signal(number, lambda *_: None)
+        ignore_stop_signals_in_worker()
         if hasattr(signal, "pthread_sigmask"):
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         if (info := get_worker_info()) and isinstance(info.dataset, StandIn):
             object.__setattr__(info, "dataset", info.dataset.dataset)
         if self.users is not None:
@@ -95,11 +93,11 @@ def share_temporary_folder() -> None:
 
 @contextmanager
 def stop_signals_held() -> Iterator[None]:
-    """Workers started inside do not see SIGTERM or SIGINT before `WorkerStart` has run."""
+    """Workers started inside do not see a signal to stop before `WorkerStart` has run."""
     if not hasattr(signal, "pthread_sigmask"):  # Windows.
         yield
         return
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
     finally:

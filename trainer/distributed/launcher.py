@@ -20,6 +20,7 @@ from .environment import FOLDER_AT_START, Seat
 from .watch import BYSTANDER_STATUS, GRACE_SECONDS
 
 _FORWARDED = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+_STOPPING = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1")
 _Processes = dict[int, "subprocess.Popen[bytes]"]
 
 
@@ -35,6 +36,9 @@ def launch(first: Seat) -> NoReturn:
         local_ranks = range(first.local_size)
         os.chdir(FOLDER_AT_START)
         sys.stdout.flush()
+        # torch would install a handler for an ignored signal too, and the ranks would lose what nohup did.
+        forwarded = [name for name in _FORWARDED if signal.getsignal(signal.Signals[name]) != signal.SIG_IGN]
+        os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = ",".join(forwarded)
         context = start_processes(
             name="treadle",
             entrypoint=sys.executable,
@@ -46,7 +50,7 @@ def launch(first: Seat) -> NoReturn:
         processes = {first.rank + n: handler.proc for n, handler in context.subprocess_handlers.items()}
         cleanup.callback(context.close)
         cleanup.callback(_kill, processes)
-        raise SystemExit(_supervise(processes))
+        raise SystemExit(_supervise(processes, forwarded))
 
 
 def _arguments() -> tuple[str, ...]:
@@ -85,30 +89,34 @@ def _across_machines() -> dict[str, str]:
     return {}
 
 
-def _supervise(processes: _Processes) -> int:
+def _supervise(processes: _Processes, forwarded: list[str]) -> int:
     """Pass signals on and wait. torch's own wait would kill a process whose last save is slow."""
+    received: list[int] = []
 
     def forward(number: int, frame: object) -> None:
+        received.append(number)
         for process in processes.values():
             process.send_signal(number)
 
-    for name in _FORWARDED:
-        signal.signal(getattr(signal, name), forward)
+    for name in forwarded:
+        signal.signal(signal.Signals[name], forward)
     failures: dict[int, int] = {}  # In the order in which they were seen.
     deadline = math.inf
     while True:
         statuses = {rank: process.poll() for rank, process in processes.items()}
         failures |= {rank: status for rank, status in statuses.items() if status}
+        is_in_a_hurry = received.count(signal.SIGINT) > 1
         if None not in statuses.values() or time.monotonic() > deadline:
-            return _report(failures)
-        if not all(map(_stop_status, failures.values())):
+            return 128 + signal.SIGINT if is_in_a_hurry else _report(failures)
+        if is_in_a_hurry or not all(map(_stop_status, failures.values())):
             deadline = min(deadline, time.monotonic() + GRACE_SECONDS + 1)
         time.sleep(0.05)
 
 
 def _stop_status(status: int) -> int | None:
     """The shell's status for a process that was asked to stop and did."""
-    return next((128 + n for n in (signal.SIGTERM, signal.SIGINT) if status in (-n, 128 + n)), None)
+    numbers = (signal.Signals[name] for name in _STOPPING)
+    return next((128 + number for number in numbers if status in (-number, 128 + number)), None)
 
 
 def _report(failures: dict[int, int]) -> int:
@@ -117,7 +125,8 @@ def _report(failures: dict[int, int]) -> int:
     for rank, status in at_fault.items():
         if not _stop_status(status):
             how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"
-            print(f"The job has failed: rank {rank} {how}.", file=sys.stderr)
+            with suppress(OSError):  # The terminal may be gone.
+                print(f"The job has failed: rank {rank} {how}.", file=sys.stderr)
             return status if status > 0 else 128 - status
     return next(filter(None, map(_stop_status, at_fault.values())), int(bool(failures)))
 

@@ -34,7 +34,7 @@ class Lockstep(Strategy):
         self.node_rank, self.num_nodes = seat.rank // seat.local_size, -(-seat.size // seat.local_size)
         self._ballots: Ballots | None = None
         self._progress = 0
-        self._is_in_hook = False
+        self._is_in_hook = self._is_settling = False
 
     def _join(self) -> Job:
         return join(self._seat, self.root_device, self._backend)
@@ -51,7 +51,8 @@ class Lockstep(Strategy):
         own_connection = job.store.clone()  # type: ignore[attr-defined]
         store = dist.PrefixStore(f"treadle/run{next(job.run_numbers)}", own_connection)
         self._progress, job.has_failed = 0, True  # Until the run has ended well.
-        with super().connected(), Watch(store, self._seat, self._tick):
+        self._store, self._watch = store, Watch(store, self._seat, self._tick)
+        with super().connected(), self._watch:
             self.barrier("the start of a run")
             group = host_group()  # A run that fails may leave a vote uncounted, so each has its own.
             self._ballots = Ballots(group)
@@ -136,7 +137,24 @@ class Lockstep(Strategy):
     def settle(self, requests: Request, everyone_asks: bool) -> Request:
         """The requests that all processes carry out now."""
         self._progress += everyone_asks
-        return self._votes.settle(requests)
+        self._is_settling = True
+        agreed = self._votes.settle(requests)
+        self._is_settling = False
+        return agreed
+
+    def are_all_between_batches(self, is_waiting_for_data: bool) -> bool:
+        """Whether every rank waits in its loader or in `settle`, as each last told the store."""
+        keys = [f"between batches/{rank}" for rank in range(self.world_size)]
+        try:
+            self._store.set(keys[self.global_rank], str(is_waiting_for_data or self._is_settling))
+            return self._store.check(keys) and all(self._store.get(key) == b"True" for key in keys)
+        except dist.DistError:
+            return False
+
+    def end_together(self) -> None:
+        """Wait for all ranks, and stop watching them."""
+        self._watch.stop()
+        self.barrier("the end of an interrupted run")
 
     def expect_batch(self) -> None:
         """This process has fetched a batch."""

@@ -106,6 +106,16 @@ class Strategy:
         """
         return requests
 
+    def are_all_between_batches(self, is_waiting_for_data: bool) -> bool:
+        """Whether every rank waits in its loader or in `settle`, so that all could save now.
+
+        This is no collective and never blocks. After a signal, a thread on each rank polls it.
+        """
+        return is_waiting_for_data
+
+    def end_together(self) -> None:
+        """Wait for all ranks. Each then leaves the run by an exception, which does not count as a failure."""
+
     def expect_batch(self) -> None:
         """This process has fetched a batch, which its start hook may still put back."""
 

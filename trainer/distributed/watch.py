@@ -7,6 +7,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from types import FrameType, TracebackType
 from typing import NamedTuple, Self
 
@@ -72,7 +73,14 @@ class Watch:
         self._thread.start()
         return self
 
+    def stop(self) -> None:
+        """End the thread early. From now on an exception is not reported to the other ranks."""
+        self._has_ended.set()
+        self._thread.join(GRACE_SECONDS)
+
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        if self._has_ended.is_set():
+            return
         frames = [frame for frame, _ in traceback.walk_tb(trace)]
         is_cut_off = isinstance(error, RuntimeError) and "gloo" in str(error).lower()
         is_cut_off |= isinstance(error, dist.DistError) and _is_collective(frames[-1])
@@ -82,8 +90,7 @@ class Watch:
                 error.add_note(f"This happened on rank {self._seat.rank}.")
                 self._declare(f"Rank {self._seat.rank} raised {type(error).__name__}: {str(error)[:500]}")
         finally:
-            self._has_ended.set()
-            self._thread.join(GRACE_SECONDS)
+            self.stop()
         if verdict is not None:
             self._say(verdict)
             raise SystemExit(BYSTANDER_STATUS)
@@ -173,8 +180,9 @@ class Watch:
             return verdict
 
     def _say(self, verdict: str) -> None:
-        sys.stderr.write(f"[rank {self._seat.rank}] Stopping. {verdict}\n")
-        sys.stderr.flush()
+        with suppress(OSError):  # The terminal may be gone.
+            sys.stderr.write(f"[rank {self._seat.rank}] Stopping. {verdict}\n")
+            sys.stderr.flush()
 
 
 def _package(frame: FrameType) -> str:

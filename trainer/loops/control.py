@@ -15,10 +15,18 @@ class Control:
 
     def __init__(self, parts: Parts, save_point: Callable[[], None]) -> None:
         self._state, self._strategy, self._hooks = parts.state, parts.strategy, parts.hooks
-        self._book, self._save_point = parts.book, save_point
+        self._book, self._progress, self._save_point = parts.book, parts.progress, save_point
         self.agreed = Request.NONE
         """What has been settled and not yet carried out."""
         self.halted = False
+        self.after_halt: Callable[[], None] = lambda: None
+        """Runs once a halt has been saved and `on_terminate` has been called."""
+        self.batches_at_start: int | None = None
+        """The fit's count of batches when `start` was called."""
+
+    def start(self) -> None:
+        """Training begins. Until now there was nothing to save, so a signal ended the run at once."""
+        self.batches_at_start = self._progress.total_batches
 
     def settle(self, everyone_asks: bool = True, hold_signals: bool = False) -> Request:
         """The requests to carry out now. See `Strategy.settle`."""
@@ -66,3 +74,4 @@ class Control:
         self.halted = True
         with self._book.as_one_point():  # A stop may come anywhere, also where no epoch is open.
             self._hooks.on_terminate()
+        self.after_halt()
