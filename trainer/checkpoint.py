@@ -1,12 +1,8 @@
 """A checkpoint's content: gathering it from a run's parts, and giving it back to them."""
 
-import copy
-import inspect
 import os
 from collections.abc import Iterable, Sequence
 from typing import Any
-
-from torch.optim import Optimizer
 
 from treadle.loggers import Logger
 
@@ -15,10 +11,11 @@ from .datamodule import DataModule
 from .hyperparameters import checkpoint_entries, differences
 from .notices import notice
 from .optimization.configuration import Configuration
+from .optimization.loading import load_optimizers
+from .optimization.saving import optimizer_entries
 from .parts import Parts
 from .storage import portable
 from .storage.reading import FORMAT, FORMAT_KEY, LAST, CheckpointError
-from .torch_private import note_stepped
 
 Checkpoint = dict[str, Any]
 
@@ -52,21 +49,9 @@ class Checkpointing:
             **(checkpoint_entries(self._datamodule, "datamodule_") if self._datamodule else {}),
         }
         if configuration is not None and place is not None:
-            checkpoint |= self._optimization_entries(configuration) | self._run_entries(place)
+            checkpoint |= optimizer_entries(self._parts, configuration) | self._run_entries(place)
         self._parts.hooks.on_save_checkpoint(checkpoint)
         return checkpoint
-
-    def _optimization_entries(self, configuration: Configuration) -> Checkpoint:
-        module, optimizers = self._module, configuration.optimizers
-        names = {id(parameter): name for name, parameter in module.named_parameters()}
-        return {
-            "optimizer_states": [self._strategy.optimizer_state(module, one) for one in optimizers],
-            "parameter_names": [
-                [[names.get(id(parameter)) for parameter in group["params"]] for group in one.param_groups]
-                for one in optimizers
-            ],
-            "lr_schedulers": [_scheduler_state(config.scheduler) for config in configuration.schedulers],
-        }
 
     def _run_entries(self, place: dict[str, Any]) -> Checkpoint:
         states = {key: callback.state_dict() for key, callback in self._callbacks.items()}
@@ -137,36 +122,8 @@ class Checkpointing:
     def load_optimizers(
         self, checkpoint: Checkpoint, path: str, configuration: Configuration, again: bool
     ) -> None:
-        """Load the optimizers and schedulers, and do so `again` after the hooks that a resume reruns.
-
-        Those hooks may add parameter groups, and may set learning rates, which are put back.
-        """
-        states, schedulers = checkpoint["optimizer_states"], checkpoint.get("lr_schedulers", [])
-        if (len(states), len(schedulers)) != (len(configuration.optimizers), len(configuration.schedulers)):
-            raise CheckpointError(
-                path,
-                f"it has {len(states)} optimizers and {len(schedulers)} schedulers, and configure_optimizers "
-                f"returned {len(configuration.optimizers)} and {len(configuration.schedulers)}. "
-                "To start from its weights alone, use load_from_checkpoint.",
-            )
-        names = checkpoint.get("parameter_names") or [[]] * len(states)
-        for optimizer, state, groups in zip(configuration.optimizers, states, names, strict=True):
-            has_all_groups = len(optimizer.param_groups) >= len(state["param_groups"])
-            if "state" in state and (again or has_all_groups):
-                self._add_missing_groups(optimizer, groups)
-                self._strategy.load_optimizer_state(self._module, optimizer, dict(state))
-                del state["state"]  # Frees the file's copy of the moments.
-            if checkpoint.get("global_step"):  # Or a scheduler that steps next would warn that it is first.
-                note_stepped(optimizer)
-            for group, saved in zip(optimizer.param_groups, state["param_groups"], strict=False):
-                group.update({key: copy.deepcopy(value) for key, value in saved.items() if key != "params"})
-        for config, state in zip(configuration.schedulers, schedulers, strict=True):
-            config.scheduler.load_state_dict(copy.deepcopy(state))
-
-    def _add_missing_groups(self, optimizer: Optimizer, groups: list[list[str]]) -> None:
-        parameters = dict(self._module.named_parameters())
-        for names in groups[len(optimizer.param_groups) :]:
-            optimizer.add_param_group({"params": [parameters[name] for name in names]})
+        """See `optimization.loading.load_optimizers`."""
+        load_optimizers(self._parts, checkpoint, path, configuration, again)
 
 
 def is_last_file(path: str) -> bool:
@@ -181,11 +138,6 @@ def announce_resume(checkpoint: Checkpoint, path: str) -> None:
         notice(f"Resuming from {path}, at {place}.")
     else:
         notice(f"{path} holds only weights, so training starts from them at step 0.")
-
-
-def _scheduler_state(scheduler: Any) -> dict[str, Any]:
-    """Some schedulers' states hold their functions, which `configure_optimizers` makes again anyway."""
-    return {name: value for name, value in scheduler.state_dict().items() if not inspect.isroutine(value)}
 
 
 def _require_classes(checkpoint: Checkpoint, path: str, keys: Iterable[str]) -> None:

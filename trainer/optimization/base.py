@@ -47,7 +47,7 @@ class Optimization(Updates):
         self._parts, self._module, self._hooks = parts, parts.module, parts.hooks
         self._settings, self._strategy = parts.settings.updates, parts.strategy
         self._scaler = parts.precision.scaler
-        self.configuration = configuration
+        self.configuration, self.modes = configuration, configuration.modes
         self.steppers = [Stepper(optimizer) for optimizer in configuration.optimizers]
         self.handles: Sequence[Any] = configuration.optimizers
         """What `Module.optimizers` returns."""

@@ -9,6 +9,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ..notices import describe, did_you_mean
 from ..settings import check_count
+from .modes import OptimizerModes
 
 
 @dataclass
@@ -31,6 +32,9 @@ class Configuration:
     optimizers: list[Optimizer] = field(default_factory=list)
     schedulers: list[SchedulerConfig] = field(default_factory=list)
     frequencies: list[int] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.modes = OptimizerModes(self.optimizers)
 
 
 def read_configuration(returned: Any, is_automatic: bool) -> Configuration:

@@ -25,6 +25,7 @@ class Rates:
     def restore(self) -> None:
         """Put everything back."""
         for optimizer, index, options in self._groups:
-            optimizer.param_groups[index].update(copy.deepcopy(options))
+            for key in options.keys() - self._configuration.modes.flags:
+                optimizer.param_groups[index][key] = copy.deepcopy(options[key])
         for config, state in zip(self._configuration.schedulers, self._schedulers, strict=True):
             config.scheduler.load_state_dict(copy.copy(state))

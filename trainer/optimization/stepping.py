@@ -10,13 +10,9 @@ from torch.optim import LBFGS, Adam, AdamW, Optimizer
 
 from .. import torch_private
 from .fused import FusedAdam
+from .wrappers import parameters_of as parameters_of
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter, torch.nn.UninitializedParameter)
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    """The optimizer's parameters as they are now: groups can be added and changed during a run."""
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 class Stepper:
