@@ -2,6 +2,7 @@
 
 import io
 import os
+from collections.abc import Callable
 from typing import IO
 
 from treadle.storage.files import exists, filesystem, is_url, open_file, remove
@@ -36,6 +37,47 @@ def shorten(url: str, size: int) -> None:
         replace(url, read(url)[:size])
     else:
         os.truncate(url, size)
+
+
+class Writes:
+    """Runs one logger's operations on its files, in order.
+
+    On a disk each runs at once. For a URL they run in the background and are tried until they succeed,
+    so training goes on while the store is down. An operation must therefore be safe to repeat.
+    """
+
+    def __init__(self) -> None:
+        self._sender: sender.Sender | None = None
+
+    def run(self, url: str, operation: Callable[[], None]) -> None:
+        """Run or queue an operation on the file or folder at `url`."""
+        if not is_url(url):
+            operation()
+            return
+        if self._sender is None:
+            store = "/".join(url.split("/")[:3])
+            self._sender = sender.Sender(store, _run_first, may_pass=lambda error: True, batch=1)
+            self._sender.has_answered = True  # The run's folder was claimed there.
+        self._sender.submit("log upload", operation)
+
+    def wait(self) -> None:
+        """Wait a little for the queued operations."""
+        if self._sender:
+            self._sender.wait(sender.PATIENCE)
+
+    def close(self, status: str) -> None:
+        """A run has ended with this status: finish the queued operations, or say that they failed."""
+        if self._sender:
+            self._sender.outlast_outage(status)
+            self._sender.close(sender.PATIENCE)
+            self._sender = None
+
+    def __getstate__(self) -> dict[str, None]:
+        return {"_sender": None}
+
+
+def _run_first(kind: str, operations: list[Callable[[], None]]) -> None:
+    operations[0]()
 
 
 class LogFile:

@@ -32,6 +32,8 @@ class Logger(ABC):
         ...         print(params)
     """
 
+    LOGGER_JOIN_CHAR = "-"
+    """What the built-in loggers put between their `prefix` and a metric's name."""
     _follows = False
 
     @property
@@ -67,6 +69,11 @@ class Logger(ABC):
         """This run's folder, if there is one."""
         return None
 
+    @property
+    def group_separator(self) -> str:
+        """What separates a group from a name in this back end, as in `DeviceStatsMonitor/cpu_percent`."""
+        return "/"
+
     if TYPE_CHECKING:  # A real property would stop a subclass from assigning `self.experiment`.
 
         @property
@@ -96,6 +103,9 @@ class Logger(ABC):
     def finalize(self, status: str) -> None:
         """A run ends, as `"success"`, `"failed"` or `"interrupted"`. Another may follow."""
         self.save()
+
+    def _finish_writing(self, status: str) -> None:
+        """Wait for background writes. The Trainer calls it after `finalize`, which a subclass may skip."""
 
     def state_dict(self) -> dict[str, Any]:
         """Where the log stands, in plain types, for a checkpoint."""

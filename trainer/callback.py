@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -11,6 +12,18 @@ if TYPE_CHECKING:
     from .module import Module
     from .results import EpochResult
     from .trainer import Trainer
+
+HookMethod = TypeVar("HookMethod", bound=Callable[..., Any])
+
+
+def called_by_overrides(hook: HookMethod) -> HookMethod:
+    """Mark a built-in callback's hook that the Trainer calls only if a subclass overrides it.
+
+    Some built-in callbacks work in a cheaper hook than Lightning's do. If a subclass overrides
+    Lightning's hook, they leave the work to the marked method, which the override reaches with `super()`.
+    """
+    hook.is_called_by_overrides = True  # type: ignore[attr-defined]
+    return hook
 
 
 class Callback:
@@ -27,6 +40,10 @@ class Callback:
     def state_key(self) -> str:
         """The name of this callback's state in a checkpoint."""
         return type(self).__qualname__
+
+    def _generate_state_key(self, **settings: Any) -> str:
+        """A `state_key` that tells this callback from others of its class, by these settings."""
+        return f"{type(self).__qualname__}{settings!r}"
 
     def state_dict(self) -> dict[str, Any]:
         """What a resumed run needs of this callback."""

@@ -13,6 +13,8 @@ from .hooks import overrides
 from .module import Module
 from .notices import did_you_mean, warn
 
+_ABSENT = object()
+
 # Each argument's default, which is accepted, and the remedy.
 LEFT_OUT_ARGUMENTS: dict[str, tuple[Any, str]] = {
     "plugins": (None, "Use precision=, strategy= or a callback"),
@@ -133,14 +135,14 @@ def check_hooks(owner: Module | DataModule | Callback) -> None:
 def check_overrides(owner: object) -> None:
     """Refuse a built-in callback or logger that defines a name which only Lightning's class would use.
 
-    A built-in class lists such names in `_unsupported_overrides`, each with its remedy, and does not
-    define them itself. So one that is found came from a subclass, a mixin or an assignment.
+    A built-in class lists such names in `_unsupported_overrides`, each with its remedy. They are refused
+    in a subclass, a mixin or the instance, and in the class itself unless they are its own properties.
     """
-    classes = type(owner).__mro__
-    defined = {name for holder in (owner, *classes) for name in getattr(holder, "__dict__", ())}
-    for cls in classes:
+    for cls in type(owner).__mro__:
         for name, remedy in vars(cls).get("_unsupported_overrides", {}).items():
-            if name in defined:
+            own = vars(cls).get(name)
+            found = inspect.getattr_static(owner, name, _ABSENT)
+            if found is not _ABSENT and not (found is own and isinstance(own, property)):
                 raise TypeError(
                     f"{type(owner).__name__}.{name} would have no effect: Lightning uses that name, and "
                     f"Treadle's {cls.__name__} does not. {remedy}. If only your own code uses it, rename it."
