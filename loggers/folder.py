@@ -1,15 +1,17 @@
 """What the loggers that write to `save_dir/name/version_N` share."""
 
+import itertools
 import os
 import re
 import secrets
 import zlib
 from abc import abstractmethod
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from treadle.notices import describe
-from treadle.storage.files import filesystem, open_file, resolve
+from treadle.storage.files import exists, filesystem, open_file, resolve
 
 from . import files
 from .logger import Logger, Params
@@ -37,7 +39,8 @@ class FolderLogger(Logger):
         self._prefix = prefix
         self._mark: str | None = None
         self._resumed_at: Any = None
-        self._has_run = False
+        self._has_run = self._is_open = False
+        self._file_writes = files.Writes()
         self.hparams: dict[str, Any] = {}
 
     @property
@@ -60,6 +63,11 @@ class FolderLogger(Logger):
         return self._version
 
     @property
+    def given_version(self) -> int | str | None:
+        """The version that the user chose, as an argument or by overriding `version`."""
+        return self._given_version if type(self).version is FolderLogger.version else self.version
+
+    @property
     def save_dir(self) -> str:
         """The folder that holds all experiments."""
         return self._save_dir
@@ -72,10 +80,11 @@ class FolderLogger(Logger):
     @property
     def log_dir(self) -> str:
         """This run's folder."""
-        return self._version_dir
+        return self.version_dir
 
     @property
-    def _version_dir(self) -> str:
+    def version_dir(self) -> str:
+        """The folder that the version names. `log_dir` is this, or lies inside it."""
         version = self.version
         return os.path.join(self.root_dir, version if isinstance(version, str) else f"version_{version}")
 
@@ -89,9 +98,11 @@ class FolderLogger(Logger):
     def open(self) -> dict[str, Any]:
         """Claim the folder. No other run gets it, even one that starts in the same instant."""
         self._follows = False
-        while not self._claim(resolve(self._version_dir)):
-            self._version = int(self.version) + 1
-        filesystem(self._path()).makedirs(self._path(), exist_ok=True)
+        if not self._is_open:  # Once for each run, so that training never waits for an object store.
+            while self.given_version is None and not self._claim(resolve(self.version_dir)):
+                self._version = int(self.version) + 1
+            filesystem(self._path()).makedirs(self._path(), exist_ok=True)
+            self._is_open = True
         self._mark = self._mark or secrets.token_hex(4)
         return {"version": self.version}
 
@@ -104,6 +115,29 @@ class FolderLogger(Logger):
                     file.write(b"{}\n")
                 self._claimed = True
         return self._claimed
+
+    def has_folder_of(self, state: dict[str, Any]) -> bool:
+        """Whether this logger's folder exists, and has the name and version of the one in a `state_dict`."""
+        is_namesake = (state.get("name"), state.get("version")) == (self.name, self.version)
+        return is_namesake and exists(resolve(self.version_dir))
+
+    def move_to_new_folder(self) -> None:
+        """Leave this folder to the run that wrote it, before a fork of that run begins."""
+        self._close()
+        self._is_open, self._mark, self._resumed_at, self.hparams = False, None, None, {}
+        if self.given_version is None:
+            self._version, self._claimed = None, False
+            return
+        if type(self).version is not FolderLogger.version:
+            raise ValueError(
+                f"This run would log to its parent's folder, {self.version_dir}. Have "
+                f"{type(self).__name__}.version return another version."
+            )
+        stem = os.path.basename(self.version_dir)
+        for number in itertools.count(1):
+            self._version, self._claimed = f"{stem}-v{number}", False
+            if self._claim(resolve(self.version_dir)):
+                return
 
     def hand_over(self) -> None:
         """If the script has used this logger, leave its folder to the processes that will repeat that."""
@@ -123,37 +157,45 @@ class FolderLogger(Logger):
 
     def log_hyperparams(self, params: Params) -> None:
         """Add to `hparams.yaml`."""
-        import yaml
-
         if self._writes:
             self.hparams = self.hparams | plain_params(params)
             self.open()
             url = self._path(HPARAMS_FILE)
-            merged = yaml.safe_load(files.read(url) or b"{}") | self.hparams
-            files.replace(url, yaml.safe_dump(merged, encoding="utf-8", allow_unicode=True, sort_keys=False))
+            self._file_writes.run(url, partial(_merge_hparams, url, self.hparams))
 
     def finalize(self, status: str) -> None:
         """Close the files. Later logging goes on in the same folder."""
-        self._close()
+        self.save()
+        self._finish_writing(status)
         self._mark = self._resumed_at = None
-        self._has_run = True
+        self._has_run, self._is_open = True, False
+
+    def _finish_writing(self, status: str) -> None:
+        self._close()
+        self._file_writes.close(status)
 
     def state_dict(self) -> dict[str, Any]:
         """The folder's name, and how much this run has written there."""
         if not self._writes:
             return {}
         self._start_writing()
-        self.save()
         place = {"name": self.name, "version": self.version, "mark": self._mark}
         return place | {"hparams": self.hparams, "written": self._written()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue that folder from that place, unless this logger was given another name or version."""
-        if state.get("name") != self.name or self._given_version not in (None, state["version"]):
+        if state.get("name") != self.name or not self._may_take_version(state["version"]):
             return
         self._close()
+        self._is_open = False
         self._version, self._mark, self._claimed = state["version"], state["mark"], True
         self.hparams, self._resumed_at = state["hparams"], state["written"]
+
+    def _may_take_version(self, version: int | str) -> bool:
+        """Any version if none was given; otherwise that one, or one that `move_to_new_folder` made of it."""
+        given = self.given_version
+        stem = given if isinstance(given, str) else f"version_{given}"
+        return given in (None, version) or bool(re.fullmatch(rf"{re.escape(stem)}(-v\d+)+", str(version)))
 
     def _start_writing(self) -> None:
         """Take back no sooner than this: a resume with nothing left to do would not log its end again."""
@@ -173,3 +215,10 @@ class FolderLogger(Logger):
     @abstractmethod
     def _close(self) -> None:
         """Write out and close what is open."""
+
+
+def _merge_hparams(url: str, hparams: dict[str, Any]) -> None:
+    import yaml
+
+    merged = yaml.safe_load(files.read(url) or b"{}") | hparams
+    files.replace(url, yaml.safe_dump(merged, encoding="utf-8", allow_unicode=True, sort_keys=False))

@@ -65,7 +65,6 @@ class Points(Logger):
 
 def make_trainer(*callbacks, **arguments):
     quiet = {
-        "accelerator": "cpu",
         "logger": False,
         "enable_checkpointing": False,
         "enable_progress_bar": False,

@@ -9,7 +9,7 @@ from treadle.loggers import Logger, TensorBoardLogger
 from .callback import Callback
 from .datamodule import DataModule
 from .notices import describe
-from .porting import check_base_class, check_hooks
+from .porting import check_base_class, check_hooks, check_overrides
 from .profilers import Profiler, PyTorchProfiler, SimpleProfiler
 from .settings import check_flag
 
@@ -61,6 +61,7 @@ def make_loggers(given: Logger | Iterable[Logger] | bool | None, root_dir: str) 
     loggers = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     for logger in loggers:
         check_base_class(logger, Logger, "logger")
+        check_overrides(logger)
     return loggers
 
 

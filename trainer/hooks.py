@@ -45,6 +45,8 @@ def overrides(owner: object, name: str) -> bool:
     if base is None or not hasattr(base, name):
         return False
     method = getattr(owner, name)
+    if getattr(method, "is_called_by_overrides", False):  # A built-in's hook that exists only for `super()`.
+        return False
     return method is not None and getattr(method, "__func__", method) is not getattr(base, name)
 
 

@@ -8,7 +8,7 @@ import threading
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TextIO
 
 from torch import Tensor
@@ -24,7 +24,8 @@ class _CurrentStderr(logging.Handler):
     """Looks `sys.stderr` up for each line, since a live progress bar replaces it."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(self.format(record), file=sys.stderr, flush=True)
+        with suppress(OSError):  # The terminal or pipe is gone, which must not end the run.
+            print(self.format(record), file=sys.stderr, flush=True)
 
 
 log = logging.getLogger("treadle")

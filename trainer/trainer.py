@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeVar
@@ -332,12 +332,16 @@ class Trainer(TrainerView):
         background: bool,
     ) -> None:
         run, fit, writer = self._started(), self._fit, self._equipment.writer
-        if weights_only or fit is None or fit.continuation is None or fit.module is not run.module:
-            checkpoint = run.checkpointing.gather(None, None)
-        else:
-            checkpoint = fit.checkpointing.gather(fit.continuation.configuration, fit.continuation.place())
+        fit = fit if fit is not None and fit.module is run.module else None
         background = background and self._is_running
-        self.strategy.write_checkpoint(writer, checkpoint, paths, replaces, background)
+        with fit.optimization.modes.saving() if fit and fit.optimization else nullcontext():
+            if weights_only or fit is None or fit.continuation is None:
+                checkpoint = run.checkpointing.gather(None, None)
+            else:
+                checkpoint = fit.checkpointing.gather(
+                    fit.continuation.configuration, fit.continuation.place()
+                )
+            self.strategy.write_checkpoint(writer, checkpoint, paths, replaces, background)
         if not self._is_running:
             writer.close()
         if not background:

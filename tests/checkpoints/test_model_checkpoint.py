@@ -44,7 +44,7 @@ class Scored(Steps, treadle.Module):
 
 def fit(*callbacks, module=None, ckpt_path=None, library=treadle, **options):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    options = quiet | {"accelerator": "cpu", "num_sanity_val_steps": 0} | options
+    options = quiet | {"num_sanity_val_steps": 0} | options
     trainer = library.Trainer(callbacks=list(callbacks), **options)
     loader = torch.utils.data.DataLoader(BATCHES, batch_size=None)
     trainer.fit(module or Scored(), loader, loader, ckpt_path=ckpt_path)

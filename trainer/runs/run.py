@@ -88,7 +88,9 @@ class Run:
     ) -> None:
         try:
             if error is not None:
-                self._status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+                is_exit_by_signal = isinstance(error, SystemExit) and self.equipment.state.signal
+                is_signal = isinstance(error, KeyboardInterrupt) or is_exit_by_signal
+                self._status = "interrupted" if is_signal else "failed"
                 self.equipment.state.interrupted = True
                 self._salvage(error)
                 self.hooks.on_exception(error)
@@ -133,6 +135,8 @@ class Run:
         identities = strategy.broadcast([logger.open() if writes else {} for logger in equipment.loggers])
         for logger, identity in zip(equipment.loggers, identities, strict=True):
             if writes:
+                # The first runs last, for a subclass whose `finalize` leaves the run open.
+                self._cleanup.callback(lambda logger: logger._finish_writing(self._status), logger)
                 self._cleanup.callback(lambda logger: logger.finalize(self._status), logger)
             else:
                 logger.follow(identity)
