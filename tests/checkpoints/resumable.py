@@ -161,7 +161,7 @@ class Setup:
     limit: int | float = 1.0
     reload: int = 0
     precision: str = "32-true"
-    accelerator: str = "cpu"
+    accelerator: str = "auto"
     epochs: int = 3
     cuts_epoch: bool = False
     keeps_loader: bool = False

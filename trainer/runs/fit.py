@@ -79,6 +79,7 @@ class FitRun(Run):
         self._cleanup.callback(self.continuation.note_end)
         self._go_to(origin, loop, place)
         self._point_out_surprises()
+        self.control.start()
         if self.control.goes_on() and not self._is_over(self.continuation):
             loop.run(partial(self._put_back, origin, loop, place) if origin.is_resumed else None)
         self.tear_down()
@@ -102,8 +103,8 @@ class FitRun(Run):
         module, configuration = self.module, origin.configuration
         if configuration is None:
             configuration = read_configuration(module.configure_optimizers(), module.automatic_optimization)
-        else:
-            move_state(configuration.optimizers, self.parts.strategy.root_device)
+        # An optimizer that was made in the constructor, or has trained before, has its state on the CPU.
+        move_state(configuration.optimizers, self.parts.strategy.root_device)
         self.optimizers = configuration.optimizers
         return choose_optimization(self.parts, configuration, self.step(Stage.TRAINING).names)
 
