@@ -4,18 +4,72 @@ import os
 import secrets
 import shutil
 import sys
+import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from . import files
+from .outage import with_retries
 
+Write = Callable[[IO[bytes]], object]
+
+_IN_MEMORY = 2**26
 _PREFIX, _SUFFIX = ".treadle-", ".tmp"
 
 
-def publish(write: Callable[[IO[bytes]], object], paths: Sequence[str]) -> None:
-    """Put what `write` writes at each of `paths`, and return once it would outlast a power cut."""
+def publish(write: Write, paths: Sequence[str]) -> None:
+    """Put what `write` writes at each of `paths`, and return once it would outlast a power cut.
+
+    It waits out an outage of remote storage. `write` is called only once.
+    """
+    if not any(map(files.is_url, paths)):
+        publish_once(write, paths)
+        return
+    with tempfile.SpooledTemporaryFile(_IN_MEMORY) as content:
+        write(content)
+
+        def copy(file: IO[bytes]) -> None:
+            content.seek(0)
+            shutil.copyfileobj(content, file)
+
+        with_retries(lambda: publish_once(copy, paths), paths[0])
+
+
+def publish_once(write: Write, paths: Sequence[str]) -> None:
+    """One attempt at `publish`. It calls `write` again for each further kind of storage among `paths`."""
+    by_storage: dict[str, list[str]] = defaultdict(list)
+    for path in paths:
+        by_storage[path.partition("://")[0] if files.is_object_store(path) else ""].append(path)
+    for storage, (first, *others) in by_storage.items():
+        if storage:
+            _upload(write, first)
+            for other in others:
+                files.copy_remotely(first, other)
+        else:
+            _write_and_rename(write, [first, *others])
+
+
+def _upload(write: Write, url: str) -> None:
+    """Write straight to an object's name. It appears when the file is closed, so a failure must not close."""
+    file = files.open_file(url, "wb")
+    try:
+        write(file)
+        file.close()
+    except BaseException:
+        _discard(file)
+        raise
+
+
+def _discard(upload: Any) -> None:
+    upload.closed = True  # Or fsspec would complete the upload when the object is freed.
+    with suppress(Exception):  # The server may be away. Parts that stay behind never become an object.
+        upload.discard()
+
+
+def _write_and_rename(write: Write, paths: Sequence[str]) -> None:
     with ExitStack() as cleanup:
         first = _temporary_beside(paths[0], cleanup)
         _fill(first, write, cleanup)
@@ -29,30 +83,38 @@ def publish(write: Callable[[IO[bytes]], object], paths: Sequence[str]) -> None:
 
 def ensure_writable(folder: files.PathLike) -> None:
     """Create `folder` and try a write in it, so that a run fails now and not at its first save."""
-    folder = files.resolve(folder)
+    resolved = files.resolve(folder)
     try:
-        with ExitStack() as cleanup:
-            probe = _temporary_beside(os.path.join(folder, "probe"), cleanup)
-            with files.open_file(probe, "wb") as file:
-                file.write(b"probe")
+        with_retries(lambda: _probe(resolved), resolved, briefly=True)
     except OSError as error:
         raise OSError(
-            f"Checkpoints cannot be written to {folder}: {error}. Choose another folder with "
+            f"Checkpoints cannot be written to {resolved}: {error}. Choose another folder with "
             "ModelCheckpoint(dirpath=...) or Trainer(default_root_dir=...)."
         ) from error
 
 
-def remove_abandoned(folder: str) -> None:
-    """Delete the temporary files that killed writers left in `folder`."""
-    if not files.exists(folder):
+def _probe(folder: str) -> None:
+    path = os.path.join(folder, "probe")
+    if not files.is_object_store(folder):
+        with ExitStack() as cleanup, files.open_file(_temporary_beside(path, cleanup), "wb") as file:
+            file.write(b"probe")
         return
-    remote = files.is_url(folder)
-    for entry in files.filesystem(folder).ls(folder, detail=False) if remote else os.listdir(folder):
-        name = os.path.basename(entry)
+    # An upload that is never completed, since a versioned bucket keeps a trace of a deleted object.
+    upload = files.filesystem(path).open(path, "wb", autocommit=False)
+    try:
+        upload.write(b"probe")
+        upload.close()
+    finally:
+        _discard(upload)
+
+
+def remove_abandoned(folder: str) -> None:
+    """Delete the temporary files that killed writers left in `folder`. An object store has none."""
+    for name in () if files.is_object_store(folder) else files.list_names(folder):
         if name.startswith(_PREFIX) and name.endswith(_SUFFIX):
             path = os.path.join(folder, name)
             with suppress(OSError):  # A live writer holds its file's lock.
-                if not remote:
+                if not files.is_url(path):
                     with open(path, "r+b") as file:
                         _lock(file)
                 files.remove(path)
@@ -72,13 +134,13 @@ def half_published(folder: str) -> list[str]:
 
 def _temporary_beside(path: str, cleanup: ExitStack) -> str:
     folder = os.path.dirname(path)
-    (files.filesystem(path) if files.is_url(path) else os).makedirs(folder, exist_ok=True)
+    files.make_folder(folder)
     temporary = os.path.join(folder, _PREFIX + secrets.token_hex(8) + _SUFFIX)
     cleanup.callback(files.remove, temporary)
     return temporary
 
 
-def _fill(temporary: str, write: Callable[[IO[bytes]], object], cleanup: ExitStack) -> None:
+def _fill(temporary: str, write: Write, cleanup: ExitStack) -> None:
     file = cleanup.enter_context(closing(files.open_file(temporary, "wb")))
     local = not files.is_url(temporary)
     if local:
