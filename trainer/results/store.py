@@ -155,9 +155,13 @@ class OutputStore:
             )
         return self._bulk
 
-    def state_dict(self) -> dict[str, Any]:
+    def truncate(self, count: int) -> None:
+        """Forget the steps after the first `count`, since their batch failed and will run again."""
+        self._rows, self.count = self._rows[: count * _ROW.itemsize], min(count, self.count)
+
+    def state_dict(self, scalars_only: bool = False) -> dict[str, Any]:
         """The outputs so far: whole if they have a reader, and otherwise their scalars."""
-        bulk = self._bulk if self._keep else None
+        bulk = self._bulk if self._keep and not scalars_only else None
         has_bulk = any(layout.bulk_bytes or layout.objects for layout in self.layouts)
         return {
             "rows": torch.from_numpy(np.frombuffer(self._rows, np.uint8).copy()),

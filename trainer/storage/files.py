@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import IO, Any, Concatenate, ParamSpec, TypeVar
 
@@ -172,19 +173,20 @@ def remove(path: str) -> None:
         filesystem(path).rm_file(_innermost(path)) if is_url(path) else os.remove(path)
 
 
-def find(folder: str, name: str) -> Iterator[tuple[float, str]]:
-    """When each file of this name beneath `folder` was written, and its path."""
+def find(folder: str, pattern: str) -> Iterator[tuple[float, str]]:
+    """When each file beneath `folder` whose name matches an fnmatch pattern was written, and its path."""
     if is_url(folder):
         for relative in list_names(folder, recursive=True):
-            if os.path.basename(relative) == name:
+            if fnmatchcase(os.path.basename(relative), pattern):
                 path = f"{folder}/{relative}"
                 with suppress(FileNotFoundError):  # Another process has deleted it since.
                     yield _modified(path), path
         return
     for parent, children, names in os.walk(folder):
         children[:] = [child for child in children if not child.startswith(".")]
-        if name in names and os.path.exists(path := os.path.join(parent, name)):
-            yield os.path.getmtime(path), path
+        for path in (os.path.join(parent, name) for name in names if fnmatchcase(name, pattern)):
+            with suppress(FileNotFoundError):
+                yield os.path.getmtime(path), path
 
 
 @_retried
