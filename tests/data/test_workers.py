@@ -145,7 +145,10 @@ def test_streams_that_an_iterables_workers_share_stay_shared():
 
 def test_workers_that_are_killed_leave_no_temporary_folder(tmp_path):
     script = "from data.test_workers import *; batches_of(SLOW_LOADERS['map'](), max_steps=1)"
-    environment = os.environ | {"TMPDIR": str(tmp_path), "PYTHONPATH": str(Path(__file__).parents[1])}
+    environment = os.environ | {
+        "TMPDIR": str(tmp_path),
+        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path]),
+    }
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)
     assert not list(tmp_path.glob("pymp-*"))
 

@@ -64,6 +64,10 @@ class CombinedStream(Stream):
         self.loader, self._streams = loader, streams
         self._ended: set[Any] = set()
         self._consumed = 0
+        self._latest: dict[
+            Any, Fetched | None
+        ] = {}  # The parts of the latest batch, or of the one under way.
+        self._is_fetching = False
         lengths = [stream.length for stream in streams.values() if stream.length is not None]
         if len(lengths) == len(streams):
             self.length = min(lengths) if loader.mode == "min_size" else max(lengths)
@@ -72,6 +76,7 @@ class CombinedStream(Stream):
 
     def _open(self, saved: dict[str, Any] | None) -> None:
         self._ended, self._consumed = (set(saved["ended"]), saved["consumed"]) if saved else (set(), 0)
+        self._latest, self._is_fetching = {}, False
         for key, stream in self._streams.items():
             if saved:
                 stream.load_state_dict(saved["states"][key])
@@ -81,12 +86,13 @@ class CombinedStream(Stream):
         """The next batch of every stream, or `None` at the end of the epoch."""
         if self.is_length_exact and self._consumed == self.length:
             return None
-        fetched = {}
+        fetched = self._latest = {}
+        self._is_fetching = True
         for key in self._streams:
             fetched[key] = self._next_of(key)
             if len(self._ended) >= (1 if self.loader.mode == "min_size" else len(self._streams)):
                 return None
-        self._consumed += 1
+        self._consumed, self._is_fetching = self._consumed + 1, False
         batches = {key: found and found[0] for key, found in fetched.items()}
         size = next((found[1] for found in fetched.values() if found), None)
         given = self.loader.iterables
@@ -127,11 +133,15 @@ class CombinedStream(Stream):
             for name, value in stream.signature().items()
         }
 
-    def _place(self) -> dict[str, Any]:
+    def _place(self, put_back: bool) -> dict[str, Any]:
+        unused = self._latest if put_back or self._is_fetching else {}
         return {
-            "consumed": self._consumed,
+            "consumed": self._consumed - put_back,
             "ended": list(self._ended),
-            "places": {key: stream.place() for key, stream in self._streams.items()},
+            "places": {
+                key: stream.place(unused.get(key) is not None) if stream.is_open else None
+                for key, stream in self._streams.items()
+            },
             "states": self.state_dict(),  # Part of the place, since a stream that starts again changes it.
         }
 

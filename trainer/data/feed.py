@@ -3,7 +3,9 @@
 import math
 from typing import Any
 
+from .. import randomness
 from ..distributed.strategy import Strategy
+from .memory import generator_states, is_same, restore_generators
 from .streams import Fetched, Stream
 
 
@@ -31,6 +33,11 @@ class Feed:
             raise self.empty_error(0)
         self.is_fresh = False
         """Whether the processes have yet to compare their first batches since `open`."""
+        self.is_waiting = False
+        """Whether `open` or `next` is inside the loader, while the loop is between two batches."""
+        self._rng_before_wait: tuple[randomness.RandomState, dict[str, Any]] | None = None
+        self._watched_fetches: int | float = 0  # How many more fetches note the RNG state first.
+        self._fetched_at = -1  # The position of the latest batch. It equals `position` until that is counted.
         self._is_shared = strategy.world_size > 1
         self._saved: dict[str, Any] | None = None
         self._bookmark: dict[str, Any] | None = None
@@ -51,14 +58,48 @@ class Feed:
 
     def open(self, epoch: int, at_most: int | float = math.inf) -> None:
         """Begin an epoch, or go on from the place that was loaded."""
-        saved, self._saved = self._saved, None
+        saved = self._saved
         self.limit = min(self._full_limit, at_most)
         self.position, self.is_fresh = saved["position"] if saved else 0, self._is_shared
-        self.stream.open(epoch, saved and saved["stream"])
+        self._rng_before_wait, self._watched_fetches = None if saved else self._rng_state(), 2
+        self._fetched_at, self.is_waiting = -1, True
+        try:
+            self.stream.open(epoch, saved and saved["stream"])
+        finally:
+            self.is_waiting = False
+        self._saved = self._rng_before_wait = None
 
     def next(self) -> Fetched | None:
         """This process's next batch, or `None` if it has no more."""
-        return self.stream.next() if self.position < self.limit else None
+        if self.position >= self.limit:
+            return None
+        if self._watched_fetches:
+            self._rng_before_wait = self._rng_state()
+        self.is_waiting = self.position <= self.last_position
+        try:
+            if (fetched := self.stream.next()) is not None:
+                self._fetched_at = self.position
+        finally:
+            self.is_waiting = False
+        if self._watched_fetches:
+            self._stop_watching_unless_drawn()
+        return fetched
+
+    def _rng_state(self) -> tuple[randomness.RandomState, dict[str, Any]]:
+        return randomness.capture(randomness.HOST_STREAMS), generator_states(self.stream.generators)
+
+    def _stop_watching_unless_drawn(self) -> None:
+        """The first fetch may shuffle. If the second draws too, the loader is taken to draw in every one."""
+        if self._watched_fetches == 1 and not is_same(self._rng_state(), self._rng_before_wait):
+            self._watched_fetches = math.inf
+        self._watched_fetches -= 1
+        self._rng_before_wait = None
+
+    def restore_rng_before_wait(self) -> None:
+        """Undo the random draws of a call of `open` or `next` that is blocked or has failed."""
+        if self._rng_before_wait is not None:
+            randomness.restore(self._rng_before_wait[0])
+            restore_generators(self.stream.generators, self._rng_before_wait[1])
 
     def close(self, for_good: bool = False) -> None:
         """End the epoch."""
@@ -83,13 +124,17 @@ class Feed:
         )
 
     def _place(self) -> dict[str, Any]:
-        return {"position": self.position, "stream": self.stream.place()}
+        is_uncounted = self._fetched_at == self.position
+        return {"position": self.position, "stream": self.stream.place(put_back=is_uncounted)}
 
     def _signature(self) -> dict[str, Any]:
         return self.stream.signature() | {"loader's kind": type(self.stream).__name__}
 
     def state_dict(self) -> dict[str, Any]:
-        """The loader's memory, and the place in its epoch if one is open."""
+        """The loader's state, and its position if an epoch is open.
+
+        A batch that is being fetched, or that was fetched and not counted, comes again after a resume.
+        """
         place = self._bookmark or (self._place() if self.stream.is_open else self._saved)
         return {"signature": self._signature(), "memory": self.stream.state_dict(), "place": place}
 

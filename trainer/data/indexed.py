@@ -11,6 +11,7 @@ from .. import randomness
 from ..torch_private import copy_loader, stop_workers
 from .fetching import as_sampled, make_fetch
 from .order import Fresh, Order, is_torchs_own, length_of, samplers_of
+from .replay import END
 from .streams import Fetched, Sharing, Stream
 from .workers import Seeded, WorkerStart, generator_state, share_temporary_folder, stop_signals_held
 
@@ -56,9 +57,14 @@ class IndexedStream(Stream):
     def _from_here(self, rest: Iterator[Any]) -> Iterator[Fetched]:
         """Being a generator, this turns a dataset's StopIteration into an error, not a short epoch."""
         fetch, is_batched, unused = make_fetch(self.loader), self._is_batched, self._order.unused
-        for part in ((unused.popleft() for _ in range(len(unused))), rest):
-            for self.indices in part:
-                yield fetch(self.indices), len(self.indices) if is_batched else None
+        while True:
+            if not unused:
+                if (indices := next(rest, END)) is END:
+                    return
+                unused.append(indices)
+            batch = fetch(unused[0])
+            self.indices = indices = unused.popleft()
+            yield batch, len(indices) if is_batched else None
 
     def _start_workers(self) -> None:
         loader = self.loader
@@ -119,8 +125,11 @@ class IndexedStream(Stream):
             "dataset length": len(dataset) if isinstance(dataset, Sized) else None,
         }
 
-    def _place(self) -> dict[str, Any]:
-        return self._order.place() | {"seed": self._seed}
+    def _place(self, put_back: bool) -> dict[str, Any]:
+        place = self._order.place() | {"seed": self._seed - put_back}
+        if put_back:
+            place["unused"].insert(0, as_sampled(self.indices))
+        return place
 
     def _carried(self) -> Any:
         return self._is_warm

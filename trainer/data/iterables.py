@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterator, Sized
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -70,15 +71,17 @@ class IterableStream(Stream):
             self._batches = None
             self._passes.end(for_good)
 
-    def _place(self) -> dict[str, Any]:
+    def _place(self, put_back: bool) -> dict[str, Any]:
         assert self._batches is not None
-        count = self._batches.count - self._put_back
+        count = self._batches.count - (self._put_back or put_back)
         return self._batches.place() | {"count": count, "origin": self._passes.origin}
 
     def _carried(self) -> Any:
         """For a generator that spans epochs, this includes how far it has come."""
-        spans_epochs = self.is_one_shot and self._batches is not None and not self.is_open
-        return self._passes.state_dict(), self._place() if spans_epochs else None
+        spans_epochs = (
+            self.is_one_shot and self._batches is not None and not (self.is_open or self._is_opening)
+        )
+        return self._passes.state_dict(), self._place(False) if spans_epochs else None
 
     def _load_carried(self, carried: Any) -> None:
         passes, spent = carried
@@ -97,18 +100,29 @@ class StatefulStream(Stream):
         self._batches: Iterator[Any] = iter(())
         self._streams_at_start: randomness.RandomState = {}
         self._has_ended = False
+        self._loaded: dict[str, Any] | None = None  # The state from which this pass began, after a resume.
+        self._count = 0  # The batches since then, or since the epoch began.
+        self._is_fetching = False
         self._left_off: dict[str, Any] | None = None  # The loader's state after the epoch before a resume.
 
     def _open(self, saved: dict[str, Any] | None) -> None:
         self._has_ended = bool(saved and saved["has_ended"])
         self._streams_at_start = saved["streams"] if saved else randomness.capture(randomness.HOST_STREAMS)
+        self._loaded, self._count, self._is_fetching = saved and saved["loader"], 0, False
         left_off, self._left_off = self._left_off, None
-        if saved is not None:
-            self.loader.load_state_dict(saved["loader"])
-            with randomness.preserved():  # A sampler without a state of its own draws its order again.
-                randomness.restore(self._streams_at_start)
-                self._batches = iter(()) if self._has_ended else self._passes.begin()
+        if saved is None:
+            self._begin_epoch(left_off)
             return
+        with randomness.preserved():  # A sampler without a state of its own draws its order again.
+            randomness.restore(self._streams_at_start)
+            if self._loaded is None:
+                self._begin_epoch(left_off)
+            else:
+                self.loader.load_state_dict(copy.deepcopy(self._loaded))
+                self._batches = iter(()) if self._has_ended else self._passes.begin()
+            self._count = sum(1 for _ in islice(self._batches, saved["skip"]))
+
+    def _begin_epoch(self, left_off: dict[str, Any] | None) -> None:
         if left_off is not None:
             self._keeper.load_state_dict(left_off)
         # The epoch before the resume was a pass too: it took up a loaded state, and started the workers.
@@ -135,8 +149,9 @@ class StatefulStream(Stream):
 
     def next(self) -> Fetched | None:
         """The next batch, or `None` at the end of the epoch."""
+        self._is_fetching = True
         batch = next(self._batches, END)
-        self._has_ended = batch is END
+        self._has_ended, self._is_fetching, self._count = batch is END, False, self._count + 1
         return None if self._has_ended else (batch, None)
 
     def close(self, for_good: bool = False) -> None:
@@ -145,9 +160,13 @@ class StatefulStream(Stream):
         self._batches = iter(())
         self._passes.end(for_good)
 
-    def _place(self) -> dict[str, Any]:
-        state = copy.deepcopy(self.loader.state_dict())
-        return {"loader": state, "streams": self._streams_at_start, "has_ended": self._has_ended}
+    def _place(self, put_back: bool) -> dict[str, Any]:
+        place = {"streams": self._streams_at_start, "has_ended": self._has_ended}
+        waits_for_workers = isinstance(self.loader, DataLoader) and self.loader.num_workers > 0
+        if put_back or (self._is_fetching and not waits_for_workers):
+            # The loader's own state is too far on, so a resume starts from an earlier one and skips batches.
+            return place | {"loader": self._loaded, "skip": self._count - put_back}
+        return place | {"loader": copy.deepcopy(self.loader.state_dict()), "skip": 0}
 
     @property
     def _keeper(self) -> Any:

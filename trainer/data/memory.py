@@ -100,7 +100,7 @@ class Memory:
         changed = {
             key: value
             for key, value in captured["attributes"].items()
-            if not (_same(value, self._first_seen.get(key)) and _same(value, now.get(key)))
+            if not (is_same(value, self._first_seen.get(key)) and is_same(value, now.get(key)))
         }
         return captured | {"attributes": changed}
 
@@ -141,7 +141,16 @@ def _is_list_of_lists(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and not isinstance(value[0], int | float | str)
 
 
-def _same(a: Any, b: Any) -> bool:
-    if _is_list_of_lists(a) and isinstance(b, list):
-        return len(a) == len(b) and all(map(_same, a, b))
-    return np.array_equal(a, b) if isinstance(a, np.ndarray | Tensor) else type(a) is type(b) and bool(a == b)
+def is_same(a: Any, b: Any) -> bool:
+    """Whether two states are equal. They may hold tensors and arrays, for which `==` gives no one answer."""
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, Tensor):
+        return a.shape == b.shape and a.device == b.device and torch.equal(a, b)
+    if isinstance(a, np.ndarray):
+        return np.array_equal(a, b)
+    if isinstance(a, dict):
+        return a.keys() == b.keys() and all(is_same(value, b[key]) for key, value in a.items())
+    if isinstance(a, list | tuple) and not {int, float, str, bytes}.issuperset(map(type, a)):
+        return len(a) == len(b) and all(map(is_same, a, b))
+    return bool(a == b)

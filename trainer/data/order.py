@@ -19,7 +19,7 @@ from torch.utils.data import (
 )
 
 from ..randomness import RandomState
-from .fetching import Indices
+from .fetching import Indices, as_sampled
 from .replay import END, Replayable
 from .streams import Sharing
 
@@ -139,7 +139,7 @@ class Order:
 
     def place(self) -> dict[str, Any]:
         """Where the order stands."""
-        return self._drawn.place() | {"starts": self._starts, "unused": list(self.unused)}
+        return self._drawn.place() | {"starts": self._starts, "unused": [*map(as_sampled, self.unused)]}
 
 
 def _can_jump(samplers: list[Any]) -> bool:

@@ -32,7 +32,7 @@ class Replayable:
         self._watched: Collection[str] = ("torch",) if draws_once else HOST_STREAMS
         self._left_at: RandomState = {}
         if start is None:
-            self.iterator: Iterator[Any] = self._watch(partial(iter, iterable))
+            self.iterator: Iterator[Any] = self._watch(partial(iter, iterable), 0)
         else:
             with randomness.preserved():
                 randomness.restore(start)
@@ -42,10 +42,11 @@ class Replayable:
 
     def next(self) -> Any:
         """The next item, or `END`."""
-        self.count += 1
-        if not self._watched:
-            return next(self.iterator, END)
-        return self._watch(partial(next, self.iterator, END))
+        if self._watched:
+            return self._watch(partial(next, self.iterator, END), self.count + 1)
+        item = next(self.iterator, END)
+        self.count += 1  # Only now, since a signal handler may ask for the position while `next` blocks.
+        return item
 
     def place(self) -> dict[str, Any]:
         """What `catch_up` needs to come this far."""
@@ -68,9 +69,10 @@ class Replayable:
                 "the rest of this epoch differs from the unbroken run's. Give it a generator of its own."
             )
 
-    def _watch(self, advance: Callable[[], Any]) -> Any:
+    def _watch(self, advance: Callable[[], Any], number: int) -> Any:
         before = randomness.capture(self._watched)
         item = advance()
+        self.count = number
         for name, after in randomness.capture(self._watched).items():
             if after != before[name]:
                 if before[name] != self._left_at.get(name):

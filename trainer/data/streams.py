@@ -38,16 +38,17 @@ class Stream(ABC):
     def __init__(self, loader: Any, orderers: Sequence[object] = (), sharing: Sharing = ALONE) -> None:
         self.loader, self._sharing = loader, sharing
         self.epoch = 0
-        self.is_open = False
+        self.is_open = self._is_opening = False
         self._memory = Memory(loader, orderers)
         self._at_start: dict[str, Any] = {}
         self.generators = self._memory.generators()
 
     def open(self, epoch: int, saved: dict[str, Any] | None = None) -> None:
         """Begin an epoch, or go on from what `place` returned."""
-        self.epoch, self.is_open = epoch, True
+        self.epoch, self.is_open, self._is_opening = epoch, False, True
         self._at_start = self._remembered()
         self._open(saved)
+        self.is_open, self._is_opening = True, False
         self.generators = self._memory.generators()
         if saved is not None:
             restore_generators(self.generators, saved["generators"])
@@ -61,7 +62,7 @@ class Stream(ABC):
 
     def close(self, for_good: bool = False) -> None:
         """End the epoch and release its workers; persistent ones only `for_good`."""
-        self.is_open = False
+        self.is_open = self._is_opening = False
 
     def set_epoch(self, epoch: int) -> None:
         """Tell the samplers that want to know which epoch comes."""
@@ -79,16 +80,19 @@ class Stream(ABC):
         """What must stay the same for a saved place to mean the same samples."""
         return {"batch size": getattr(self.loader, "batch_size", None), "length": self.length}
 
-    def place(self) -> dict[str, Any]:
-        """Where the open epoch stands. It is cheap enough to take before every batch."""
-        return {"generators": generator_states(self.generators), **self._place()}
+    def place(self, put_back: bool = False) -> dict[str, Any]:
+        """The position in the open epoch. It is cheap enough to take before every batch.
+
+        A fetch that has not returned does not count. With `put_back`, nor does the latest that has.
+        """
+        return {"generators": generator_states(self.generators), **self._place(put_back)}
 
     @abstractmethod
-    def _place(self) -> dict[str, Any]: ...
+    def _place(self, put_back: bool) -> dict[str, Any]: ...
 
     def state_dict(self) -> dict[str, Any]:
         """What the loader remembers: as of the open epoch's start, or else as of now."""
-        state = self._at_start if self.is_open else self._remembered()
+        state = self._at_start if self.is_open or self._is_opening else self._remembered()
         return state | {"memory": self._memory.without_constants(state["memory"])}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -134,5 +138,5 @@ class SequenceStream(Stream):
             return self.loader[position], None
         return None
 
-    def _place(self) -> dict[str, Any]:
-        return {"consumed": self._consumed}
+    def _place(self, put_back: bool) -> dict[str, Any]:
+        return {"consumed": self._consumed - put_back}
