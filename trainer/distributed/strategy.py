@@ -235,9 +235,11 @@ class Strategy:
 
 
 def move_state(optimizers: Sequence[Optimizer], device: torch.device) -> None:
-    """Move the optimizers' tensors, apart from step counts, which each optimizer places itself."""
+    """Move the optimizers' tensors. Step counts move only where `fused` or `capturable` needs them to."""
     for optimizer in optimizers:
+        groups = [group for group in optimizer.param_groups if group.get("fused") or group.get("capturable")]
+        counts_on_device = {parameter for group in groups for parameter in group["params"]}
         for key, state in optimizer.state.items():
-            home, names = (state, state.keys()) if isinstance(state, dict) else (optimizer.state, {key})
-            for name in names - {"step"}:
+            home, names = (state, set(state)) if isinstance(state, dict) else (optimizer.state, {key})
+            for name in names if key in counts_on_device else names - {"step"}:
                 home[name] = nested.map_tensors(home[name], lambda tensor: tensor.to(device))
