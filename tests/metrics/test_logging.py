@@ -104,7 +104,31 @@ def test_a_batchs_splits_make_one_value():
     data = [torch.arange(5.0).view(1, 5), torch.full((3, 1), 8.0)]
     run, logger = training(log, data, {"truncated_bptt_steps": 2}, log_every_n_steps=1)
     assert (logger.of("mean_step"), logger.of("most_step")) == ([(1, 1.6), (2, 8)], [(1, 4), (2, 8)])
-    assert (run.metrics["mean"], run.metrics["most"]) == ((1.6 + 24) / 4, 7)
+    assert (run.metrics["mean"], run.metrics["most"]) == ((1.6 * 5 + 24) / 8, 7)
+
+
+def test_batches_of_unequal_length_are_weighted_by_their_time_steps():
+    def step(self, batch, hiddens):
+        self.log("x", batch.mean(), on_epoch=True)
+        self.log("window", batch.mean(), window=True)
+        return {"loss": self.layers[3].bias.sum(), "x": batch.mean(), "hiddens": None}
+
+    def mean(parts):
+        return pytest.approx(torch.cat([part.flatten() for part in parts]).mean().item())
+
+    data, logger = [torch.rand(shape) for shape in [(1, 7), (3, 2), (2, 5), (2, 1)]], Points()
+    fitter = trainer(logger=logger, accumulate_grad_batches=2, log_every_n_steps=2)
+    run = fitter.fit(net(training_step=step, truncated_bptt_steps=2), data)
+    assert run.metrics["x_epoch"] == mean(data) == run.last_epoch.mean("x")
+    assert (logger.of("x_step"), logger.of("window")) == ([(2, mean(data[2:]))], [(2, mean(data))])
+
+
+def test_a_count_of_tokens_that_happens_to_be_the_batchs_size_is_still_a_count():
+    def step(self, batch, hiddens):
+        self.log("x", batch[batch > 0].mean(), batch_size=int((batch > 0).sum()))
+
+    data = [torch.ones(2, 2), torch.tensor([[4.0, 0], [4, 0]])]
+    assert trainer().validate(net(validation_step=step, truncated_bptt_steps=2), data).metrics["x"] == 2
 
 
 def test_callback_metrics_holds_the_latest_values_as_tensors():

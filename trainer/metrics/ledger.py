@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 from torch import Tensor, nn
 
 from ..notices import describe
 from ..state import Stage
-from . import stateful
+from .finding import is_metric, metric_at, path_of
 from .options import LogOptions
 from .series import Plan, Series
 from .tally import reduction_name
@@ -16,7 +17,13 @@ from .tally import reduction_name
 # Where `log` is called from: a batch of the loader with this index; a hook between batches;
 # `*_epoch_end(result)`, which sees all processes' steps; or a hook that is too late for the epoch.
 Scope = int | Literal["epoch", "result", "closed"]
-_ARGUMENTS = {"how": "reduce_fx", "to_logger": "logger", "to_bar": "prog_bar", "is_agreed": "rank_zero_only"}
+_ARGUMENTS = {
+    "how": "reduce_fx",
+    "to_logger": "logger",
+    "to_bar": "prog_bar",
+    "is_agreed": "rank_zero_only",
+    "metric_path": "which torchmetrics object the value is",
+}
 
 
 class Ledger:
@@ -35,9 +42,19 @@ class Ledger:
     def declare(self, scope: Scope, name: str, value: Any, options: tuple[Any, ...]) -> Series:
         """Check a name's first `log` call in this scope, and return the series that it goes to."""
         plan = self._plan(scope, name, value, LogOptions(*options))
+        return self._series_for(scope, plan, options)
+
+    def declare_key(self, scope: Scope, parent: Series, name: str, options: tuple[Any, ...]) -> Series:
+        """The series for one key of the dict that a metric gives per step."""
+        return self._series_for(scope, replace(parent.plan, name=name, logged_as=parent.plan.name), options)
+
+    def _series_for(self, scope: Scope, plan: Plan, options: tuple[Any, ...]) -> Series:
+        name = plan.name
         series = self.series.setdefault(
             ("batch" if isinstance(scope, int) else scope, name + plan.suffix), Series(plan)
         )
+        if plan.metric_path and series.plan.metric_path and not (series.values or series.epoch_tally.count):
+            series.plan = replace(series.plan, metric_path=plan.metric_path)  # Each epoch may have its own.
         if series.plan != plan:
             changed = [
                 _ARGUMENTS.get(field, field)
@@ -61,8 +78,8 @@ class Ledger:
         if problem := self._problem(scope, name, value, options._replace(on_step=on_step, on_epoch=on_epoch)):
             raise ValueError(f"self.log({name!r}, {describe(value)}) {problem}.")
         path = None
-        if stateful.is_metric(value):
-            path = options.metric_attribute or stateful.path_of(self.module, value, name)
+        if is_metric(value):
+            path = path_of(self.module, value, name, options.metric_attribute)
         several = len(self.loader_names) > 1 and options.add_dataloader_idx
         return Plan(
             name=name,
@@ -97,12 +114,15 @@ class Ledger:
         """Clear the torchmetrics objects that were logged, for the next epoch."""
         paths = {series.plan.metric_path for series in self.series.values()} | self.metric_paths
         for path in paths - {None}:
-            self.module.get_submodule(str(path)).reset()  # type: ignore[operator]
+            if (metric := metric_at(self.module, str(path))) is not None:
+                metric.reset()
 
     def clear_epoch(self) -> None:
         """Forget the epoch that has ended, and every series that has nothing left to report."""
         self.metrics, self.unwritten = {}, {}
         self.series = {key: series for key, series in self.series.items() if series.unwritten}
+        for series in self.series.values():
+            series.split_weight = "time steps"
         for scope in self.scopes.values():
             scope.clear()
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,12 +12,12 @@ from torch import nn
 from ..distributed.strategy import Strategy
 from ..notices import did_you_mean
 from ..state import Progress, Stage
-from . import stateful
 from .ledger import Ledger
 from .options import Reduce
 from .series import Share
 from .tally import CUSTOM, Tally
 from .tape import Tape
+from .values import epoch_values
 
 Shares = dict[str, Share]
 
@@ -78,7 +79,7 @@ class Logbook:
             if wait and self.tape.is_tentative:
                 held = [series for series in ledger.series.values() if series.values and series.plan.on_step]
                 shares |= {series.plan.step_name: series.provisional_share() for series in held}
-            known = {name: share for name, share in shares.items() if share.metric_path is None}
+            known = {name: share for name, share in shares.items() if share.metric is None}
             values = self._results(ledger, known, _function_results(ledger, known))
             is_alone = self._strategy.world_size == 1
             self._keep(known, values, monitor=is_alone and ledger.stage is Stage.TRAINING, is_agreed=is_alone)
@@ -94,9 +95,15 @@ class Logbook:
         latest = self.latest()
         if name in self._monitored or not strict:
             return self._monitored.get(name)
-        plans = [series.plan for ledger in self.tape.ledgers for series in ledger.series.values()]
-        names = sorted({*latest, *(plan.epoch_name for plan in plans if plan.on_epoch)})
-        if name in names or self._may_still_log():
+        pending = [
+            series.plan
+            for ledger in self.tape.ledgers
+            for series in ledger.series.values()
+            if series.plan.on_epoch and series.plan.metric_path not in ledger.metric_paths
+        ]
+        names = sorted({*latest, *(plan.epoch_name for plan in pending)})
+        # A metric that has not been computed yet may give a dict, whose keys are unknown.
+        if name in names or any(plan.metric_path for plan in pending) or self._may_still_log():
             return None
         raise MonitorError(name, names)
 
@@ -140,10 +147,7 @@ class Logbook:
         self.tape.settle()
         own = _epoch_shares(ledger, of_batches=True) | _epoch_shares(ledger, of_batches=False)
         shares, values = self._agree(ledger, self._strategy.gather_objects(own))
-        for name in sorted(shares):  # A metric's `compute` is a collective, so all go in one order.
-            if (path := shares[name].metric_path) is not None:
-                values[name] = stateful.compute(ledger.module, path, name)
-                ledger.metric_paths.add(path)
+        _compute_metrics(ledger, shares, values)
         for series in ledger.series.values():
             series.epoch_tally = Tally(series.plan.how)
         self.tape.tick += 1
@@ -179,7 +183,7 @@ class Logbook:
         return {
             name: custom[name] if share.tally.how == CUSTOM else share.tally.result(share.tally.how)
             for name, share in shares.items()
-            if share.metric_path is None and (share.tally.how != CUSTOM or name in custom)
+            if share.metric is None and (share.tally.how != CUSTOM or name in custom)
         }
 
     def _keep(self, shares: Shares, values: dict[str, float], monitor: bool, is_agreed: bool = True) -> None:
@@ -228,6 +232,26 @@ class Logbook:
         self._monitored = {name: Reading(*reading) for name, reading in state["monitored"].items()}
         self._bar_names = dict.fromkeys(state["bar_names"])
         self.logged = dict(state["logged"])
+
+
+def _compute_metrics(ledger: Ledger, shares: Shares, values: dict[str, float]) -> None:
+    """Add the values of the torchmetrics objects among `shares`, and a share for each key of a dict."""
+    logged = {
+        (plan.logged_as or plan.name, plan.suffix): (plan, share)
+        for share in shares.values()
+        if (plan := share.metric) is not None
+    }
+    for name, suffix in sorted(logged):  # `compute` is a collective, so all processes go in one order.
+        plan, share = logged[name, suffix]
+        ledger.metric_paths.add(str(plan.metric_path))
+        for key, value in epoch_values(ledger.module, str(plan.metric_path), name).items():
+            named = replace(plan, name=key)
+            if key != name and named.epoch_name in values:
+                raise ValueError(
+                    f"The metric logged as {name!r} gives {named.epoch_name!r}, which is logged already. "
+                    "Use another name or prefix for one of them."
+                )
+            values[named.epoch_name], shares[named.epoch_name] = value, share._replace(aliases=named.aliases)
 
 
 def _step_shares(ledger: Ledger) -> Shares:

@@ -4,7 +4,7 @@ import copy
 from dataclasses import astuple, dataclass, replace
 from itertools import groupby
 from operator import itemgetter
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, Literal, NamedTuple
 
 from torch import Tensor
 
@@ -22,6 +22,9 @@ LENGTH: Final = 3  # The split's length, or 0 in a batch that is whole.
 IS_COUNT: Final = 4  # Whether `log` was given a weight other than the batch's size: its split's tokens, say.
 Entries = tuple[list[Any], list[Moment]]  # In two lists, since pairs would keep the garbage collector busy.
 _size_of = itemgetter(SIZE)
+# What a batch that is cut into splits weighs in a mean: its samples times its length, the items that `log`
+# was told of, or its samples alone, which is how an epoch from a checkpoint of format 1 began.
+SplitWeight = Literal["time steps", "items", "samples"]
 
 
 class Share(NamedTuple):
@@ -33,7 +36,7 @@ class Share(NamedTuple):
     to_logger: bool
     to_bar: bool
     aliases: tuple[str, ...]
-    metric_path: str | None = None
+    metric: "Plan | None" = None  # If set, the value is what a torchmetrics object computes.
     is_agreed: bool = False  # The first process's share is the whole.
 
 
@@ -51,6 +54,7 @@ class Plan:
     to_bar: bool
     is_agreed: bool
     metric_path: str | None
+    logged_as: str | None = None  # The name that `log` was given, if this is one key of a metric's dict.
 
     @property
     def step_name(self) -> str:
@@ -78,18 +82,25 @@ class Series:
         self.plan = plan
         self.values: list[Any] = []
         self.moments: list[Moment] = []
-        self.options: tuple[Any, ...] = ()  # Empty, after a resume, until the name is logged again.
+        self.given_options: tuple[Any, ...] = ()  # Empty, after a resume, until the name is logged again.
+        self.options: tuple[Any, ...] = ()
+        """A call with these options needs no checks. For a torchmetrics object, every call does."""
         self.reduce_fx: Reduce = plan.how
         self.tbptt_reduce_fx: Reduce = "mean"
         self.step_tally, self.window_tally, self.epoch_tally = (Tally(plan.how) for _ in range(3))
         self.tick = self.step = -1
         self.unwritten = False
+        self.split_weight: SplitWeight = "time steps"
+        self.metric: Any = None  # The torchmetrics object that was last logged,
+        self.metric_updates = 0  # and its `update_count` then.
 
     def bind(self, options: tuple[Any, ...]) -> None:
         """Take the options, and the user's functions among them, from a call of `log`."""
         named = LogOptions(*options)
         reduction_name(named.tbptt_reduce_fx, "tbptt_reduce_fx")
-        self.options, self.reduce_fx, self.tbptt_reduce_fx = options, named.reduce_fx, named.tbptt_reduce_fx
+        self.reduce_fx, self.tbptt_reduce_fx = named.reduce_fx, named.tbptt_reduce_fx
+        self.given_options = options
+        self.options = options if self.plan.metric_path is None else ()
 
     def take(self, running_tick: int | None, is_tentative: bool) -> Entries:
         """Hand over the entries, except the running batch's, if it is split or may yet be put back."""
@@ -107,19 +118,19 @@ class Series:
         plan = self.plan
         self.tick, step, *_ = moments[-1]
         if plan.on_epoch:
-            self._add(self.epoch_tally, values, moments)
+            self._add(self.epoch_tally, values, moments, has_splits)
         if plan.on_step:
             if plan.window:
-                self._add(self.window_tally, values, moments)
+                self._add(self.window_tally, values, moments, has_splits)
             if step != self.step:
                 self.step, self.step_tally = step, Tally(plan.how)
             first = len(moments) - 1
             while first and moments[first - 1][STEP] == step:
                 first -= 1
-            self._add(self.step_tally, values[first:], moments[first:])
+            self._add(self.step_tally, values[first:], moments[first:], has_splits)
             self.unwritten = True
 
-    def _add(self, tally: Tally, values: list[float], moments: list[Moment]) -> None:
+    def _add(self, tally: Tally, values: list[float], moments: list[Moment], has_splits: bool) -> None:
         sizes = list(map(_size_of, moments))
         if not all(sizes) and None in sizes:
             is_weighted = tally.how == "mean" and not self.plan.metric_path
@@ -129,9 +140,12 @@ class Series:
                     f"{self.plan.epoch_name!r}. Pass batch_size= to self.log."
                 )
             sizes = [1 if size is None else size for size in sizes]
+        if has_splits:
+            sizes = [size * (moment[LENGTH] or 1) for size, moment in zip(sizes, moments, strict=True)]
         tally.add(values, sizes)
 
     def _join_splits(self, values: list[float], moments: list[Moment]) -> Entries:
+        """Make one entry of each batch's splits. For a mean, its length is that of all of them."""
         how = reduction_name(self.tbptt_reduce_fx, "tbptt_reduce_fx")
         joined: list[tuple[float, Moment]] = []
         entries = zip(values, moments, strict=True)
@@ -139,12 +153,15 @@ class Series:
             batch = list(group)
             if is_split:
                 parts, when = [value for value, _ in batch], [moment for _, moment in batch]
-                is_count = any(moment[IS_COUNT] for moment in when)
+                if any(moment[IS_COUNT] for moment in when):  # Even if a later count equals its batch's size.
+                    self.split_weight = "items"
+                is_count = self.split_weight == "items"
                 weights = [moment[SIZE] or 0 if is_count else moment[LENGTH] for moment in when]
                 tally = Tally(how)
                 tally.add(parts, weights)
                 tick, step, size, *_ = when[0]
-                whole = (tick, step, sum(weights) if is_count else size, 0, False)
+                length = int(sum(weights)) if how == "mean" and self.split_weight == "time steps" else 0
+                whole = (tick, step, sum(weights) if is_count else size, length, False)
                 batch = [(tally.result(self.tbptt_reduce_fx), whole)]
             joined += batch
         return [value for value, _ in joined], [moment for _, moment in joined]
@@ -170,7 +187,8 @@ class Series:
 
     def epoch_share(self) -> Share:
         """The epoch's value so far."""
-        return self._share(self.epoch_tally, None)._replace(metric_path=self.plan.metric_path)
+        metric = None if self.plan.metric_path is None else self.plan
+        return self._share(self.epoch_tally, None)._replace(metric=metric)
 
     def _share(self, tally: Tally, step: int | None) -> Share:
         plan = self.plan
@@ -188,6 +206,7 @@ class Series:
             "plan": astuple(self.plan),
             "tallies": [astuple(tally) for tally in self.tallies],
             "place": (self.tick, self.step, self.unwritten),
+            "split_weight": self.split_weight,
         }
 
     @classmethod
@@ -198,4 +217,5 @@ class Series:
             replace(Tally(*fields), values=list(fields[-1])) for fields in state["tallies"]
         )
         series.tick, series.step, series.unwritten = state["place"]
+        series.split_weight = state["split_weight"]
         return series

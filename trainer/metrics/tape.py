@@ -14,9 +14,10 @@ from torch import Tensor
 from ..device import Download
 from ..notices import describe, warn
 from ..state import Stage
-from . import stateful
+from .finding import is_metric
 from .ledger import Ledger, Scope
 from .series import LENGTH, SIZE, STEP, TICK, Entries, Moment, Series
+from .values import batch_values
 
 
 @dataclass
@@ -89,23 +90,58 @@ class Tape:
         """Append one logged value."""
         series = self._series.get(name)
         if series is None or series.options != options:
+            if is_metric(value):
+                self._record_metric(series, name, value, batch_size, options)
+                return
             series = self.ledger.declare(self._scope, name, value, options)
-        moment = self._moment if batch_size is None else self._sized(series, name, batch_size)
+        moment = self._moment if batch_size is None else self._sized(name, batch_size)
         if type(value) is Tensor and value.is_cpu and value.numel() == 1:
             series.values.append(value.item())
         else:
-            series.values.append(value if type(value) is float else self._snapshot(series, name, value))
+            series.values.append(value if type(value) is float else self._snapshot(name, value))
         series.moments.append(moment)
 
-    def _sized(self, series: Series, name: str, batch_size: Any) -> Moment:
+    def _record_metric(
+        self, series: Series | None, name: str, metric: Any, batch_size: int | None, options: tuple[Any, ...]
+    ) -> None:
+        """Append a torchmetrics object's values for this batch, or a mark that it is to be computed."""
+        if series is None or series.metric is not metric or series.given_options != options:
+            series = self.ledger.declare(self._scope, name, metric, options)
+            self._check_unshared(series, metric)
+        series.metric, series.metric_updates = metric, metric.update_count
+        plan = series.plan
+        values = {name: math.nan}
+        if plan.on_step:
+            values = batch_values(self.ledger.module, str(plan.metric_path), metric, name)
+        for key, value in values.items():
+            target = series if key == name else self.ledger.declare_key(self._scope, series, key, options)
+            moment = self._moment if batch_size is None else self._sized(key, batch_size)
+            target.values.append(self._snapshot(key, value))
+            target.moments.append(moment)
+
+    def _check_unshared(self, series: Series, metric: Any) -> None:
+        """Refuse a metric that would add up the batches of two stages, or of two loaders, under one name."""
+        for ledger in self.ledgers if isinstance(self._scope, int) else ():
+            for (scope, _), other in ledger.series.items():
+                suffixes = {other.plan.suffix, series.plan.suffix}
+                is_elsewhere = ledger is not self.ledger or (len(suffixes) > 1 and all(suffixes))
+                if scope != "batch" or other.metric is not metric or not is_elsewhere:
+                    continue
+                was_not_reset = metric.update_count > other.metric_updates > 0
+                if other.plan.on_epoch or (series.plan.on_epoch and was_not_reset):
+                    raise ValueError(
+                        f"self.log({series.plan.name!r}) received a metric that also holds the batches "
+                        f"logged as {other.plan.name + other.plan.suffix!r} in {ledger.stage.step_name}, so "
+                        "it would mix both. Give each stage and each loader its own, with metric.clone()."
+                    )
+
+    def _sized(self, name: str, batch_size: Any) -> Moment:
         tick, step, size, length, _ = self._moment
         if type(batch_size) is not int and not isinstance(batch_size, Tensor | numbers.Real):
             raise TypeError(
                 f"self.log({name!r}) expected a number as batch_size, received {describe(batch_size)}."
             )
-        self._given_size = (
-            batch_size if isinstance(batch_size, int) else self._snapshot(series, name, batch_size)
-        )
+        self._given_size = batch_size if isinstance(batch_size, int) else self._snapshot(name, batch_size)
         is_count = size is not None and (isinstance(self._given_size, Tensor) or self._given_size != size)
         return tick, step, self._given_size, length, is_count
 
@@ -118,9 +154,7 @@ class Tape:
             self._losses.append((loss.detach().reshape(()), self._moment))
             self._has_tensors = True
 
-    def _snapshot(self, series: Series, name: str, value: Any) -> Any:
-        if series.plan.metric_path is not None and stateful.is_metric(value):
-            value = stateful.batch_value(value, name) if series.plan.on_step else math.nan
+    def _snapshot(self, name: str, value: Any) -> Any:
         if isinstance(value, Tensor) and value.numel() == 1:
             value = value.full_tensor() if hasattr(value, "full_tensor") else value  # Sharded, under FSDP.
             if not value.is_cuda:

@@ -8,7 +8,9 @@ import torch
 
 from ..callback import Callback
 from ..datamodule import DataModule
-from ..metrics.stateful import is_metric
+from ..metrics.finding import find_metrics, is_metric, is_tracker
+from ..metrics.stateful import note_initial_state
+from ..metrics.values import keep_batch_value, keeps_batch_value
 from ..module import Module
 from ..parts import Parts
 from ..settings import TorchSettings
@@ -32,8 +34,12 @@ def attached(
             if isinstance(module, Module):
                 _set(undo, module, "_record", parts.book.tape.record)
                 _set(undo_trainer, module, "_trainer", trainer)
-            elif is_metric(module) and parts.strategy.world_size == 1:
-                _set(undo, module, "distributed_available_fn", bool)  # A job may be around this process.
+        for metric in find_metrics(parts.module).values():
+            note_initial_state(metric)
+            if is_metric(metric) and parts.strategy.world_size == 1:
+                _set(undo, metric, "distributed_available_fn", bool)  # A job may be around this process.
+            if not is_tracker(metric) and not keeps_batch_value(metric):
+                undo.enter_context(metric.register_forward_hook(keep_batch_value))
         for callback, name in product(callbacks, ("log", "log_dict")):
             if getattr(type(callback), name) is getattr(Callback, name):
                 _set(undo, callback, name, getattr(parts.module, name))
