@@ -6,12 +6,14 @@ import tempfile
 import threading
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..notices import notice, printable
-from . import files
+from . import attachments, files
 from .atomic import publish_once, remove_abandoned
+from .attachments import Attachment, AttachmentFolders, Relay
 from .outage import Outage
 from .snapshot import Buffers, Snapshot
 from .spool import Record, Spool
@@ -25,6 +27,8 @@ class _Save:
 
     paths: list[str]
     replaces: list[str]
+    attachments: dict[str, Attachment]  # By the names of their files, which begin with `prefix`.
+    prefix: str
     content: Snapshot | Record | None = None
     stall: float = 0.0
     began: float = field(default_factory=time.monotonic)
@@ -57,10 +61,13 @@ class Writer:
     Attributes:
         seconds_of_last_save: How long the latest finished save stalled training and then took to write,
             not counting failed attempts. 0 before the first.
+        relay: Gathers the ranks' attachments, which `write` expects under `attachments.KEY`.
     """
 
     def __init__(self) -> None:
         self.seconds_of_last_save = 0.0
+        self.relay = Relay()
+        self._folders = AttachmentFolders()
         self._changed = threading.Condition()  # Guards the queue, and is notified after every attempt.
         self._queue: list[_Save] = []  # The thread owns the first, and runs as long as there is one.
         self._thread: threading.Thread | None = None
@@ -83,11 +90,15 @@ class Writer:
         """Write `checkpoint` to each of `paths`, then delete `replaces`. The state may change on return."""
         targets = list(dict.fromkeys(map(files.resolve, paths)))
         outdated = [path for path in map(files.resolve, replaces) if path not in targets]
+        checkpoint, prefix = dict(checkpoint), attachments.file_prefix(checkpoint)
+        attached = attachments.by_file_name(checkpoint.pop(attachments.KEY, ()), prefix)
+        if attached:
+            checkpoint[attachments.KEY] = list(attached)
         with self._changed:
             if self._must_catch_up():
                 self._changed.wait_for(lambda: not self._queue or self._outage.is_ongoing)
             self.check()
-            save = _Save(targets, outdated)
+            save = _Save(targets, outdated, attached, prefix)
             self._make_room_for(save)
             save.content = Snapshot(checkpoint, self._spare)
             save.stall = time.monotonic() - save.began
@@ -120,7 +131,7 @@ class Writer:
         try:
             self.wait()
         finally:
-            self._spare = {}
+            self._spare, self.relay, self._folders = {}, Relay(), AttachmentFolders()
 
     # The training thread's side. All of it runs under the lock.
 
@@ -201,6 +212,10 @@ class Writer:
             _remove_all(save.replaces)
         except Exception as error:
             return error
+        with self._changed:
+            wanted = {name for queued in self._queue for name in queued.attachments}
+        with suppress(Exception):  # The checkpoint is safe, and the next save sweeps again.
+            self._folders.sweep(wanted)
         return None
 
     def _publish(self, save: _Save) -> None:
@@ -209,7 +224,9 @@ class Writer:
         for folder in {os.path.dirname(path) for path in save.paths} - self._swept:
             remove_abandoned(folder)
             self._swept.add(folder)
+        self._folders.write(save.attachments, save.prefix, save.paths)
         publish_once(save.content.write_to, save.paths)
+        self._folders.note(save.paths, save.attachments)
         self.seconds_of_last_save = save.stall + time.monotonic() - began
         with self._changed:
             self._outage.end(save.name)
