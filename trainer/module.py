@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
@@ -186,7 +186,8 @@ class Module(Hyperparameters, DataHooks, EventHooks, nn.Module):
 
         Args:
             name: The value's name.
-            value: A number, a tensor of one element, or a torchmetrics metric.
+            value: A number, a tensor of one element, or a torchmetrics metric. A metric that gives a
+                dict is reported as `name_key` for each key.
             prog_bar: Show it in the progress bar.
             logger: Send it to the loggers (the default).
             on_step: Report it per step. The default within a training batch.
@@ -262,13 +263,13 @@ class Module(Hyperparameters, DataHooks, EventHooks, nn.Module):
         finally:
             self.untoggle_optimizer(optimizer)
 
-    def freeze(self) -> None:
-        """Stop every parameter from training, and enter evaluation mode."""
-        self.requires_grad_(False).eval()
+    def freeze(self) -> Self:
+        """Stop every parameter from training, and enter evaluation mode. Returns the module."""
+        return self.requires_grad_(False).eval()
 
-    def unfreeze(self) -> None:
-        """Let every parameter train, and enter training mode."""
-        self.requires_grad_(True).train()
+    def unfreeze(self) -> Self:
+        """Let every parameter train, and enter training mode. Returns the module."""
+        return self.requires_grad_(True).train()
 
     def to_onnx(self, *args: Any, **kwargs: Any) -> NoReturn:
         """Not part of Treadle, nor are `to_torchscript` and `to_tensorrt`."""

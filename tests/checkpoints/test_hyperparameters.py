@@ -54,9 +54,9 @@ def test_paths_numpy_numbers_enums_and_dataclasses_load_safely_and_keep_their_ty
 
 
 @pytest.mark.parametrize("activation", [nn.Tanh(), torch.tanh, nn.Tanh, [Augment]])
-def test_what_cannot_be_stored_is_noticed_once_and_demanded(activation, capsys):
+def test_code_among_the_hyperparameters_needs_trust_or_a_value(activation):
     path = saved(Net(activation=activation))
-    assert capsys.readouterr().err.count("cannot hold the hyperparameters ['activation']") == 1
+    assert repr(Net.load_from_checkpoint(path, weights_only=False).hparams.activation) == repr(activation)
     with pytest.raises(CheckpointError, match=r"Net.load_from_checkpoint\(path, activation=...\)"):
         Net.load_from_checkpoint(path)
     assert Net.load_from_checkpoint(path, activation=activation).hparams.activation is activation

@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 import torch
 
-from treadle.storage.portable import TAG, Unavailable, UnstorableError, decode, encode, unavailable
+from treadle.storage.portable import TAG, Unavailable, decode, encode, is_plain, unavailable
+from treadle.storage.reading import CheckpointError
 
 Point = namedtuple("Point", "x y")
 
@@ -114,9 +115,11 @@ def test_a_class_of_the_script_is_found_where_the_script_is_imported():
 
 
 @pytest.mark.parametrize("value", [len, torch.nn.ReLU(), torch.nn.ReLU, np.array([None])])
-def test_what_cannot_be_stored_is_named_by_its_place(value):
-    with pytest.raises(UnstorableError, match=r"checkpoint\['callbacks'\]\[1\]\['f'\] is an object"):
-        encode({"callbacks": [0, {"f": value}]})
+def test_an_object_that_is_not_unpickled_names_its_place_when_it_is_used(value):
+    back = through_a_file({"callbacks": [0, {"f": value}]})
+    assert not is_plain(value)
+    with pytest.raises(CheckpointError, match=r"checkpoint\['callbacks'\]\[1\]\['f'\].*weights_only=False"):
+        back["callbacks"][1]["f"](1)
 
 
 @pytest.mark.parametrize("kind", ["class", "enum", "namedtuple", "dataclass", "dict"])

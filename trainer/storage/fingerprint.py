@@ -32,6 +32,7 @@ _KNOWN_BY_REPR = (type(None), bool, bytes, range, slice, date, time, timedelta, 
 def fingerprints(values: Mapping[str, Any]) -> dict[str, str]:
     """A text for each value. Mappings, namespaces, dataclasses and configs are spread over dotted keys."""
     flat: dict[str, str] = {}
+    values = omega.with_references_resolved(values) if omega.is_config(values) else values
     for name, value in values.items():
         try:
             flat |= _flatten(str(name), value, ())

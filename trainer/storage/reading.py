@@ -12,21 +12,15 @@ from typing import IO, Any
 import numpy as np
 import torch
 
-from ..notices import describe, printable
+from ..notices import describe
 from . import files, migration
+from .errors import CheckpointError as CheckpointError
 from .portable import decode
 
 FORMAT = 2
 FORMAT_KEY = "treadle_format"
 SHARDS_KEY = "treadle_shards"
 LAST = "last.ckpt"
-
-
-class CheckpointError(RuntimeError):
-    """A file cannot be used as a checkpoint. The message names the file and the cause."""
-
-    def __init__(self, source: object, cause: str | None = None) -> None:
-        super().__init__(printable(f"Cannot load {source}: {cause}") if cause else source)
 
 
 def find_last(folders: Iterable[files.PathLike]) -> str | None:
@@ -68,7 +62,7 @@ def read_checkpoint(
             f"its format is {content[FORMAT_KEY]!r} and this version reads up to {FORMAT}. Upgrade Treadle.",
         )
     try:
-        checkpoint: dict[str, Any] = decode(content)
+        checkpoint: dict[str, Any] = decode(content, trusted=not weights_only)
         if checkpoint[FORMAT_KEY] == 1:
             migration.to_format_2(checkpoint)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
