@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from treadle.notices import describe
-from treadle.storage.files import exists, filesystem, open_file, resolve
+from treadle.storage.files import exists, list_names, make_folder, open_file, resolve
 
 from . import files
 from .logger import Logger, Params
@@ -54,11 +54,7 @@ class FolderLogger(Logger):
         if self._version is None and self._handover_key in os.environ:
             self._version, self._claimed = int(os.environ.pop(self._handover_key)), True
         if self._version is None:
-            root = resolve(self.root_dir)
-            fs = filesystem(root)
-            fs.invalidate_cache(root)
-            entries = fs.ls(root, detail=False) if fs.exists(root) else []
-            found = [re.search(r"(?:^|/)version_(\d+)/?$", entry) for entry in entries]
+            found = [re.fullmatch(r"version_(\d+)", name) for name in list_names(resolve(self.root_dir))]
             self._version = max((int(match[1]) + 1 for match in found if match), default=0)
         return self._version
 
@@ -101,14 +97,14 @@ class FolderLogger(Logger):
         if not self._is_open:  # Once for each run, so that training never waits for an object store.
             while self.given_version is None and not self._claim(resolve(self.version_dir)):
                 self._version = int(self.version) + 1
-            filesystem(self._path()).makedirs(self._path(), exist_ok=True)
+            make_folder(self._path())
             self._is_open = True
         self._mark = self._mark or secrets.token_hex(4)
         return {"version": self.version}
 
     def _claim(self, folder: str) -> bool:
         if not self._claimed:
-            filesystem(folder).makedirs(folder, exist_ok=True)
+            make_folder(folder)
             # A file, because object stores have no folders to create exclusively.
             with suppress(FileExistsError):
                 with open_file(f"{folder}/{HPARAMS_FILE}", "xb") as file:

@@ -79,8 +79,8 @@ def test_a_short_run_gives_what_there_is(count, traces):
 
 @pytest.mark.cuda
 def test_gpu_work_is_finished_within_its_part():
-    profiler, matrix = SimpleProfiler(), torch.ones(4096, 4096, device="cuda")
+    profiler = SimpleProfiler()
+    torch.cuda.init()
     with profiler.profile("product"):
-        for _ in range(20):
-            matrix @ matrix
+        torch.cuda._sleep(200_000_000)
     assert torch.cuda.current_stream().query()

@@ -22,6 +22,7 @@ from .results import EpochResult, FitResult
 from .runs.equipment import Equipment
 from .runs.evaluation import EvaluationRun
 from .runs.fit import FitRun
+from .runs.interruption import stopping_on_signals
 from .runs.run import Run
 from .settings import (
     DataSettings,
@@ -34,9 +35,8 @@ from .settings import (
     batches_or_fraction,
     check_count,
 )
-from .signals import signals_as_requests
 from .state import Entry, Stage
-from .storage import files
+from .storage import attachments, files
 from .torch_private import uncompiled
 from .view import TrainerView
 
@@ -234,7 +234,7 @@ class Trainer(TrainerView):
             FitRun, Entry.FITTING, model, datamodule, {"train": train_dataloaders, "val": val_dataloaders}
         )
         earlier = self._fit if self._fit is not None and self._fit.module is run.module else None
-        with self._running(run), signals_as_requests(self.state), run:
+        with self._running(run), stopping_on_signals(run), run:
             origin = run.find_origin(ckpt_path, weights_only, earlier)
             self._fit = run
             try:
@@ -338,9 +338,9 @@ class Trainer(TrainerView):
             if weights_only or fit is None or fit.continuation is None:
                 checkpoint = run.checkpointing.gather(None, None)
             else:
-                checkpoint = fit.checkpointing.gather(
-                    fit.continuation.configuration, fit.continuation.place()
-                )
+                place, attached = attachments.take_out(fit.continuation.place())
+                checkpoint = fit.checkpointing.gather(fit.continuation.configuration, place)
+                checkpoint[attachments.KEY] = writer.relay.gather(attached, self.strategy)
             self.strategy.write_checkpoint(writer, checkpoint, paths, replaces, background)
         if not self._is_running:
             writer.close()
@@ -366,7 +366,7 @@ class Trainer(TrainerView):
                 ckpt_path = "best"
         run = self._begin(EvaluationRun, Entry(stage.value), model, datamodule, {stage.data_name: loaders})
         is_new = self._run is None or self._run.module is not run.module
-        with self._running(run), run:
+        with self._running(run), stopping_on_signals(run), run:
             run.prepare(stage, ckpt_path, weights_only)
             if is_new:
                 run.log_hyperparameters()

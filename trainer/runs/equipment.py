@@ -1,6 +1,5 @@
 """What a Trainer keeps from one run to the next."""
 
-import copy
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -19,6 +18,7 @@ from ..precision import Precision
 from ..profilers import Profiler
 from ..settings import Settings
 from ..state import Progress, Stage, TrainerState
+from ..storage.copying import deep_copy
 from ..storage.writer import Writer
 
 # Each callback's state before its first fit. It may serve several Trainers, one after another.
@@ -47,9 +47,9 @@ class Equipment:
         """A fit that starts afresh starts with no best score left over from another module's."""
         for callback in [one for one in self.callbacks if isinstance(one, EarlyStopping | ModelCheckpoint)]:
             if callback not in _FIRST_STATES:
-                _FIRST_STATES[callback] = copy.deepcopy(callback.state_dict())
+                _FIRST_STATES[callback] = deep_copy(callback.state_dict())
             elif is_fresh:
-                callback.load_state_dict(copy.deepcopy(_FIRST_STATES[callback]))
+                callback.load_state_dict(deep_copy(_FIRST_STATES[callback]))
 
     @property
     def log_dir(self) -> str:

@@ -29,7 +29,7 @@ from ..optimization.base import Updates
 from ..parts import Parts
 from ..profilers import Profiler
 from ..state import Entry, Stage
-from ..storage import files
+from ..storage import attachments, files
 from ..storage.reading import read_checkpoint
 from .attaching import attached, torch_switches
 from .equipment import Equipment
@@ -126,7 +126,8 @@ class Run:
         if self.ckpt_path is None:
             return None
         self.continues_last = ckpt_path == "last"
-        return read_checkpoint(self.ckpt_path, "cpu", weights_only is not False, strategy.device_mesh)
+        checkpoint = read_checkpoint(self.ckpt_path, "cpu", weights_only is not False, strategy.device_mesh)
+        return attachments.put_back(checkpoint, self.ckpt_path)
 
     def open_logs(self) -> None:
         """Claim the log folders, and start the profiler."""
@@ -189,12 +190,13 @@ class Run:
     def source(self, name: str) -> Source:
         """A stage's loaders. Their workers end with the run."""
         if name not in self.sources:
-            if not self.has_data(name):
+            is_off = self.parts.settings.data.limits[name] == 0
+            if not self.has_data(name) and not (is_off and name == "train"):
                 raise ValueError(
                     f"There is no {name} data. Pass a loader or a DataModule to "
                     f"Trainer.{self.equipment.state.fn}, or define {name}_dataloader in the module."
                 )
-            if self.parts.settings.data.limits[name] == 0:
+            if is_off and name != "train":
                 raise ValueError(
                     f"limit_{name}_batches=0 leaves Trainer.{self.parts.state.fn} nothing to run. Raise it."
                 )
