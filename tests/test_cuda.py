@@ -2,11 +2,12 @@
 
 import contextlib
 import math
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
-from torch.optim import SGD, Adam
+from torch.optim import SGD, Adagrad, Adam
 from torch.utils.data import DataLoader, TensorDataset
 from toys import Net, Points, assert_close, assert_equal, batches, by_hand, listener, loader, net, trainer
 
@@ -32,6 +33,29 @@ def test_equal_to_the_plain_loop(adam, options):
         by_hand(expected, on_gpu(loader(shuffle=True, **options)), optimizer)
     assert model.device.type == "cpu"
     assert_equal(model, expected.cpu())
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        partial(SGD, lr=0.1, momentum=0.9),
+        Adam,
+        partial(Adam, fused=True),
+        partial(Adam, foreach=True),
+        Adagrad,  # Its constructor makes its state.
+        partial(Adagrad, fused=True),  # Its step counts must move too.
+    ],
+    ids=["momentum", "adam", "fused adam", "foreach adam", "adagrad", "fused adagrad"],
+)
+@pytest.mark.parametrize("accelerators", [("gpu", "gpu"), ("cpu", "gpu", "cpu")], ids="-".join)
+def test_an_optimizer_made_in_the_constructor_trains_under_one_trainer_after_another(make, accelerators):
+    model = net(configure_optimizers=lambda self: self.optimizer)
+    model.optimizer = make(model.parameters())
+    for accelerator in accelerators:
+        trainer(accelerator=accelerator).fit(model, loader())
+        assert all(value.is_cpu for state in model.optimizer.state.values() for value in state.values())
+    expected = Net()
+    assert_close(model, by_hand(expected, loader(), make(expected.parameters()), epochs=len(accelerators)))
 
 
 @contextlib.contextmanager
@@ -115,6 +139,7 @@ def test_a_mean_over_nothing_on_the_device_leaves_the_gradients_alone():
     assert_close(model, by_hand(Net(), batches(8, 8)[1:]))
 
 
+@pytest.mark.real_gpu  # It is cuDNN that keeps a seed of its own.
 def test_validation_does_not_reseed_a_recurrent_layers_dropout():
     def fitted(*validation):
         model = net(loss=lambda self, batch: self.layers(batch[0])[0].square().mean())

@@ -44,7 +44,9 @@ def test_nccl_in_mixed_precision(size, strategy, precision):
 @on_ranks(1)
 def test_an_exchange_over_nccl_never_waits_for_the_gpu(size):
     strategy = make_trainer(accelerator="gpu", devices=1, strategy="ddp").strategy
-    model, batch, weight = Net(), samples(3).cuda(), torch.tensor(3.0, dtype=torch.float64, device="cuda")
+    model, batch = Net(), samples(3).cuda()
+    # The unit may lie on the GPU. The total weight is always a number on the host.
+    unit, total = torch.tensor(3.0, dtype=torch.float64, device="cuda"), 3.0
     expected = torch.autograd.grad(model.loss(samples(3)), model.parameters())
     with (
         strategy.connected(),
@@ -57,9 +59,9 @@ def test_an_exchange_over_nccl_never_waits_for_the_gpu(size):
         for mode in ("default", "error"):
             model.zero_grad()
             torch.cuda.set_sync_debug_mode(mode)
-            strategy.before_last_backward(parameters, weight, weight)
+            strategy.before_last_backward(parameters, unit, total)
             model.loss(batch).backward()
-            assert strategy.finish_gradients(parameters, weight, weight)
+            assert strategy.finish_gradients(parameters, unit, total)
         torch.cuda.set_sync_debug_mode("default")
     torch.testing.assert_close([parameter.grad.cpu() for parameter in parameters], list(expected), **CLOSE)
 
