@@ -85,7 +85,10 @@ class CSVLogger(FolderLogger):
         """Add a row, and a column for each new name."""
         if not self._writes:
             return
-        row = {_text(name): _cell(name, value) for name, value in prefixed(metrics, self._prefix).items()}
+        row = {
+            _text(name): _cell(name, value)
+            for name, value in prefixed(metrics, self._prefix, self.LOGGER_JOIN_CHAR).items()
+        }
         if self._file is None:
             self._start_writing()
         file = self._file or self._begin()

@@ -6,8 +6,9 @@ import secrets
 import tempfile
 import time
 from abc import abstractmethod
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, ClassVar, NamedTuple
 
 from treadle.notices import describe
 from treadle.storage import files
@@ -34,7 +35,11 @@ class RemoteLogger(Logger):
     resume sends those that the service lacks.
     """
 
-    def __init__(self, service: str, extra: str, version: str | None, prefix: str, log_model: object) -> None:
+    _unsupported_overrides: ClassVar[Mapping[str, str]] = {
+        "_scan_and_log_checkpoints": "Pass log_model=False, and upload the files in finalize",
+    }
+
+    def __init__(self, extra: str, version: str | None, prefix: str, log_model: object) -> None:
         if importlib.util.find_spec(extra) is None:
             raise ModuleNotFoundError(
                 f'{type(self).__name__} needs {extra}. In Treadle\'s folder, run: pip install ".[{extra}]"'
@@ -44,12 +49,12 @@ class RemoteLogger(Logger):
                 f"log_model must be True or False, not {describe(log_model)}. To upload every checkpoint"
                 " when the run ends, use log_model=True with ModelCheckpoint(save_top_k=-1)."
             )
-        self._service, self._prefix, self._log_model = service, prefix, log_model
+        self._prefix, self._log_model = prefix, log_model
         self._given_version, self._version = version, version or secrets.token_hex(4)
         self._sender: sender.Sender | None = None
-        self._connected = False
         self._checkpoint_callbacks: list[Any] = []
         self._unsent: list[Point] = []
+        self._unsent_params: list[dict[str, Any]] = []
         self._step = 0
         self._resumed_at: int | None = None
         """The first step that an earlier process may have sent already."""
@@ -63,13 +68,13 @@ class RemoteLogger(Logger):
         """Begin to connect, in the background."""
         self._follows = False
         if self._sender is None:
-            self._prepare()
-            self._connected = False
-            self._sender = sender.Sender(self._service, self._deliver, self._may_pass)
-            self._sender.submit("start notice")
+            self._sender = self._make_sender()
+            self._sender.submit("start notice", self._resumed_at)
+            for params in self._unsent_params:
+                self._sender.submit("hyperparameter set", params)
             for point in self._unsent:
                 self._sender.submit("point", point)
-            self._unsent = []
+            self._unsent, self._unsent_params = [], []
         return {"version": self._version}
 
     def follow(self, identity: dict[str, Any]) -> None:
@@ -79,7 +84,7 @@ class RemoteLogger(Logger):
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         """Queue a point."""
-        values = {name: self._value(name, value) for name, value in prefixed(metrics, self._prefix).items()}
+        values = self._values(prefixed(metrics, self._prefix, self.LOGGER_JOIN_CHAR))
         self._step = step = self._step if step is None else int(step)
         self._submit("point", Point(step, time.time(), values))
 
@@ -98,19 +103,29 @@ class RemoteLogger(Logger):
             self._sender.wait(sender.PATIENCE)
 
     def finalize(self, status: str) -> None:
-        """Send the rest, for a bounded time, and say what was not sent."""
+        """Send the rest, waiting out an outage for a bounded time, and say what was not sent."""
         checkpoints = self._checkpoints() if status == "success" else {}
         self._checkpoint_callbacks = []
         if self._sender is None:
             return
-        if checkpoints:
-            self.save()
         for path_and_aliases in checkpoints.items():
             self._submit("checkpoint", path_and_aliases)
         self._submit("end notice", status)
-        uploading = checkpoints and self._connected and not self._sender.backlog("point")
-        self._sender.close(UPLOAD_PATIENCE if uploading else sender.PATIENCE)
-        self._sender = self._resumed_at = None
+        self._finish_writing(status)
+
+    def _finish_writing(self, status: str) -> None:
+        if self._sender:
+            self._sender.outlast_outage(status)
+            is_uploading = self._sender.backlog("checkpoint") and not self._sender.backlog("point")
+            self._close_sender(UPLOAD_PATIENCE if is_uploading and self._sender.has_answered else None)
+
+    def _close_sender(self, seconds: float | None = None) -> None:
+        """Make a last try. What is still unsent is kept for this logger's next run."""
+        if self._sender:
+            left, self._sender = self._sender.close(seconds or sender.PATIENCE), None
+            self._unsent = [item for kind, item in left if kind == "point"]
+            self._unsent_params = [item for kind, item in left if kind == "hyperparameter set"]
+            self._resumed_at = min((point.step for point in self._unsent), default=None)
 
     def state_dict(self) -> dict[str, Any]:
         """The run's name, and the numbers that have not arrived yet."""
@@ -120,15 +135,20 @@ class RemoteLogger(Logger):
         unsent = [
             (step, at, {k: v for k, v in values.items() if type(v) is float}) for step, at, values in points
         ]
-        return {"version": self._version, "step": self._step, "unsent": unsent}
+        return {"name": self.name, "version": self._version, "step": self._step, "unsent": unsent}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Continue that run, unless this logger was given another."""
-        if self._given_version in (None, state["version"]):
-            self.finalize("success")  # Whatever was logged before the resume.
-            self._version, self._step = state["version"], state["step"]
-            self._unsent = [Point(*point) for point in state["unsent"]]
-            self._resumed_at = min([self._step, *(point.step for point in self._unsent)])
+        """Continue that run, unless this logger was given another name or version."""
+        if self._given_version in (None, state["version"]) and state["name"] in (None, self.name):
+            self._continue(state)
+
+    def _continue(self, state: dict[str, Any]) -> None:
+        if self._sender:  # The script has logged something before the resume.
+            self._sender.submit("end notice", "success")
+            self._close_sender()
+        self._version, self._step = state["version"], state["step"]
+        self._unsent = [Point(*point) for point in state["unsent"]]
+        self._resumed_at = min([self._step, *(point.step for point in self._unsent)])
 
     def _submit(self, kind: str, item: Any) -> None:
         if self._writes:
@@ -149,56 +169,29 @@ class RemoteLogger(Logger):
             if path and files.exists(path)
         }
 
-    def _deliver(self, kind: str, items: list[Any]) -> None:
-        if not self._connected:
-            self._connect()
-            self._connected = True
-        if kind == "point":
-            self._send_points(items)
-            return
-        for item in items:
-            if kind == "hyperparameter set":
-                self._send_params(item)
-            elif kind == "checkpoint":
-                self._upload(*item)
-            elif kind == "end notice":
-                self._send_status(item)
-
-    def _upload(self, path: str, aliases: list[str]) -> None:
-        with tempfile.TemporaryDirectory() as scratch:
-            local = os.path.join(scratch, os.path.basename(path)) if files.is_url(path) else path
-            if local != path:  # The clients read only from a disk.
-                files.filesystem(path).get_file(path, local)
-            self._send_checkpoint(local, aliases)
-
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_sender": None, "_checkpoint_callbacks": []}
 
     @abstractmethod
-    def _value(self, name: str, value: Any) -> Any:
-        """A logged value as it is queued."""
+    def _values(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
+        """A point's values as they are queued."""
 
     @abstractmethod
-    def _prepare(self) -> None:
-        """What must happen in the caller's thread: imports, checks and prompts."""
+    def _make_sender(self) -> sender.Sender:
+        """A sender for this run. Imports, checks and prompts happen here, in the caller's thread.
 
-    @abstractmethod
-    def _may_pass(self, error: Exception) -> bool:
-        """Whether a failed call is worth another try."""
+        It receives a "start notice" with the step of a resume, then each "point", "hyperparameter set"
+        and "checkpoint", and an "end notice" with the status.
+        """
 
-    # The rest run in the sender's thread.
 
-    @abstractmethod
-    def _connect(self) -> None: ...
-
-    @abstractmethod
-    def _send_points(self, points: list[Point]) -> None: ...
-
-    @abstractmethod
-    def _send_params(self, params: dict[str, Any]) -> None: ...
-
-    @abstractmethod
-    def _send_checkpoint(self, path: str, aliases: list[str]) -> None: ...
-
-    @abstractmethod
-    def _send_status(self, status: str) -> None: ...
+@contextmanager
+def local_copy(path: str) -> Iterator[str]:
+    """The file on a local disk, which is all that the services' clients read."""
+    if not files.is_url(path):
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        local = os.path.join(scratch, os.path.basename(path))
+        files.filesystem(path).get_file(path, local)
+        yield local

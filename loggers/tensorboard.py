@@ -101,7 +101,7 @@ class TensorBoardLogger(FolderLogger):
         """Write one point. A value that is a dict becomes one chart with a curve for each key."""
         if not self._writes:
             return
-        metrics = prefixed(metrics, self._prefix)
+        metrics = prefixed(metrics, self._prefix, self.LOGGER_JOIN_CHAR)
         if dict in map(type, metrics.values()):
             metrics = dict(metrics)
             for name in [name for name, value in metrics.items() if type(value) is dict]:
@@ -121,7 +121,7 @@ class TensorBoardLogger(FolderLogger):
         values = (
             metrics if isinstance(metrics, Mapping) else {"hp_metric": -1 if metrics is None else metrics}
         )
-        columns = [] if metrics is None else list(prefixed(values, self._prefix))
+        columns = [] if metrics is None else list(prefixed(values, self._prefix, self.LOGGER_JOIN_CHAR))
         self._open_events().add_hparams(flat_params(self.hparams), columns)
         self.log_metrics(values, step)
 

@@ -15,9 +15,9 @@ from treadle.notices import describe
 from .logger import Params
 
 
-def prefixed(metrics: Mapping[str, Any], prefix: str) -> Mapping[str, Any]:
-    """The metrics, each named `prefix-name`."""
-    return {f"{prefix}-{name}": value for name, value in metrics.items()} if prefix else metrics
+def prefixed(metrics: Mapping[str, Any], prefix: str, join: str) -> Mapping[str, Any]:
+    """The metrics, each named with the prefix, the joining text and its own name."""
+    return {f"{prefix}{join}{name}": value for name, value in metrics.items()} if prefix else metrics
 
 
 def number(name: str, value: Any) -> float:

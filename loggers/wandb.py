@@ -6,16 +6,17 @@ import inspect
 import os
 import secrets
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Literal, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, cast
 
 from torch import Tensor, nn
 
 from treadle.notices import describe, did_you_mean, notice, printable
 
 from .logger import Silent
-from .remote import UPLOAD_PATIENCE, Point, RemoteLogger
+from .remote import UPLOAD_PATIENCE, Point, RemoteLogger, local_copy
+from .sender import Sender, cause_of, send_accepted
 
 if TYPE_CHECKING:
     from wandb import Artifact, Run
@@ -47,6 +48,10 @@ class WandbLogger(RemoteLogger):
         **kwargs: Further arguments of `wandb.init`, such as `entity`, `group` and `tags`.
     """
 
+    _unsupported_overrides: ClassVar[Mapping[str, str]] = {
+        "experiment": "Pass your own run as experiment=, or wandb.init's arguments to the constructor",
+    }
+
     def __init__(
         self,
         name: str | None = None,
@@ -65,7 +70,7 @@ class WandbLogger(RemoteLogger):
         **kwargs: Any,
     ) -> None:
         given = experiment.id if experiment else version or id or os.environ.get("WANDB_RUN_ID")
-        super().__init__("W&B", "wandb", given, prefix, log_model)
+        super().__init__("wandb", given, prefix, log_model)
         import wandb
 
         if anonymous:
@@ -81,10 +86,26 @@ class WandbLogger(RemoteLogger):
             **({"mode": "offline"} if offline else {}),
             **kwargs,
         }
+        self._check_options()
         self._checkpoint_name, self._add_file_policy = checkpoint_name, add_file_policy
         self._run: Any = experiment
-        self._owns_run = self._run_is_global = False
+        self._owns_run = self._run_is_global = self._connected = False
+        self._refused: set[str] = set()
         self._reached: dict[str, Any] = {}
+
+    def _check_options(self) -> None:
+        """Have W&B check its arguments now: a start that fails in the background would lose the whole log."""
+        import wandb
+
+        options = self._options
+        if "tags" in options:
+            tags = [options["tags"]] if isinstance(options["tags"], str) else options["tags"]
+            options["tags"] = [str(tag) for tag in tags]
+        texts = ("name", "project", "group", "job_type", "notes")
+        options |= {key: str(options[key]) for key in texts if options.get(key) is not None}
+        self._version = str(self._version)
+        self._given_version = self._given_version and self._version
+        wandb.Settings(run_id=self._version, project=options["project"], run_tags=options.get("tags"))
 
     @property
     def name(self) -> str:
@@ -176,12 +197,10 @@ class WandbLogger(RemoteLogger):
     def _online(self) -> bool:
         return (self._options.get("mode") or os.environ.get("WANDB_MODE", "online")) == "online"
 
-    def _value(self, name: str, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return value.item() * 1.0 if value.numel() == 1 else value.detach().to("cpu", copy=True)
-        return float(value) if isinstance(value, Real) else value
+    def _values(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
+        return {str(name): _queued(value) for name, value in metrics.items()}
 
-    def _prepare(self) -> None:
+    def _make_sender(self) -> Sender:
         import wandb
 
         if self._run is not None and self._run_is_global and self._run is not wandb.run:
@@ -192,9 +211,31 @@ class WandbLogger(RemoteLogger):
             self._version = wandb.run.id
         if self._online and not wandb.run and sys.stdin and sys.stdin.isatty():
             wandb.login(verify=False)  # It may ask for a key.
+        self._connected = False
+        # W&B's client does its own retrying. One item at a time, so that an error costs only that one.
+        return Sender("W&B", self._deliver, may_pass=lambda error: False, batch=1)
 
-    def _may_pass(self, error: Exception) -> bool:
-        return False  # W&B's client does its own retrying.
+    # The rest run in the sender's thread.
+
+    def _deliver(self, kind: str, items: list[Any]) -> None:
+        import wandb
+
+        (item,) = items
+        if self._owns_run and self._run_is_global and wandb.run is None:  # The user has finished it.
+            self._run, self._connected = None, False
+            if kind == "end notice":
+                return
+        if not self._connected:
+            self._connect()
+            self._connected = True
+        if kind == "point":
+            self._send_point(item)
+        elif kind == "hyperparameter set":
+            self._send_accepted(lambda some: self._run.config.update(some, allow_val_change=True), item)
+        elif kind == "checkpoint":
+            self._send_checkpoint(*item)
+        elif kind == "end notice":
+            self._send_status(item)
 
     def _connect(self) -> None:
         while _left_open:
@@ -226,18 +267,29 @@ class WandbLogger(RemoteLogger):
         run.define_metric("*", step_metric=STEP, step_sync=True)
         self._run, self._owns_run, self._run_is_global = run, True, run is wandb.run
 
-    def _send_points(self, points: list[Point]) -> None:
+    def _send_point(self, point: Point) -> None:
         # W&B deletes no point, so a resumed run leaves out those that it would repeat.
         last = self._reached.get(STEP, -1)
-        for step, _, values in points:
-            if step > last or (step == last and not self._has(values)):
-                self._run.log(values | {STEP: step})
+        if point.step > last or (point.step == last and not self._has(point.values)):
+            self._send_accepted(lambda some: self._run.log(some | {STEP: point.step}), point.values)
+
+    def _send_accepted(self, send: Callable[[dict[str, Any]], object], values: dict[str, Any]) -> None:
+        """Send the values, without those that W&B refuses."""
+
+        def try_to_send(names: Sequence[str]) -> Exception | None:
+            try:
+                send({name: values[name] for name in names})
+            except Exception as error:
+                return error
+            return None
+
+        for name, refusal in send_accepted(try_to_send, list(values)):
+            if name not in self._refused:
+                self._refused.add(name)
+                notice(f"W&B refused {name!r}, and the rest is sent ({cause_of(refusal)}).")
 
     def _has(self, values: dict[str, Any]) -> bool:
         return all(type(value) is float and self._reached.get(k) == value for k, value in values.items())
-
-    def _send_params(self, params: dict[str, Any]) -> None:
-        self._run.config.update(params, allow_val_change=True)
 
     def _send_checkpoint(self, path: str, aliases: list[str]) -> None:
         import wandb
@@ -246,8 +298,9 @@ class WandbLogger(RemoteLogger):
         artifact = wandb.Artifact(
             self._checkpoint_name or f"model-{self._run.id}", "model", metadata=metadata
         )
-        artifact.add_file(path, name="model.ckpt", policy=self._add_file_policy)
-        self._run.log_artifact(artifact, aliases=["latest", *aliases])
+        with local_copy(path) as local:
+            artifact.add_file(local, name="model.ckpt", policy=self._add_file_policy)
+            self._run.log_artifact(artifact, aliases=["latest", *aliases])
 
     def _send_status(self, status: str) -> None:
         if self._owns_run and status == "success":
@@ -258,3 +311,10 @@ class WandbLogger(RemoteLogger):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_run": None}
+
+
+def _queued(value: Any) -> Any:
+    """A logged value in a form that later steps cannot change."""
+    if isinstance(value, Tensor):
+        return value.item() * 1.0 if value.numel() == 1 else value.detach().to("cpu", copy=True)
+    return float(value) if isinstance(value, Real) else value

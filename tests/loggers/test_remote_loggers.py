@@ -155,8 +155,8 @@ def test_mlflow_continues_its_run_with_each_point_once(saved_before_the_answer, 
 def test_mlflow_says_what_it_could_not_send_and_a_resume_sends_it(
     server, port, tmp_path, monkeypatch, capsys
 ):
-    os.environ["MLFLOW_HTTP_REQUEST_MAX_RETRIES"] = "0"
-    monkeypatch.setattr(sender, "PATIENCE", 0.2)
+    for name in ("PATIENCE", "SHORT_OUTAGE", "FIRST_PAUSE"):
+        monkeypatch.setattr(sender, name, 0.1)
     if server == "never answers":
         port.listen()
     logger = MLFlowLogger(tracking_uri=port.url)
@@ -266,3 +266,44 @@ def test_mlflows_file_store_takes_a_name_that_is_anothers_folder(tmp_path):
         "FINISHED",
         {"loss": 2, "loss_kl": 3, "val/f1": 4, "val_": 5},
     )
+
+
+def test_wandb_takes_tags_that_are_not_text_and_keeps_the_values_beside_a_refused_one(tmp_path, capsys):
+    import wandb
+
+    with pytest.raises(ValueError, match="64"):
+        WandbLogger(offline=True, tags=["x" * 65])
+    with pytest.raises(wandb.Error, match="project"):
+        WandbLogger(offline=True, project="a/b")
+    logger = WandbLogger(7, tmp_path, offline=True, tags=[1], group=2)
+    log_steps(logger, [1])
+    logger.log_metrics({"loss": 1, "lock": threading.Lock(), 3: float("inf")}, 2)
+    log_steps(logger, [3])
+    logger.finalize("success")
+    assert (wandb.run.name, wandb.run.tags, wandb.run.group) == ("7", ("1",), "2")
+    wandb.teardown()
+    rows = wandb_rows(tmp_path)
+    assert [row["loss"] for row in rows if "loss" in row] == [0.5, 1, 1.5]
+    assert [row["3"] for row in rows if "3" in row] == [float("inf")]
+    assert "refused 'lock'" in capsys.readouterr().err
+
+
+def test_wandb_goes_on_after_the_user_has_finished_its_run(tmp_path):
+    import wandb
+
+    logger = WandbLogger(save_dir=tmp_path, offline=True)
+    log_steps(logger, [1])
+    logger.save()
+    wandb.finish()
+    log_steps(logger, [2])
+    logger.save()
+    assert (wandb.run.id, wandb.run.summary["loss"]) == (logger.version, 1)
+    wandb.finish()
+    logger.finalize("success")
+    assert wandb.run is None
+
+
+def test_wandb_in_another_project_starts_a_new_run():
+    first, second = (WandbLogger(offline=True, project=name) for name in "ab")
+    second.load_state_dict(first.state_dict())
+    assert second.version != first.version
