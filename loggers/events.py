@@ -3,21 +3,53 @@
 import os
 import struct
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
 
 from treadle.storage.files import is_url
 
-from .files import LogFile
+from .files import LogFile, Writes
 from .values import number
 
 REMOTE_FILE_SIZE = 4 * 2**20
 
+Position = int | tuple[int, bytes]
+"""A file's size; or, if an upload is late, the size that is stored and the bytes to follow."""
 
-def _record(event: Any) -> bytes:
+
+def new_file_name(suffix: str) -> str:
+    """A name after those of all earlier event files. Readers take a folder's files in that order."""
+    seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+    return f"events.out.tfevents.{seconds:010d}.{nanoseconds:09d}{suffix}"
+
+
+def file_header() -> bytes:
+    """The record with which every event file begins."""
+    return record(Event(wall_time=time.time(), file_version="brain.Event:2"))
+
+
+def read_records(content: bytes) -> Iterator[tuple[Any, bytes]]:
+    """Each event of a file with its record, up to one that a kill or a full disk has torn."""
+    start = 0
+    while start + 16 <= len(content):
+        (length,) = struct.unpack_from("<Q", content, start)
+        end = start + 16 + length
+        if end > len(content) or not length:
+            return
+        try:
+            event = Event.FromString(content[start + 12 : end - 4])
+        except DecodeError:
+            return
+        yield event, content[start:end]
+        start = end
+
+
+def record(event: Any) -> bytes:
+    """An event as it is stored: its length and its bytes, each with a checksum."""
     data: bytes = event.SerializeToString()
     length = struct.pack("<Q", len(data))
     return length + struct.pack("<I", masked_crc32c(length)) + data + struct.pack("<I", masked_crc32c(data))
@@ -26,15 +58,19 @@ def _record(event: Any) -> bytes:
 class EventFile:
     """The file that a run is writing. It has the methods of TensorBoard's `EventFileWriter`."""
 
-    def __init__(self, log_dir: str, suffix: str, flush_secs: float) -> None:
+    def __init__(self, log_dir: str, suffix: str, flush_secs: float, writes: Writes) -> None:
         self._log_dir, self._suffix, self._flush_secs = log_dir, suffix, flush_secs
         self._remote = is_url(log_dir)
         self._next_upload = 0.0
-        self.file: LogFile | None = None
+        self._writes = writes
+        self._file: LogFile | None = None
+        self._all_files: list[LogFile] = []
 
-    def add_scalars(self, metrics: Mapping[str, Any], step: int | None) -> None:
+    def add_scalars(
+        self, metrics: Mapping[str, Any], step: int | None, wall_time: float | None = None
+    ) -> None:
         """Write one event that holds all of a point's values."""
-        event = Event(wall_time=time.time(), step=int(step or 0))
+        event = Event(wall_time=wall_time or time.time(), step=int(step or 0))
         add = event.summary.value.add
         for name, value in metrics.items():
             add(tag=name, simple_value=value if type(value) is float else number(name, value))
@@ -64,33 +100,43 @@ class EventFile:
 
     def add_event(self, event: Any) -> None:
         """Write any event."""
-        if self._remote and self.file and self.file.size > REMOTE_FILE_SIZE:
+        if self._remote and self._file and self._file.size > REMOTE_FILE_SIZE:
             self.close()  # Each upload sends the whole file, so a long run has several.
-        file = self.file or self._begin()
-        file.append(_record(event))
+        file = self._file or self._begin()
+        file.append(record(event))
         if self._remote and time.monotonic() >= self._next_upload:
             self._next_upload = time.monotonic() + self._flush_secs
-            file.publish()
+            self.publish()
 
     def _begin(self) -> LogFile:
-        # Readers take a folder's files in the order of their names.
-        seconds, nanoseconds = divmod(time.time_ns(), 10**9)
-        name = f"events.out.tfevents.{seconds:010d}.{nanoseconds:09d}{self._suffix}"
-        header = _record(Event(wall_time=time.time(), file_version="brain.Event:2"))
-        self.file = LogFile(os.path.join(self._log_dir, name), header)
-        return self.file
+        self._file = LogFile(os.path.join(self._log_dir, new_file_name(self._suffix)), file_header())
+        self._all_files.append(self._file)
+        return self._file
+
+    def positions(self) -> dict[str, Position]:
+        """Where each file that this has written stands, by name. It asks no store."""
+        positions: dict[str, Position] = {}
+        for file in self._all_files:
+            unsent = file.unsent()
+            positions[os.path.basename(file.url)] = (file.size - len(unsent), unsent) if unsent else file.size
+        return positions
 
     def get_logdir(self) -> str:
         """The file's folder."""
         return self._log_dir
 
+    def publish(self) -> None:
+        """Begin to upload what there is."""
+        if self._file:
+            self._writes.run(self._log_dir, self._file.upload)
+
     def flush(self) -> None:
-        """Make sure that readers can see every event."""
-        if self.file:
-            self.file.publish(wait=True)
+        """Make sure that readers can see every event, unless the store is down."""
+        self.publish()
+        self._writes.wait()
 
     def close(self) -> None:
         """Close the file. A further event begins a new one."""
-        if self.file:
-            self.file.close()
-            self.file = None
+        if self._file:
+            self._writes.run(self._log_dir, self._file.close)
+            self._file = None

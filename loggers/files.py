@@ -5,21 +5,22 @@ import os
 from collections.abc import Callable
 from typing import IO
 
-from treadle.storage.files import exists, filesystem, is_url, open_file, remove
+from treadle.storage.files import filesystem, is_url, make_folder, open_file, read_bytes
 
 from . import sender
 
 
 def read(url: str) -> bytes:
     """A file's content; nothing if it is missing."""
-    if not exists(url):
+    try:
+        return read_bytes(url)
+    except FileNotFoundError:
         return b""
-    with open_file(url, "rb") as file:
-        return file.read()
 
 
 def replace(url: str, content: bytes) -> None:
     """Give a file this content. A reader, or a kill, finds the old content or the new."""
+    make_folder(os.path.dirname(url))
     if is_url(url):  # An upload appears whole.
         filesystem(url).pipe_file(url, content)
         return
@@ -27,16 +28,6 @@ def replace(url: str, content: bytes) -> None:
     with open_file(temporary, "wb") as file:
         file.write(content)
     os.replace(temporary, url)
-
-
-def shorten(url: str, size: int) -> None:
-    """Cut a file to this many bytes; to none, remove it."""
-    if size == 0:
-        remove(url)
-    elif is_url(url):
-        replace(url, read(url)[:size])
-    else:
-        os.truncate(url, size)
 
 
 class Writes:
@@ -50,7 +41,10 @@ class Writes:
         self._sender: sender.Sender | None = None
 
     def run(self, url: str, operation: Callable[[], None]) -> None:
-        """Run or queue an operation on the file or folder at `url`."""
+        """Run or queue an operation on the file or folder at `url`.
+
+        An operation that is queued twice already, of which one may be under way, is not queued again.
+        """
         if not is_url(url):
             operation()
             return
@@ -58,7 +52,8 @@ class Writes:
             store = "/".join(url.split("/")[:3])
             self._sender = sender.Sender(store, _run_first, may_pass=lambda error: True, batch=1)
             self._sender.has_answered = True  # The run's folder was claimed there.
-        self._sender.submit("log upload", operation)
+        if self._sender.backlog("log upload").count(operation) < 2:
+            self._sender.submit("log upload", operation)
 
     def wait(self) -> None:
         """Wait a little for the queued operations."""
@@ -84,52 +79,54 @@ class LogFile:
     """A file that begins with `content` and grows.
 
     On a disk, each write goes to the operating system at once, where readers see it and a kill spares
-    it. Object stores cannot append, so there it is kept in memory and uploaded whole, in the background.
+    it. Object stores cannot append, so there it is kept in memory until `upload` sends it whole.
+
+    Attributes:
+        size: The bytes that it has been given.
     """
 
     def __init__(self, url: str, content: bytes) -> None:
-        self.url = url
-        self._uploads = sender.Sender(url, self._upload, may_pass=lambda error: True) if is_url(url) else None
+        self.url, self._is_remote = url, is_url(url)
         self._file: IO[bytes] = io.BytesIO()
         self._held = bytearray()
         self.rewrite(content)
 
     def append(self, data: bytes) -> None:
         """Add to the end."""
-        self.size += len(data)
-        if self._uploads:
+        if self._is_remote:
             self._held += data
         else:
             self._file.write(data)
             self._file.flush()
+        self.size += len(data)
 
     def content(self) -> bytes:
         """All that was written."""
-        return bytes(self._held) if self._uploads else read(self.url)
+        return bytes(self._held) if self._is_remote else read(self.url)
 
     def rewrite(self, content: bytes) -> None:
         """Begin again with this content."""
-        self.size = len(content)
-        if self._uploads:
+        self.size, self._uploaded = len(content), 0
+        if self._is_remote:
             self._held = bytearray(content)
         else:
             self._file.close()
             replace(self.url, content)
             self._file = open_file(self.url, "ab")
 
-    def publish(self, wait: bool = False) -> None:
-        """Upload what there is. One upload may be under way, and one more is enough behind it."""
-        if self._uploads and len(self._uploads.backlog("upload")) < 2:
-            self._uploads.submit("upload")
-        if self._uploads and wait:
-            self._uploads.wait(sender.PATIENCE)
+    def unsent(self) -> bytes:
+        """The end of the file, as far as it has not been uploaded."""
+        return bytes(self._held[self._uploaded :])
+
+    def upload(self) -> None:
+        """Upload the file, if it has changed. Another thread may append meanwhile."""
+        if self._uploaded < len(self._held):
+            content = self.content()
+            replace(self.url, content)
+            self._uploaded = len(content)
 
     def close(self) -> None:
-        """Release the descriptor, or upload for the last time."""
+        """Release the descriptor, or upload for the last time and release the memory."""
         self._file.close()
-        if self._uploads:
-            self._uploads.submit("upload")
-            self._uploads.close(sender.PATIENCE)
-
-    def _upload(self, kind: str, requests: list[None]) -> None:
-        replace(self.url, self.content())
+        self.upload()
+        self._held = bytearray()

@@ -199,7 +199,7 @@ class MLflowRun:
         from mlflow.entities import RunTag
 
         texts = {self._tag_keys.of(str(name)): str(value) for name, value in self.settings.tags.items()}
-        tags = [RunTag(key, text) for key, text in texts.items() if key not in skip]  # type: ignore[no-untyped-call]
+        tags = [RunTag(key, text) for key, text in texts.items() if key not in skip]
         for tag, refusal in send_accepted(lambda some: self._try_batch(tags=some), tags):
             self._report("tag", tag.key, refusal)
 
@@ -210,7 +210,7 @@ class MLflowRun:
         texts = {self._param_keys.of(name): text[:LONGEST_VALUE] for name, text in params.items()}
         if changed := [key for key, text in texts.items() if self._stored_params.get(key, text) != text]:
             self._say_once(f"MLflow cannot change a run's parameters, so these keep their values: {changed}.")
-        new = [Param(key, text) for key, text in texts.items() if key not in self._stored_params]  # type: ignore[no-untyped-call]
+        new = [Param(key, text) for key, text in texts.items() if key not in self._stored_params]
         for param, refusal in send_accepted(lambda some: self._try_batch(params=some), new):
             self._report("parameter", param.key, refusal)
         self._stored_params = texts | self._stored_params
@@ -222,7 +222,7 @@ class MLflowRun:
 
         def try_to_send(indices: Sequence[int]) -> Exception | None:
             metrics = [
-                Metric(key, value, int(1000 * point.time), point.step)  # type: ignore[no-untyped-call]
+                Metric(key, value, int(1000 * point.time), point.step)
                 for name, value, point in map(values.__getitem__, indices)
                 if (key := self._metric_keys.of(name), point.step, repr(value))
                 not in self._sent_before_resume
@@ -302,7 +302,7 @@ class MLflowRun:
         is_certain = error is not None and _status(error) == 400
         if error is None or not (is_certain or attempt()):
             return None
-        harmless = RunTag(VERSION_TAG, self.settings.version)  # type: ignore[no-untyped-call]
+        harmless = RunTag(VERSION_TAG, self.settings.version)
         self.client.log_batch(self._id, tags=[harmless], synchronous=True)
         return error if is_certain else attempt()
 

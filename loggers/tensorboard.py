@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import inspect
 import os
-import tempfile
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, cast
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 from treadle.notices import did_you_mean, warn
 from treadle.storage.files import resolve
 
-from . import files
 from .example import has_lazy_layers, rehearsal
 from .folder import FolderLogger
 from .logger import Params, Silent
@@ -22,7 +21,8 @@ if TYPE_CHECKING:
 
     from treadle.module import Module
 
-    from .events import EventFile
+    from .events import EventFile, Position
+    from .summary_writer import RunWriter
 
 
 class TensorBoardLogger(FolderLogger):
@@ -39,8 +39,15 @@ class TensorBoardLogger(FolderLogger):
         sub_dir: A folder within the run's, for the event files.
         flush_secs: Paces uploads to a URL. A local file gets each point at once.
         filename_suffix: Ends the names of the event files.
-        max_queue: As for `SummaryWriter`. It bears only on the charts of `add_scalars`.
+        max_queue: As for `SummaryWriter`. It bears only on what `experiment` writes after the run has ended.
     """
+
+    _unsupported_overrides: ClassVar[Mapping[str, str]] = {
+        "experiment": "Override log_metrics or log_hyperparams",
+        "_get_next_version": "Pass version=, or override the property version",
+        "_sanitize_params": "Override log_hyperparams",
+        "NAME_HPARAMS_FILE": "Write a file of that name in log_hyperparams",
+    }
 
     def __init__(
         self,
@@ -62,12 +69,18 @@ class TensorBoardLogger(FolderLogger):
             nearest = did_you_mean(key, inspect.signature(TensorBoardLogger).parameters)
             advice = nearest or " Of SummaryWriter's it takes flush_secs, filename_suffix and max_queue."
             raise TypeError(f"TensorBoardLogger has no argument {key!r}.{advice}")
-        self.sub_dir = None if sub_dir is None else os.fspath(sub_dir)
+        self._sub_dir = None if sub_dir is None else os.fspath(sub_dir)
         self._log_graph = log_graph
         self._default_hp_metric = default_hp_metric
         self._flush_secs, self._filename_suffix, self._max_queue = flush_secs, filename_suffix, max_queue
-        self._events: EventFile | None = None
-        self._writer: SummaryWriter | None = None
+        self._events: dict[str, EventFile] = {}  # By subfolder: `add_scalars` has one for each curve.
+        self._earlier_files: dict[str, Position] = {}  # Closed ones, and those from before a resume.
+        self._writer: RunWriter | None = None
+
+    @property
+    def sub_dir(self) -> str | None:
+        """The folder within the run's that holds the event files, if any."""
+        return self._sub_dir
 
     @property
     def log_dir(self) -> str:
@@ -80,21 +93,11 @@ class TensorBoardLogger(FolderLogger):
         if not self._writes:
             return cast("SummaryWriter", Silent())
         if self._writer is None:
-            from torch.utils.tensorboard import SummaryWriter
+            from .summary_writer import RunWriter
 
-            # A live reader follows only a folder's newest file, so the writer gets ours for its own.
-            events = self._open_events()
-            with tempfile.TemporaryDirectory() as scratch:
-                writer = SummaryWriter(
-                    scratch,
-                    max_queue=self._max_queue,
-                    flush_secs=self._flush_secs,
-                    filename_suffix=self._suffix,
-                )
-                outlet: Any = writer.file_writer
-                outlet.close()
-            outlet.event_writer, writer.log_dir = events, self.log_dir
-            self._writer = writer
+            self._writer = RunWriter(
+                self._open_events, self.log_dir, self._max_queue, self._flush_secs, self._filename_suffix
+            )
         return self._writer
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
@@ -141,47 +144,41 @@ class TensorBoardLogger(FolderLogger):
 
     def save(self) -> None:
         """Make sure that readers can see all that was logged."""
-        for part in (self._writer, self._events):
-            if part:
-                part.flush()
+        for events in self._events.values():
+            events.publish()
+        self._file_writes.wait()
 
-    @property
-    def _suffix(self) -> str:
-        return f".{self._mark}{self._filename_suffix}"
-
-    def _open_events(self) -> EventFile:
-        if self._events is None:
+    def _open_events(self, subfolder: str = "") -> EventFile:
+        if subfolder not in self._events:
             from .events import EventFile
 
             self._start_writing()
-            self._events = EventFile(resolve(self.log_dir), self._suffix, self._flush_secs)
-        return self._events
+            folder, suffix = self._path(subfolder).rstrip("/"), f".{self._mark}{self._filename_suffix}"
+            self._events[subfolder] = EventFile(folder, suffix, self._flush_secs, self._file_writes)
+        return self._events[subfolder]
 
-    def _written(self) -> dict[str, int]:
-        from fsspec import url_to_fs
+    def _written(self) -> dict[str, Position]:
+        written = {name: at for name, at in self._earlier_files.items() if f".{self._mark}" in name}
+        for subfolder, events in self._events.items():
+            written |= {os.path.join(subfolder, name): at for name, at in events.positions().items()}
+        return written
 
-        fs, folder = url_to_fs(resolve(self.log_dir))
-        fs.invalidate_cache(folder)
-        found = fs.find(folder, maxdepth=2, detail=True)  # `add_scalars` writes one folder down.
-        sizes = {
-            os.path.relpath(p, folder): info["size"] for p, info in found.items() if f".{self._mark}" in p
-        }
-        if self._events and (file := self._events.file):  # Its upload may be late.
-            sizes[os.path.basename(file.url)] = file.size
-        return sizes
+    def _take_back(self, written: dict[str, Position] | None) -> None:
+        from .events import new_file_name
+        from .purge import PURGE_SUFFIX, roll_back
 
-    def _take_back(self, written: dict[str, int] | None) -> None:
-        for name, size in self._written().items():
-            if size > (kept := (written or {}).get(name, 0)):
-                files.shorten(self._path(name), kept)
+        self._earlier_files = dict(written or {})
+        folder, purge_name = resolve(self.log_dir), new_file_name(PURGE_SUFFIX)
+        self._file_writes.run(folder, partial(roll_back, folder, self._mark, self._earlier_files, purge_name))
 
     def _close(self) -> None:
         if self._writer:
-            self._writer.close()
-            self._writer.filename_suffix = self._filename_suffix  # The user may write on.
+            self._writer.detach()
+        for events in self._events.values():
+            events.close()
         if self._events:
-            self._events.close()
-        self._writer = self._events = None
+            self._earlier_files = self._written()
+        self._writer, self._events = None, {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_events": None, "_writer": None}
+        return vars(self) | {"_events": {}, "_writer": None, "_earlier_files": self._written()}

@@ -23,6 +23,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.backend.event_processing.plugin_event_multiplexer import EventMultiplexer
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 from torch.utils.tensorboard import SummaryWriter
 
@@ -272,7 +273,7 @@ def test_a_store_that_is_down_does_not_end_the_run_and_loses_nothing(kind, monke
     with monkeypatch.context() as outage:
         outage.setattr(type(fsspec.filesystem("memory")), "pipe_file", refuse)
         log_steps(logger, [200])
-        logger.state_dict()
+        logger.save()
     logger.finalize("success")
     assert "ConnectionError: down" in capsys.readouterr().err
     assert curve(logger, "loss") == halves([1, 200])
@@ -384,3 +385,70 @@ def test_bad_arguments_are_refused_at_once():
         CSVLogger(None)
     with pytest.raises(ValueError, match="flush_logs_every_n_steps expected a whole number of at least 1"):
         CSVLogger("logs", flush_logs_every_n_steps=0)
+
+
+def served(multiplexer, folder):
+    """What `tensorboard --load_fast=false` shows after its next reload: the scalars of each run and tag."""
+    multiplexer.AddRunsFromDirectory(str(folder)).Reload()
+    curves = {
+        (run, tag): [(event.step, event.tensor_proto.float_val[0]) for event in multiplexer.Tensors(run, tag)]
+        for run, tags in multiplexer.PluginRunToTagToContent("scalars").items()
+        for tag in tags
+    }
+    return {key: points for key, points in curves.items() if points}
+
+
+@settings(max_examples=30)
+@given(
+    actions=st.lists(
+        st.sampled_from(["log", "log", "log", "look", "look", "save", "resume", "resume older", "test"]),
+        min_size=6,
+        max_size=20,
+    )
+)
+def test_an_open_tensorboard_shows_each_point_once_after_any_history(tmp_path_factory, actions):
+    root, live = tmp_path_factory.mktemp("live"), EventMultiplexer()
+    logger = TensorBoardLogger(root, None, "run")
+    count, tests, saves = 0, [], [(0, logger.state_dict())]
+    for action in [*actions, "look", "resume", "log"]:
+        if action == "log":  # Two points share each step, and one chart has an axis of its own.
+            logger.log_metrics({"loss": count, "pair": {"a": count}}, count // 2)
+            logger.experiment.add_scalar("slow", count, count // 5)
+            count += 1
+        elif action == "look":
+            served(live, root)
+        elif action == "save":
+            saves.append((count, logger.state_dict()))
+        else:
+            logger.finalize("failed")
+            if action == "test":
+                tests.append((count // 2, len(tests)))
+                logger.log_metrics({"test": tests[-1][1]}, tests[-1][0])
+                logger.finalize("success")
+            saves = saves[: -1 if action == "resume older" and len(saves) > 1 else None]
+            logger, (count, state) = TensorBoardLogger(root, None, "run"), saves[-1]
+            logger.load_state_dict(state)
+    logger.finalize("success")
+    expected = {
+        ("run", "loss"): [(n // 2, n) for n in range(count)],
+        ("run", "slow"): [(n // 5, n) for n in range(count)],
+        ("run/pair_a", "pair"): [(n // 2, n) for n in range(count)],
+    } | ({("run", "test"): tests} if tests else {})
+    for shown in (served(live, root), served(EventMultiplexer(), root)):
+        assert {key: sorted(points) for key, points in shown.items()} == {
+            key: sorted(points) for key, points in expected.items()
+        }
+
+
+def test_a_writer_that_the_user_closes_stays_part_of_the_run(tmp_path):
+    logger = TensorBoardLogger(tmp_path)
+    with logger.experiment as writer:
+        writer.add_scalar("loss", 0.5, 1)
+    state = logger.state_dict()
+    writer.add_scalar("loss", 9, 2)
+    logger.load_state_dict(state)
+    log_steps(logger, [2])
+    logger.finalize("success")
+    with writer:
+        writer.add_scalar("loss", 1.5, 3)
+    assert sorted(curve(logger, "loss")) == halves([1, 2, 3])

@@ -5,6 +5,7 @@ import csv
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.backend.event_processing.plugin_event_multiplexer import EventMultiplexer
 
 import treadle
 from treadle.loggers import CSVLogger, Logger, MLFlowLogger, TensorBoardLogger
@@ -83,6 +84,25 @@ def test_a_stop_and_a_resume_log_what_no_stop_does(step, how, tmp_path):
     assert logged(broken) == logged(whole)
     assert [step for step, _ in logged(whole)[0]["val"]] == [5, 10, 15]
     assert sorted(path.name for path in broken.glob("*/version_*")) == ["version_0", "version_0"]
+
+
+def test_a_tensorboard_that_stays_open_shows_no_step_twice(tmp_path):
+    live = EventMultiplexer()
+
+    def steps(tag):
+        live.AddRunsFromDirectory(str(tmp_path / "board")).Reload()
+        return [event.step for event in live.Tensors("version_0", tag)]
+
+    with pytest.raises(ZeroDivisionError):
+        fit(tmp_path, pair(tmp_path), Stop(9, crash))
+    assert steps("loss_step") == [2, 4, 6, 8, 9]
+    trainer = fit(tmp_path, pair(tmp_path), ckpt_path="last")
+    assert steps("loss_step") == [2, 4, 6, 8, 10, 12, 14, 15]
+    trainer.validate(Line(), list(torch.rand(2, 4, 1)))
+    later = treadle.Trainer(accelerator="cpu", logger=TensorBoardLogger(tmp_path, "board", 0))
+    later.validate(Line(), list(torch.rand(2, 4, 1)))
+    assert steps("loss_step") == [2, 4, 6, 8, 10, 12, 14, 15]
+    assert (steps("val")[:3], len(steps("val"))) == ([5, 10, 15], 5)
 
 
 def test_resuming_a_finished_run_changes_no_point(tmp_path):
