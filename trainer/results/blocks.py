@@ -75,12 +75,23 @@ class Blocks:
         start = self._record + offset
         self._memory[start : start + len(data)] = data
 
+    def size(self, number: int) -> int:
+        """How many bytes of a block are in use. Copies from the accelerator into them have landed."""
+        self._await_copies(number)
+        block = self._blocks[number]
+        if not isinstance(block, Tensor):
+            return block[1]
+        return self._used if block is self._open else len(block)
+
     def read(self, number: int) -> NDArray[np.uint8]:
         """A block's bytes, not to be changed."""
+        return self.peek(number)[: self.size(number)]
+
+    def peek(self, number: int) -> NDArray[np.uint8]:
+        """A block, valid up to what `size` has returned. Another thread may call this as records come."""
         block = self._blocks[number]
         if isinstance(block, Tensor):
-            self._await_copies(number)
-            return block[: self._used].numpy() if block is self._open else block.numpy()
+            return block.numpy()
         assert self._file is not None
         position, size = block
         mapped = self._mapped()  # One mapping serves all readers, since each takes a file descriptor.

@@ -1,9 +1,10 @@
 """The outputs of one epoch, packed: a row of tags for each step, and its leaves in large blocks."""
 
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from itertools import pairwise
+from functools import partial
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .. import nested
-from ..storage import portable
+from ..storage import attachments, portable
+from ..storage.attachments import Attachment
+from . import pieces
 from .blocks import OFFSET_BITS, OFFSET_MASK, Blocks
 from .layout import Kind, Layout, Signature, Slot, aligned, as_tensor, signature_of
 from .objects import ObjectCodec
+from .pieces import Content, Piece, Pieces
 
 _COLUMNS = {
     "batch_idx": "i", "split_idx": "i", "optimizer_idx": "h", "dataloader_idx": "h", "batch_size": "i",
@@ -52,6 +56,7 @@ class OutputStore:
         self._bulk = None if keep is False else Blocks(device)
         self._codec = ObjectCodec()
         self._adopted_objects: dict[int, list[Any]] = {}  # By address, for records pickled elsewhere.
+        self._pieces = Pieces()
 
     def __len__(self) -> int:
         return self.count
@@ -112,9 +117,10 @@ class OutputStore:
         layout, objects = self.layouts[row["layout"]], None
         for slot in slots:
             if slot.kind is Kind.OBJECT:
-                objects = objects or dict(
-                    zip(layout.objects, self._objects(int(row["bulk"]), layout), strict=True)
-                )
+                if objects is None:
+                    address = int(row["bulk"])
+                    found = self._objects(self._kept_bulk().read(address >> OFFSET_BITS), address, layout)
+                    objects = dict(zip(layout.objects, found, strict=True))
                 yield objects[slot]
             elif slot.kind is Kind.NONE:
                 yield None
@@ -139,8 +145,7 @@ class OutputStore:
         """The blocks that hold a leaf, and the column that holds its record's address."""
         return (self._kept_bulk(), "bulk") if slot.is_bulk else (self._scalars, "scalars")
 
-    def _objects(self, address: int, layout: Layout) -> list[Any]:
-        block = self._kept_bulk().read(address >> OFFSET_BITS)
+    def _objects(self, block: NDArray[np.uint8], address: int, layout: Layout) -> list[Any]:
         if address in self._adopted_objects:
             return self._adopted_objects[address]
         start = (address & OFFSET_MASK) + layout.bulk_bytes + _LENGTH.size
@@ -151,7 +156,8 @@ class OutputStore:
         if self._bulk is None:
             raise RuntimeError(
                 "Only the scalars of this epoch's outputs were kept. To keep them whole, past output_memory, "
-                "across a resume and across processes, pass Trainer(keep_outputs=True)."
+                "across a resume and across processes, pass Trainer(keep_outputs=True). Of an epoch or "
+                "validation that had ended before a resume, a checkpoint holds only the scalars in any case."
             )
         return self._bulk
 
@@ -160,32 +166,70 @@ class OutputStore:
         self._rows, self.count = self._rows[: count * _ROW.itemsize], min(count, self.count)
 
     def state_dict(self, scalars_only: bool = False) -> dict[str, Any]:
-        """The outputs so far: whole if they have a reader, and otherwise their scalars."""
-        bulk = self._bulk if self._keep and not scalars_only else None
-        has_bulk = any(layout.bulk_bytes or layout.objects for layout in self.layouts)
+        """The outputs so far: whole if they have a reader, and otherwise their scalars.
+
+        Large outputs are not copied. They appear as attachments, which keep their names from one call to
+        the next, so that a checkpoint writer stores each once.
+        """
+        state = self._scalar_state()
+        if self._bulk is None or not self._keep or scalars_only:
+            return state | {"bulk": None if self._has_bulk else pieces.no_outputs()}
+        rest = self._pieces.cut(self._bulk)
+        return state | {
+            "bulk": {
+                attachments.KEY: [
+                    Attachment(name, partial(self._packed, piece))
+                    for name, piece in self._pieces.named.items()
+                ],
+                "inline": [self._content_of(piece) for piece in rest],
+            }
+        }
+
+    def _scalar_state(self) -> dict[str, Any]:
         return {
             "rows": torch.from_numpy(np.frombuffer(self._rows, np.uint8).copy()),
             "layouts": [(layout.structure, layout.signatures) for layout in self.layouts],
-            "scalars": _export(self._scalars),
-            "bulk": _export(bulk) if bulk is not None else None if has_bulk else [],
-            "objects": self._storable_objects() if bulk is not None else {},
+            "scalars": [torch.from_numpy(self._scalars.read(number)) for number in range(len(self._scalars))],
         }
 
-    def _storable_objects(self) -> dict[int, list[Any]]:
-        """Objects whose pickles point into this process, as far as a checkpoint can hold them."""
-        found = dict(self._adopted_objects)
-        if not self._codec.pointed_to:
-            return found
-        for row in self.rows():
-            if (layout := self.layouts[row["layout"]]).objects:
-                with suppress(TypeError, RuntimeError):  # Reading such an output later says why it is gone.
-                    objects = self._objects(int(row["bulk"]), layout)
-                    portable.encode(objects)
-                    found[int(row["bulk"])] = objects
-        return found
+    @property
+    def _has_bulk(self) -> bool:
+        return any(layout.bulk_bytes or layout.objects for layout in self.layouts)
+
+    def _packed(self, piece: Piece) -> bytes:
+        return pieces.pack(self._content_of(piece))
+
+    def _content_of(self, piece: Piece) -> Content:
+        """A piece's bytes, and the objects whose pickles in it point into this process.
+
+        The checkpoint writer's thread calls this while steps are being added.
+        """
+        block = self._kept_bulk().peek(piece.block)
+        objects: dict[int, list[Any]] = {}
+        if self._codec.pointed_to or self._adopted_objects:
+            rows, base = self.rows(), piece.block << OFFSET_BITS
+            for row in rows[(rows["bulk"] >= base + piece.start) & (rows["bulk"] < base + piece.stop)]:
+                if (layout := self.layouts[row["layout"]]).objects:
+                    with suppress(TypeError, RuntimeError):  # Reading it later says why it is gone.
+                        found = self._objects(block, int(row["bulk"]), layout)
+                        portable.encode(found)
+                        objects[int(row["bulk"])] = found
+        data = torch.from_numpy(block[piece.start : piece.stop])
+        return Content(block=piece.block, data=data, objects=objects)
 
     def load_state_dict(self, state: dict[str, Any], rank: int = 0) -> None:
         """Append the steps of a `state_dict`, as those of the given process."""
+        bulk = state["bulk"]
+        if bulk is None or (bulk[attachments.KEY] and not self._keep):  # Without a reader, no file is needed.
+            self._append(state, None, rank)
+            return
+        # The names stay valid only if the blocks keep their numbers.
+        cutter = self._pieces if not self._bulk else Pieces()
+        contents = chain(map(cutter.read, bulk[attachments.KEY]), bulk["inline"])
+        self._append(state, contents, rank)
+
+    def _append(self, state: dict[str, Any], bulk: Iterable[Content] | None, rank: int) -> None:
+        """Add a `_scalar_state` and its non-scalar outputs, which are taken one block at a time."""
         rows = state["rows"].numpy().copy().view(_ROW)
         layouts = [self._layouts.get(key) or self._new_layout(*key) for key in state["layouts"]]
         rows["layout"] = np.array([layout.number for layout in layouts], np.int32)[rows["layout"]]
@@ -195,11 +239,11 @@ class OutputStore:
             self._scalars.adopt(block)
         shift = len(self._bulk or ()) << OFFSET_BITS
         rows["bulk"] += shift
-        self._adopted_objects |= {address + shift: found for address, found in state["objects"].items()}
-        if state["bulk"] is None:
+        if bulk is None:
             self._bulk = None
-        for block in state["bulk"] or ():
+        for block, objects in pieces.whole_blocks(bulk or ()):
             if self._bulk is not None:
+                self._adopted_objects |= {address + shift: found for address, found in objects.items()}
                 self._bulk.adopt(block)
                 self._bulk.spill(self._budget)
         self._rows += rows.tobytes()
@@ -208,17 +252,19 @@ class OutputStore:
     def joined(self, rank: int, size: int, broadcast: Callable[[Any, int], Any]) -> "OutputStore":
         """The steps of all processes, by loader, batch and process. Blocks travel one at a time."""
         whole = OutputStore(self._budget, self._keep, torch.device("cpu"))
-        own = self.state_dict()
-        blocks = own["bulk"]
-        head = portable.encode(own | {"bulk": None if blocks is None else len(blocks)})
+        own = pieces.of_blocks(self._bulk) if self._bulk is not None and self._keep else []
+        head = self._scalar_state() | {"blocks": len(own) if own or not self._has_bulk else None}
+
+        def share(value: Any, source: int) -> Any:
+            return portable.decode(broadcast(portable.encode(value) if source == rank else None, source))
+
         for source in range(size):
-            state = portable.decode(broadcast(head if source == rank else None, source))
-            if state["bulk"] is not None:
-                state["bulk"] = (
-                    broadcast(blocks[number] if source == rank else None, source)
-                    for number in range(state["bulk"])
-                )
-            whole.load_state_dict(state, source)
+            state = share(head, source)
+            contents = (
+                share(self._content_of(own[number]) if source == rank else None, source)
+                for number in range(state["blocks"] or 0)
+            )
+            whole._append(state, None if state["blocks"] is None else contents, source)
         rows = whole.rows()
         whole._rows = bytearray(
             rows[np.lexsort((rows["rank"], rows["batch_idx"], rows["dataloader_idx"]))].tobytes()
@@ -245,7 +291,3 @@ def _write(blocks: Blocks, slots: list[Slot], leaves: list[Any]) -> None:
             blocks.write_bytes(slot.offset, struct.pack(_NUMBER_FORMATS[slot.dtype], leaf))
         else:
             blocks.write(slot.offset, as_tensor(leaf), slot.nbytes)
-
-
-def _export(blocks: Blocks) -> list[Tensor]:
-    return [torch.from_numpy(blocks.read(number)) for number in range(len(blocks))]
