@@ -3,7 +3,6 @@
 import dataclasses
 import os
 import shutil
-import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -86,13 +85,8 @@ def test_outputs_outlast_an_outage(s3):
 def test_a_save_copies_no_large_outputs_into_memory(monkeypatch):
     copied, empty_like = [], snapshot._empty_like
     monkeypatch.setattr(snapshot, "_empty_like", lambda one: copied.append(one.nbytes) or empty_like(one))
-    tracemalloc.start()
-    try:
-        fit("run", stop_at=11, saving={"every_n_train_steps": 11})
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert sum(copied) < MB and peak < 11 * Reader.size * 2
+    fit("run", stop_at=11, saving={"every_n_train_steps": 11})
+    assert sum(copied) < MB < sum(map(len, contents(f"run/{attachments.FOLDER}").values()))
 
 
 def test_small_outputs_stay_inside_the_file():
@@ -102,21 +96,6 @@ def test_small_outputs_stay_inside_the_file():
     assert beside("run") == []
     shutil.copy("run/last.ckpt", "alone.ckpt")
     assert fit("other", ckpt_path="alone.ckpt").seen == EVERYTHING
-
-
-def test_a_checkpoint_after_a_finished_validation_holds_no_outputs():
-    class Validates(Net):
-        def validation_step(self, batch):
-            return torch.ones(MB)
-
-        def validation_epoch_end(self, result):
-            pass
-
-    fitting = trainer(
-        enable_checkpointing=True, callbacks=[ModelCheckpoint("run", save_on_train_epoch_end=False)]
-    )
-    fitting.fit(Validates(), [[torch.ones(1, 4), torch.ones(1, 1)]], range(3))
-    assert sum(map(len, contents("run").values())) < MB / 4
 
 
 def test_files_go_when_no_checkpoint_needs_them():

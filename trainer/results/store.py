@@ -210,10 +210,10 @@ class OutputStore:
             rows, base = self.rows(), piece.block << OFFSET_BITS
             for row in rows[(rows["bulk"] >= base + piece.start) & (rows["bulk"] < base + piece.stop)]:
                 if (layout := self.layouts[row["layout"]]).objects:
-                    with suppress(TypeError, RuntimeError):  # Reading it later says why it is gone.
+                    with suppress(RuntimeError):  # Reading what is left out says later why it is gone.
                         found = self._objects(block, int(row["bulk"]), layout)
-                        portable.encode(found)
-                        objects[int(row["bulk"])] = found
+                        if portable.is_plain(found):  # Or a resume would need weights_only=False.
+                            objects[int(row["bulk"])] = found
         data = torch.from_numpy(block[piece.start : piece.stop])
         return Content(block=piece.block, data=data, objects=objects)
 

@@ -9,7 +9,7 @@ import torch
 import torch.utils.serialization  # Or the thread would import it, and a worker forked meanwhile could hang.
 from torch import Tensor
 
-from .portable import encode
+from .encoder import CheckpointEncoder
 
 Buffers = dict[Hashable, list[Tensor]]  # By dtype, shape and strides.
 
@@ -23,7 +23,7 @@ class Snapshot:
     snapshot where they fit, which is several times as fast. `spare` is emptied.
     """
 
-    def __init__(self, checkpoint: dict[str, Any], spare: Buffers) -> None:
+    def __init__(self, checkpoint: dict[str, Any], encoder: CheckpointEncoder, spare: Buffers) -> None:
         self.buffers: Buffers = defaultdict(list)
         copies: dict[Hashable, tuple[Tensor, Tensor]] = {}
 
@@ -43,7 +43,7 @@ class Snapshot:
             return copies[identity][0]
 
         with torch.inference_mode(False):
-            self._encoded = encode(checkpoint, tensor=reserve)
+            self._encoded = encoder.encode(checkpoint, reserve)
             spare.clear()  # Before the new buffers are touched, so that there is never a second copy.
             for buffer, tensor in copies.values():
                 buffer.copy_(tensor)

@@ -14,6 +14,7 @@ from ..notices import notice, printable
 from . import attachments, files
 from .atomic import publish_once, remove_abandoned
 from .attachments import Attachment, AttachmentFolders, Relay
+from .encoder import CheckpointEncoder
 from .outage import Outage
 from .snapshot import Buffers, Snapshot
 from .spool import Record, Spool
@@ -68,6 +69,7 @@ class Writer:
         self.seconds_of_last_save = 0.0
         self.relay = Relay()
         self._folders = AttachmentFolders()
+        self._encoder = CheckpointEncoder()
         self._changed = threading.Condition()  # Guards the queue, and is notified after every attempt.
         self._queue: list[_Save] = []  # The thread owns the first, and runs as long as there is one.
         self._thread: threading.Thread | None = None
@@ -100,7 +102,7 @@ class Writer:
             self.check()
             save = _Save(targets, outdated, attached, prefix)
             self._make_room_for(save)
-            save.content = Snapshot(checkpoint, self._spare)
+            save.content = Snapshot(checkpoint, self._encoder, self._spare)
             save.stall = time.monotonic() - save.began
             self._enqueue(save)
         if not background:
