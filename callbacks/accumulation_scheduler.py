@@ -28,12 +28,17 @@ class GradientAccumulationScheduler(Callback):
                 f"batches (1 or more), such as {{0: 8, 4: 2}}, received {scheduling!r}."
             )
         self.scheduling = {0: 1} | scheduling
+        self.epochs = sorted(self.scheduling)
+
+    def going_to_accumulate_grad_batches(self) -> bool:
+        """Whether any epoch has more than one batch per update."""
+        return max(self.scheduling.values()) > 1
 
     def get_accumulate_grad_batches(self, epoch: int) -> int:
         """The number of batches per update in that epoch."""
         return self.scheduling[max(start for start in self.scheduling if start <= epoch)]
 
-    def on_fit_start(self, trainer: Trainer, pl_module: Module) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
         """Refuse settings that the schedule would override, or that would ignore it."""
         if not pl_module.automatic_optimization:
             raise ValueError(

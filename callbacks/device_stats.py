@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import importlib.util
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
-from treadle.callback import Callback
+from treadle.callback import Callback, called_by_overrides
+from treadle.hooks import overrides
 
 if TYPE_CHECKING:
     from treadle import Module, Trainer
@@ -33,6 +35,10 @@ class DeviceStatsMonitor(Callback):
             there is no GPU.
     """
 
+    _unsupported_overrides: ClassVar[Mapping[str, str]] = {"_cpu_stats": "Set cpu_stats"}
+    _due_at: tuple[int, int] | None = None  # The epoch and the batch after which a point was last due.
+    _is_let_through = False
+
     def __init__(self, cpu_stats: bool | None = None) -> None:
         self.cpu_stats = cpu_stats
 
@@ -47,25 +53,58 @@ class DeviceStatsMonitor(Callback):
     def on_after_update(self, trainer: Trainer, pl_module: Module) -> None:
         """Log a point, if one is due."""
         if (every := trainer.log_every_n_steps) and trainer.global_step % every == 0:
-            self._write(trainer, "DeviceStatsMonitor")
+            self._due_at = (trainer.current_epoch, trainer.batches_done)
+            if not overrides(self, "on_train_batch_end"):
+                self._get_and_log_device_stats(trainer, "on_train_batch_end")
+
+    @called_by_overrides
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        """Log a point if one is due, in place of `on_after_update`."""
+        if self._due_at == (trainer.current_epoch, trainer.batches_done):
+            self._get_and_log_device_stats(trainer, "on_train_batch_end")
+
+    @called_by_overrides
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: Module,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        """Let this evaluation have its point. An override that never calls this holds the point back."""
+        self._is_let_through = True
+
+    on_test_batch_end = on_validation_batch_end
 
     def on_validation_end(self, trainer: Trainer, pl_module: Module) -> None:
         """Log a point."""
-        if not trainer.sanity_checking:
-            self._write(trainer, f"DeviceStatsMonitor/{trainer.state.stage}")
+        stage = trainer.state.stage
+        hook = f"on_{stage.hook_name}_batch_end" if stage else ""
+        if not trainer.sanity_checking and (self._is_let_through or not overrides(self, hook)):
+            self._get_and_log_device_stats(trainer, hook)
+        self._is_let_through = False
 
     on_test_end = on_predict_end = on_validation_end
 
     def _watches_host(self, trainer: Trainer) -> bool:
         return trainer.strategy.root_device.type != "cuda" if self.cpu_stats is None else self.cpu_stats
 
-    def _write(self, trainer: Trainer, prefix: str) -> None:
+    def _get_and_log_device_stats(self, trainer: Trainer, key: str) -> None:
+        """Log a point. `key` tells a subclass which of Lightning's hooks would have logged it."""
         stats: dict[str, Any] = _host_stats() if self._watches_host(trainer) else {}
         if (device := trainer.strategy.root_device).type == "cuda":
             memory = torch.cuda.memory_stats(device)
             stats |= {name: memory.get(name, 0) for name in _CUDA_STATS}
-        if stats:
-            trainer.log_metrics({f"{prefix}/{name}": float(value) for name, value in stats.items()})
+        groups = ["DeviceStatsMonitor"] + ([] if trainer.training else [str(trainer.state.stage)])
+        if stats and trainer.is_global_zero and not trainer.fast_dev_run:
+            for logger in trainer.loggers:
+                join = logger.group_separator.join
+                point = {join([*groups, name]): float(value) for name, value in stats.items()}
+                logger.log_metrics(point, trainer.global_step)
 
 
 def _host_stats() -> dict[str, float]:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import io
 import math
 import os
 import sys
 import threading
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -118,7 +120,8 @@ class Pipe:
 
     def show(self, task: Task, metrics: Mapping[str, Any]) -> None:
         """Print a line."""
-        print(f"{task.label}: {task.count.strip()}", task.timing, *_values(metrics), sep="  ", flush=True)
+        with suppress(OSError):  # A reader that has gone, as `tee` does on Ctrl-C, must not end the run.
+            print(f"{task.label}: {task.count.strip()}", task.timing, *_values(metrics), sep="  ", flush=True)
 
     def close(self) -> None:
         """Nothing is open."""
@@ -160,7 +163,8 @@ class Terminal:
         from rich.console import Console
 
         self._stdout, self._write = sys.stdout, sys.stdout.write
-        self._console = Console(file=sys.stdout, force_jupyter=False)
+        # It only renders. Given a broken pipe of its own, rich would end the process.
+        self._console = Console(file=io.StringIO(), force_terminal=True, force_jupyter=False)
         self._bar, self._drawn, self._mid_line = "", False, False
         self._lock, self._drawing_pid = threading.RLock(), os.getpid() if draws else None
         self._streams: dict[Any, Any] = {
@@ -185,14 +189,18 @@ class Terminal:
                 if earlier:
                     stream.write = earlier
             if self._drawn:
-                self._write("\n")
+                self._put("\n")
             self._bar, self._drawn = "", False
 
     def _draw(self) -> None:
         if self._bar and not self._mid_line:
-            self._write(ERASE_LINE + self._bar)
-            self._stdout.flush()
+            self._put(ERASE_LINE + self._bar)
             self._drawn = True
+
+    def _put(self, text: str) -> None:
+        with suppress(OSError):  # A terminal that has hung up must not end the run before it saves.
+            self._write(text)
+            self._stdout.flush()
 
     def _write_above(self, stream: Any, write: Any, text: str) -> Any:
         if os.getpid() != self._drawing_pid:  # Also a forked worker, whose copy of the lock may be held.
@@ -202,8 +210,7 @@ class Terminal:
             return write(text)
         with self._lock:
             if self._drawn:
-                self._write(ERASE_LINE)
-                self._stdout.flush()
+                self._put(ERASE_LINE)
                 self._drawn = False
             count = write(text)
             self._mid_line = not text.endswith("\n")

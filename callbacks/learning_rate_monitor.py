@@ -3,16 +3,37 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from treadle.callback import Callback
+from treadle.callback import Callback, called_by_overrides
+from treadle.hooks import overrides
 
 if TYPE_CHECKING:
     from treadle import Module, Trainer
+
+_HELPERS_IN_LIGHTNING = (
+    "_add_prefix",
+    "_add_suffix",
+    "_check_duplicates_and_update_name",
+    "_duplicate_param_group_names",
+    "_extract_lr",
+    "_extract_momentum",
+    "_extract_weight_decay",
+    "_find_names_from_optimizers",
+    "_find_names_from_schedulers",
+    "_get_optimizer_stats",
+    "_remap_keys",
+)
+
+
+class _Reading(NamedTuple):
+    rates: dict[str, float]  # For `lrs`.
+    point: dict[str, float]  # For the loggers.
 
 
 class LearningRateMonitor(Callback):
@@ -30,6 +51,11 @@ class LearningRateMonitor(Callback):
         lrs: The rates that were logged, by name.
     """
 
+    _unsupported_overrides: ClassVar[Mapping[str, str]] = {
+        **dict.fromkeys(_HELPERS_IN_LIGHTNING, "Override _extract_stats, which returns the names and values"),
+        "_should_log": "Override on_train_batch_start",
+    }
+
     def __init__(
         self,
         logging_interval: Literal["step", "epoch"] | None = None,
@@ -46,7 +72,7 @@ class LearningRateMonitor(Callback):
         self.log_weight_decay = log_weight_decay
         self.lrs: dict[str, list[float]] = {}
         self._epoch = -1
-        self._coming: dict[str, dict[str, float]] = {}
+        self._coming: _Reading | None = None
 
     def state_dict(self) -> dict[str, Any]:
         """The epoch that has had its point, so that a resumed run does not repeat it."""
@@ -56,49 +82,86 @@ class LearningRateMonitor(Callback):
         """Take back the epoch."""
         self._epoch = state_dict["epoch"]
 
-    def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
+    def on_train_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         """A new run begins a new record."""
         if trainer.global_step == trainer.batches_done == 0:
-            self.lrs, self._epoch, self._coming = {}, -1, {}
+            self.lrs, self._epoch, self._coming = {}, -1, None
+        self.lrs = {label: [] for label in _groups(trainer, "any")} | self.lrs
 
     def on_before_backward(self, trainer: Trainer, pl_module: Module, loss: Tensor) -> None:
         """Read the rates now: the user's hooks have set them, and no scheduler has moved them on."""
-        if trainer.current_epoch != self._epoch:
-            self._epoch = trainer.current_epoch
-            self._write(trainer, self._read(trainer, "epoch"))
-        if (every := trainer.log_every_n_steps) and (trainer.global_step + 1) % every == 0:
+        if trainer.current_epoch != self._epoch and "on_train_epoch_start" not in self._overridden:
+            self._log_epoch(trainer)
+        if _is_due(trainer) and "on_train_batch_start" not in self._overridden:
             self._coming = self._read(trainer, "step")
 
     def on_after_update(self, trainer: Trainer, pl_module: Module) -> None:
         """Log the rates that the update used, at the same step as its loss."""
         if self._coming:
             self._write(trainer, self._coming)
-            self._coming = {}
+            self._coming = None
 
-    def _read(self, trainer: Trainer, interval: str) -> dict[str, dict[str, float]]:
-        """The values of each group that is logged at this interval, by the ending of their names."""
-        return {
-            label: self._values(group)
-            for name, optimizer, own_interval in _named_optimizers(trainer)
-            if (self.logging_interval or own_interval or interval) == interval
-            for label, group in _named_groups(name, optimizer).items()
-        }
+    @called_by_overrides
+    def on_train_epoch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        """Log the epoch's rates, in place of `on_before_backward`."""
+        if trainer.current_epoch != self._epoch:
+            self._log_epoch(trainer)
 
-    def _values(self, group: dict[str, Any]) -> dict[str, float]:
-        values = {"": float(group["lr"])}
-        if self.log_momentum:
-            values["-momentum"] = float(group["betas"][0] if "betas" in group else group.get("momentum", 0))
-        if self.log_weight_decay:
-            values["-weight_decay"] = float(group.get("weight_decay", 0))
-        return values
+    @called_by_overrides
+    def on_train_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        """Read the rates for the coming update, in place of `on_before_backward`."""
+        if _is_due(trainer):
+            self._coming = self._read(trainer, "step")
 
-    def _write(self, trainer: Trainer, groups: dict[str, dict[str, float]]) -> None:
-        point: dict[str, float] = {}
-        for label, values in groups.items():
-            self.lrs.setdefault(label, []).append(values[""])
-            point |= {label + ending: value for ending, value in values.items()}
-        if point:
-            trainer.log_metrics(point)
+    @cached_property
+    def _overridden(self) -> set[str]:
+        return {hook for hook in ("on_train_epoch_start", "on_train_batch_start") if overrides(self, hook)}
+
+    def _log_epoch(self, trainer: Trainer) -> None:
+        self._epoch = trainer.current_epoch
+        if reading := self._read(trainer, "epoch"):
+            self._write(trainer, reading)
+
+    def _read(self, trainer: Trainer, interval: str) -> _Reading | None:
+        if self.logging_interval not in (None, interval):
+            return None
+        interval = "any" if self.logging_interval else interval
+        rates = {label: float(group["lr"]) for label, group in _groups(trainer, interval).items()}
+        return _Reading(rates, self._extract_stats(trainer, interval))
+
+    def _extract_stats(self, trainer: Trainer, interval: str) -> dict[str, float]:
+        """The values to log for the schedulers with this interval: `"step"`, `"epoch"` or `"any"`."""
+        stats = {}
+        for label, group in _groups(trainer, interval).items():
+            stats[label] = float(group["lr"])
+            if self.log_momentum:
+                momentum = group["betas"][0] if "betas" in group else group.get("momentum", 0)
+                stats[f"{label}-momentum"] = float(momentum)
+            if self.log_weight_decay:
+                stats[f"{label}-weight_decay"] = float(group.get("weight_decay", 0))
+        return stats
+
+    def _write(self, trainer: Trainer, reading: _Reading) -> None:
+        for label, rate in reading.rates.items():
+            self.lrs.setdefault(label, []).append(rate)
+        if reading.point:
+            trainer.log_metrics(reading.point)
+
+
+def _is_due(trainer: Trainer) -> bool:
+    """Whether the coming update is one at which the loggers get a point."""
+    every = trainer.log_every_n_steps
+    return bool(every) and (trainer.global_step + 1) % every == 0
+
+
+def _groups(trainer: Trainer, interval: str) -> dict[str, dict[str, Any]]:
+    """By name, the parameter groups whose scheduler has this interval, and those that have no scheduler."""
+    return {
+        label: group
+        for name, optimizer, own_interval in _named_optimizers(trainer)
+        if interval == "any" or own_interval in (None, interval)
+        for label, group in _named_groups(name, optimizer).items()
+    }
 
 
 def _named_optimizers(trainer: Trainer) -> Iterator[tuple[str, Optimizer, str | None]]:

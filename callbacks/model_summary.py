@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor, nn
 from torch.jit import ScriptModule
@@ -27,6 +27,11 @@ class ModelSummary(Callback):
     Args:
         max_depth: How deep to list layers within layers: -1 for all, 0 for no summary.
     """
+
+    _unsupported_overrides: ClassVar[Mapping[str, str]] = {
+        "_max_depth": "Set max_depth",
+        **dict.fromkeys(("summarize", "_summary", "_summarize_kwargs"), "Override on_fit_start"),
+    }
 
     def __init__(self, max_depth: int = 1) -> None:
         check_count("max_depth", max_depth, -1)

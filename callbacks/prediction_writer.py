@@ -6,6 +6,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from enum import StrEnum
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -23,6 +24,24 @@ if TYPE_CHECKING:
 _FILE_NAME = re.compile(r"loader(\d+)-batch(\d+)-rank(\d+)\.pt")
 
 
+class WriteInterval(StrEnum):
+    """When a prediction writer writes."""
+
+    BATCH = "batch"
+    EPOCH = "epoch"
+    BATCH_AND_EPOCH = "batch_and_epoch"
+
+    @property
+    def on_batch(self) -> bool:
+        """Whether `write_on_batch_end` is called."""
+        return self is not WriteInterval.EPOCH
+
+    @property
+    def on_epoch(self) -> bool:
+        """Whether `write_on_epoch_end` is called."""
+        return self is not WriteInterval.BATCH
+
+
 class BasePredictionWriter(Callback):
     """The base class of prediction writers. Each process receives its own predictions.
 
@@ -37,7 +56,8 @@ class BasePredictionWriter(Callback):
                 f"{type(self).__name__} expected write_interval='batch', 'epoch' or 'batch_and_epoch', "
                 f"received {write_interval!r}."
             )
-        self.interval = write_interval
+        self.interval = WriteInterval(write_interval)
+        self._has_skipped = self._is_in_batch = False
         self._kept: defaultdict[int, list[tuple[Any, Sequence[int] | None]]] = defaultdict(list)
 
     def write_on_batch_end(
@@ -62,10 +82,20 @@ class BasePredictionWriter(Callback):
     def on_predict_start(self, trainer: Trainer, pl_module: Module) -> None:
         """Refuse, before the work is done, a writer that could not write it."""
         self._kept.clear()
+        self._has_skipped = self._is_in_batch = False
         for interval in self.interval.split("_and_"):
             name = f"write_on_{interval}_end"
-            if getattr(type(self), name) is getattr(BasePredictionWriter, name):
-                raise TypeError(f"{type(self).__name__} needs {name} for write_interval={self.interval!r}.")
+            if not self._replaces(name) and not self._replaces(f"on_predict_{interval}_end"):
+                raise TypeError(f"{type(self).__name__} needs {name} for write_interval='{self.interval}'.")
+
+    def on_predict_batch_start(
+        self, trainer: Trainer, pl_module: Module, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        """Note a batch that a subclass kept from `on_predict_batch_end`, and fail early if that matters."""
+        self._has_skipped |= self._is_in_batch
+        if self._has_skipped and not self._replaces("on_predict_epoch_end"):
+            self._check_all_kept()
+        self._is_in_batch = True
 
     def on_predict_batch_end(
         self,
@@ -77,7 +107,7 @@ class BasePredictionWriter(Callback):
         dataloader_idx: int = 0,
     ) -> None:
         """Write the batch, or keep it for the epoch's end."""
-        indices = trainer.last_batch_indices
+        indices, self._is_in_batch = trainer.last_batch_indices, False
         if self.interval != "epoch":
             self.write_on_batch_end(trainer, pl_module, outputs, indices, batch, batch_idx, dataloader_idx)
         if self.interval != "batch":
@@ -87,12 +117,26 @@ class BasePredictionWriter(Callback):
         """Write what was kept."""
         if self.interval == "batch":
             return
+        self._check_all_kept()
         loaders = [self._kept.pop(index, []) for index in range(len(trainer.num_predict_batches))]
         predictions = [[output for output, _ in kept] for kept in loaders]
         indices = [[places for _, places in kept if places is not None] for kept in loaders]
         self.write_on_epoch_end(
             trainer, pl_module, predictions[0] if len(loaders) == 1 else predictions, indices
         )
+
+    def _replaces(self, name: str) -> bool:
+        """Whether a subclass or the instance has its own version of this method."""
+        method = getattr(self, name)
+        return getattr(method, "__func__", method) is not getattr(BasePredictionWriter, name)
+
+    def _check_all_kept(self) -> None:
+        has_skipped = self._has_skipped or self._is_in_batch
+        if has_skipped and self.interval != "batch" and self._replaces("on_predict_batch_end"):
+            raise RuntimeError(
+                f"{type(self).__name__}.on_predict_batch_end did not call super(), which collects the "
+                "predictions for write_on_epoch_end. Call super().on_predict_batch_end for every batch."
+            )
 
 
 class PredictionWriter(BasePredictionWriter):
@@ -116,7 +160,7 @@ class PredictionWriter(BasePredictionWriter):
         """Make the folder, and see that it holds no other run's batches."""
         if stage != Entry.PREDICTING:
             return
-        files.filesystem(self.output_dir).makedirs(self.output_dir, exist_ok=True)
+        files.make_folder(self.output_dir)
         earlier = _batch_files(self.output_dir)
         if earlier and not self.overwrite:
             raise FileExistsError(
@@ -158,7 +202,7 @@ class PredictionWriter(BasePredictionWriter):
 
 
 def _batch_files(folder: str) -> list[str]:
-    names = map(os.path.basename, files.filesystem(folder).ls(folder, detail=False))
+    names = files.list_names(folder)
     places = {
         name: tuple(map(int, match.groups())) for name in names if (match := _FILE_NAME.fullmatch(name))
     }

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
@@ -18,9 +18,9 @@ if TYPE_CHECKING:
 
 @dataclass
 class _Meter:
-    """The work done since a moment."""
+    """The work done since a moment. With no moment, as when a subclass skips a start hook, it is off."""
 
-    since: float = 0.0
+    since: float | None = None
     work: Counter[str] = field(default_factory=Counter)
 
 
@@ -37,6 +37,12 @@ class ThroughputMonitor(Callback):
         available_flops: The device's peak. With it, a module that has `flops_per_batch` gets `mfu`
             beside `flops_per_sec`.
     """
+
+    _unsupported_overrides: ClassVar[Mapping[str, str]] = {
+        "_start": "Override on_train_start or on_validation_start",
+        "_update": "Pass batch_size_fn= or length_fn=, or override on_train_batch_end",
+        "_compute": "Override on_train_batch_end or on_validation_end",
+    }
 
     def __init__(
         self,
@@ -87,8 +93,10 @@ class ThroughputMonitor(Callback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: Module) -> None:
         """Log the point, and take this time out of training's."""
-        self._training.since += _now(trainer) - self._evaluation.since
+        if self._training.since is not None and self._evaluation.since is not None:
+            self._training.since += _now(trainer) - self._evaluation.since
         self._write(self._evaluation, trainer, str(trainer.state.stage))
+        self._evaluation = _Meter()
 
     on_test_start = on_predict_start = on_validation_start
     on_test_batch_end = on_predict_batch_end = on_validation_batch_end
@@ -104,7 +112,7 @@ class ThroughputMonitor(Callback):
             work["flops"] += flops
 
     def _write(self, meter: _Meter, trainer: Trainer, stage: str) -> None:
-        if not meter.work:
+        if not meter.work or meter.since is None:
             return
         now = _now(trainer)
         rates = {f"{name}_per_sec": float(count) / (now - meter.since) for name, count in meter.work.items()}

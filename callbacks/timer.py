@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Mapping
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Literal
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from treadle.callback import Callback
+from treadle.callback import Callback, called_by_overrides
 from treadle.durations import to_seconds
+from treadle.hooks import overrides
 from treadle.notices import notice
 from treadle.state import Stage
 
@@ -25,6 +28,13 @@ class Timer(Callback):
         interval: Look at the clock after each `"step"`, or after each `"epoch"`.
         verbose: Say when the time is up.
     """
+
+    _unsupported_overrides: ClassVar[Mapping[str, str]] = {
+        "_duration": "Set duration, in seconds",
+        "_interval": "Set interval",
+        "_verbose": "Set verbose",
+        **dict.fromkeys(("_offset", "_start_time", "_end_time"), "Override time_elapsed"),
+    }
 
     def __init__(
         self,
@@ -70,20 +80,32 @@ class Timer(Callback):
         self._starts.pop(Stage.TRAINING, None)
         self._ends.pop(Stage.TRAINING, None)
 
+    def on_fit_start(self, trainer: Trainer, pl_module: Module) -> None:
+        """A run whose time is already spent trains no further."""
+        self._check(trainer)
+
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
-        """Start the clock. A run whose time is already spent trains no further."""
+        """Start the clock."""
         self._trained_before = self.time_elapsed()
         self._start(Stage.TRAINING)
-        self._check(trainer)
 
     def on_after_update(self, trainer: Trainer, pl_module: Module) -> None:
         """Look at the clock."""
+        if self.interval == "step" and not self._subclass_ends_batches:
+            self._check(trainer)
+
+    @called_by_overrides
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        """Look at the clock, in place of `on_after_update`."""
         if self.interval == "step":
             self._check(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:
         """Look at the clock."""
-        self._check(trainer)
+        if self.interval == "epoch" or not self._subclass_ends_batches:
+            self._check(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: Module) -> None:
         """Stop the clock."""
@@ -112,6 +134,21 @@ class Timer(Callback):
     def _is_up(self) -> bool:
         return self.duration is not None and self.time_elapsed() >= self.duration
 
-    def _check(self, trainer: Trainer) -> None:
+    @cached_property
+    def _subclass_ends_batches(self) -> bool:
+        return overrides(self, "on_train_batch_end")
+
+    def _check_time_remaining(self, trainer: Trainer) -> None:
+        """Set `trainer.should_stop` if the time is up, which is what Lightning's subclasses expect here."""
         if self._is_up():
+            trainer.should_stop = True
+
+    def _check(self, trainer: Trainer) -> None:
+        """Have the run stop with the reason `MAX_TIME`, if `_check_time_remaining` says so."""
+        if self.duration is None:
+            return
+        was_stopping = trainer.should_stop
+        self._check_time_remaining(trainer)
+        if trainer.should_stop and not was_stopping:
+            trainer.should_stop = False
             trainer.time_is_up()

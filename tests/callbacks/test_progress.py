@@ -249,3 +249,24 @@ def test_a_narrow_table_loses_its_frame_and_then_spare_columns(terminal, columns
     screen = terminal(columns)
     print_table(["Layer", "Type", "N"], [["encoder", "Sequential", "12"]], spare=["Type"])
     assert row in screen.lines()
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_an_output_that_has_hung_up_does_not_end_the_run(is_terminal, monkeypatch):
+    class HungUp(io.StringIO):
+        def isatty(self):
+            return is_terminal
+
+        def write(self, text):
+            raise BrokenPipeError
+
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys, "stdout", HungUp())
+    assert trainer(ProgressBar(1), max_epochs=2).fit(Counter(), batches(3), batches(1)).global_step == 6
+
+
+def test_the_total_follows_a_change_in_a_later_start_hook(capsys):
+    schedule = treadle.callbacks.GradientAccumulationScheduler({0: 3})
+    options = {"logger": False, "enable_checkpointing": False, "enable_model_summary": False}
+    treadle.Trainer(callbacks=[ProgressBar(1), schedule], max_steps=2, **options).fit(Counter(), batches(9))
+    assert places(capsys) == ["Epoch 0: 3/6", "Epoch 0: 6/6"]
