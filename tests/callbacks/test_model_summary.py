@@ -36,7 +36,6 @@ class Net(treadle.Module):
 def fit(model, *summary, **options):
     treadle.Trainer(
         max_epochs=1,
-        accelerator="cpu",
         callbacks=list(summary),
         logger=False,
         enable_checkpointing=False,
@@ -95,7 +94,7 @@ def test_a_bad_example_raises_and_leaves_the_model_as_it_was():
     before = copy.deepcopy(model.state_dict())
     with pytest.raises(RuntimeError, match="example_input_array"):
         fit(model)
-    torch.testing.assert_close(model.state_dict(), before)
+    torch.testing.assert_close(model.cpu().state_dict(), before)
     assert all(layer.training and not layer._forward_hooks for layer in model.modules())
 
 

@@ -60,6 +60,7 @@ def test_optimizers_and_groups_get_names_of_their_own():
     assert (expected | {"lr-Adam-1-momentum": 0.9}).items() <= log.points[0][1].items()
 
 
+@pytest.mark.cpu_only
 def test_device_stats_hold_this_process_memory():
     log = Points()
     make_trainer(DeviceStatsMonitor(), logger=log, max_epochs=1, log_every_n_steps=2).fit(
@@ -70,6 +71,7 @@ def test_device_stats_hold_this_process_memory():
     assert log.series("DeviceStatsMonitor/validate/process_rss_bytes") == [(4, memory)]
 
 
+@pytest.mark.cpu_only
 def test_device_stats_name_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "psutil", None)
     with pytest.raises(ModuleNotFoundError, match="pip install psutil"):

@@ -47,7 +47,7 @@ def test_dataclasses_and_numpy_come_back_without_running_code():
         words: np.ndarray
         top: np.float32
 
-    module = Doubles(lambda doubled: Out(doubled.numpy()[::-1], np.array(["a", "b"]), np.float32(0.5)))
+    module = Doubles(lambda doubled: Out(doubled.cpu().numpy()[::-1], np.array(["a", "b"]), np.float32(0.5)))
     prediction = write(PredictionWriter("out"), module, numbers(2))[0]["prediction"]
     assert (prediction["values"].tolist(), prediction["words"], prediction["top"]) == (
         [2, 0],

@@ -49,7 +49,7 @@ def batches(count):
 
 def trainer(bar=None, **options):
     options = {"logger": False, "enable_checkpointing": False, "enable_model_summary": False} | options
-    return treadle.Trainer(accelerator="cpu", callbacks=[bar or ProgressBar()], **options)
+    return treadle.Trainer(callbacks=[bar or ProgressBar()], **options)
 
 
 def places(capsys):
@@ -77,6 +77,7 @@ def terminal(monkeypatch):
     return attach
 
 
+@pytest.mark.cpu_only  # On a GPU the bar shows the last value that has arrived.
 def test_a_pipe_gets_a_line_every_1000_steps_and_one_per_epoch(capsys):
     trainer(max_epochs=2).fit(Counter(), batches(1100), batches(3))
     lines = capsys.readouterr().out.splitlines()

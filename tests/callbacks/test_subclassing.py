@@ -292,3 +292,10 @@ def test_what_a_built_in_cannot_honour_is_refused_with_a_remedy(argument, base, 
     Trainer(**{argument: type("Mine", (cls,), {})(*arguments)})
     with pytest.raises(TypeError, match=rf"Mine\.{name} would have no effect.*{remedy}"):
         Trainer(**{argument: type("Mine", (cls,), {name: property(print)})(*arguments)})
+
+
+def test_a_state_key_can_be_made_as_lightnings_is():
+    import lightning.pytorch as pl
+
+    ours, theirs = (type("Mine", (base,), {})() for base in (Callback, pl.Callback))
+    assert ours._generate_state_key(what="a", n=1) == theirs._generate_state_key(what="a", n=1)

@@ -15,6 +15,7 @@ import pytest
 import torch
 
 from treadle.loggers import MLFlowLogger, WandbLogger, sender
+from treadle.storage.migration import loggers as migration
 
 
 @pytest.fixture(autouse=True)
@@ -307,3 +308,14 @@ def test_wandb_in_another_project_starts_a_new_run():
     first, second = (WandbLogger(offline=True, project=name) for name in "ab")
     second.load_state_dict(first.state_dict())
     assert second.version != first.version
+
+
+def test_a_format_1_state_continues_its_run(tmp_path):
+    state = {"version": "0123abcd", "step": 2, "unsent": [(2, 1.0, {"loss": 1.0})], "run_id": None}
+    migration.to_format_2({"loggers": [("Mine", {}), ("MLFlowLogger", state)]})
+    logger = MLFlowLogger(save_dir=tmp_path / "runs")
+    logger.load_state_dict(state)
+    logger.open()
+    logger.save()
+    assert (logger.version, history(logger)) == ("0123abcd", [(2, 1)])
+    logger.finalize("success")
