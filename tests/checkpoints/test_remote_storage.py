@@ -61,6 +61,15 @@ def test_a_save_is_one_upload_and_one_copy(s3):
     assert saves.seconds_of_last_save > 0
 
 
+def test_a_cache_before_the_url_hides_no_newer_checkpoint(s3):
+    folder, saves = f"simplecache::{s3.url}/run", Writer()
+    ensure_writable(folder)
+    for step in (1, 2):
+        saves.write(state(step), [f"{folder}/a.ckpt", f"{folder}/last.ckpt"])
+        assert load(files.read_bytes(f"{folder}/last.ckpt"))["state_dict"]["w"][0] == step
+    assert values(s3) == {"run/a.ckpt": 2, "run/last.ckpt": 2}
+
+
 def test_one_save_may_go_to_a_disk_and_a_bucket(s3):
     Writer().write(state(1), ["a.ckpt", f"{s3.url}/a.ckpt"])
     assert files.read_bytes("a.ckpt") == s3.read("a.ckpt")
@@ -259,6 +268,14 @@ def test_ctrl_c_ends_the_wait_for_a_store_that_is_away(s3, monkeypatch):
             saves.write(state(1), [f"{s3.url}/a.ckpt"])
         saves.close()
     assert not saves.is_pending(f"{s3.url}/a.ckpt") and s3.keys() == []
+
+
+@pytest.mark.parametrize("look", [files.exists, files.list_names, lambda url: list(files.find(url, "*"))])
+def test_an_outage_is_never_taken_for_an_empty_folder(s3, look, monkeypatch):
+    monkeypatch.setattr(outage, "BRIEF_LIMIT", 0)
+    s3.write("run/last.ckpt", b"last")
+    with s3.outage(), pytest.raises(OSError):
+        look(f"{s3.url}/run")
 
 
 def test_no_permission_and_no_bucket_fail_at_once(s3):

@@ -54,7 +54,7 @@ def publish_once(write: Write, paths: Sequence[str]) -> None:
 
 def _upload(write: Write, url: str) -> None:
     """Write straight to an object's name. It appears when the file is closed, so a failure must not close."""
-    file = files.open_file(url, "wb")
+    file = files.open_file(files.without_caches(url), "wb")
     try:
         write(file)
         file.close()
@@ -100,7 +100,8 @@ def _probe(folder: str) -> None:
             file.write(b"probe")
         return
     # An upload that is never completed, since a versioned bucket keeps a trace of a deleted object.
-    upload = files.filesystem(path).open(path, "wb", autocommit=False)
+    url = files.without_caches(path)
+    upload = files.filesystem(url).open(url, "wb", autocommit=False)
     try:
         upload.write(b"probe")
         upload.close()

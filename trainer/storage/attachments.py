@@ -217,7 +217,8 @@ class AttachmentFolders:
 def _read_names(path: str) -> frozenset[str]:
     """The attachments that a file names, found in its pickle without running it or fetching any tensor."""
     if files.is_url(path):
-        opener = partial(files.filesystem(path).open, path, "rb", block_size=2**20)
+        url = files.without_caches(path)
+        opener = partial(files.filesystem(url).open, url, "rb", block_size=2**20)
     else:
         opener = partial(files.open_file, path, "rb")
     with suppress(FileNotFoundError, zipfile.BadZipFile), opener() as file, zipfile.ZipFile(file) as archive:

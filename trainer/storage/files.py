@@ -16,7 +16,7 @@ PathLike = str | os.PathLike[str]
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_OBJECT_STORES = frozenset({"s3", "s3a", "gs", "gcs", "abfs", "abfss", "az"})
+_OBJECT_STORES = frozenset({"s3", "s3a", "gs", "gcs"})
 
 
 def is_url(path: str) -> bool:
@@ -26,7 +26,7 @@ def is_url(path: str) -> bool:
 
 def is_object_store(path: str) -> bool:
     """Whether `path` is on storage that has no real folders, and where an upload appears whole or never."""
-    return is_url(path) and _innermost(path).partition("://")[0] in _OBJECT_STORES
+    return is_url(path) and without_caches(path).partition("://")[0] in _OBJECT_STORES
 
 
 def filesystem(url: str) -> Any:
@@ -49,7 +49,7 @@ def _options(url: str) -> dict[str, Any]:
     """
     import fsspec
 
-    protocol = _innermost(url).partition("://")[0]
+    protocol = without_caches(url).partition("://")[0]
     if protocol not in ("s3", "s3a") or "AWS_MAX_ATTEMPTS" in os.environ:
         return {}
     configured = fsspec.config.conf.get("s3", {}) | fsspec.config.conf.get("s3a", {})
@@ -103,8 +103,11 @@ def open_file(path: str, mode: str) -> IO[bytes]:
 
 @_retried
 def read_bytes(path: str) -> bytes:
-    """A file's content, in one request. A missing file raises `FileNotFoundError`."""
-    return bytes(filesystem(path).cat_file(path)) if is_url(path) else Path(path).read_bytes()
+    """A file's present content, past any chained cache. A missing file raises `FileNotFoundError`."""
+    if not is_url(path):
+        return Path(path).read_bytes()
+    url = without_caches(path)
+    return bytes(filesystem(url).cat_file(url))
 
 
 def make_folder(folder: str) -> None:
@@ -149,10 +152,10 @@ def _path_within(url: str) -> str:
 @_retried
 def copy_remotely(source: str, target: str) -> None:
     """Copy one URL to another of the same file system, without fetching it."""
-    filesystem(source).cp_file(_innermost(source), _innermost(target))
+    filesystem(source).cp_file(without_caches(source), without_caches(target))
 
 
-def _innermost(url: str) -> str:
+def without_caches(url: str) -> str:
     """A URL without the caches that are chained before it, as in `simplecache::s3://bucket`."""
     return url.rpartition("::")[2] if "::" in url.partition("://")[0] else url
 
@@ -170,7 +173,7 @@ def move(source: str, target: str) -> None:
 def remove(path: str) -> None:
     """Delete a file, if it is there."""
     with suppress(FileNotFoundError):
-        filesystem(path).rm_file(_innermost(path)) if is_url(path) else os.remove(path)
+        filesystem(path).rm_file(without_caches(path)) if is_url(path) else os.remove(path)
 
 
 def find(folder: str, pattern: str) -> Iterator[tuple[float, str]]:
