@@ -1,5 +1,6 @@
 """Moving data between the host and the accelerator without making either wait."""
 
+import copy
 import gc
 import os
 from collections.abc import Sequence
@@ -24,13 +25,36 @@ def move_to(batch: Any, device: torch.device) -> Any:
             return leaf if moved is None else moved
         if device.type != "cuda":
             return leaf.to(device)
-        if leaf.is_cpu and leaf.layout is torch.strided and leaf.nbytes > _OVERLAP_BYTES:
+        is_dense = leaf.layout is torch.strided and not leaf.is_nested
+        if leaf.is_cpu and is_dense and leaf.nbytes > _OVERLAP_BYTES:
             return _copy_beside_compute(leaf, device)
         return leaf.to(device, non_blocking=True)
 
     if callable(getattr(batch, "to", None)):
         return move(batch)
     return nested.map_leaves(batch, move)
+
+
+def cast_floats(batch: Any, dtype: torch.dtype | None) -> Any:
+    """A batch with its floating-point tensors cast, also within objects that have a `to` method.
+
+    Such an object is copied and its attributes are cast, since its own `to` may take only a device or
+    would cast a graph's integer edges too.
+    """
+    copies: dict[int, Any] = {}
+
+    def cast(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.to(dtype) if leaf.is_floating_point() else leaf
+        if not hasattr(type(leaf), "to") or isinstance(leaf, torch.nn.Module):
+            return leaf
+        if id(leaf) not in copies:
+            changed = copies[id(leaf)] = copy.copy(leaf)
+            for name, value in nested.attributes(changed).items():
+                object.__setattr__(changed, name, nested.map_leaves(value, cast))
+        return copies[id(leaf)]
+
+    return nested.map_leaves(batch, cast)
 
 
 def own_part(tensor: Any) -> Any:
@@ -87,6 +111,6 @@ class Download:
             event.synchronize()
         return {
             id(scalar): number
-            for group, copy in self._copies
-            for scalar, number in zip(group, copy.tolist(), strict=True)
+            for group, on_host in self._copies
+            for scalar, number in zip(group, on_host.tolist(), strict=True)
         }

@@ -5,6 +5,7 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
 from functools import lru_cache
+from types import MemberDescriptorType
 from typing import Any, Literal
 
 from torch import Tensor
@@ -105,6 +106,19 @@ def items(value: Any) -> list[tuple[Any, Any]]:
     if names := field_names(cls):
         return [(name, getattr(value, name, None)) for name in names]
     return list(enumerate(value)) if kind_of(cls) == "sequence" else []
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """An object's instance attributes, including those in `__slots__`."""
+    cls: type = type(value)
+    slots = {name: getattr(value, name) for name in _slot_names(cls) if hasattr(value, name)}
+    return {**getattr(value, "__dict__", {}), **slots}
+
+
+@lru_cache(maxsize=1024)
+def _slot_names(cls: type) -> tuple[str, ...]:
+    with_slots = [vars(base) for base in cls.__mro__ if "__slots__" in vars(base)]
+    return tuple(name for body in with_slots for name in body if type(body[name]) is MemberDescriptorType)
 
 
 def named_leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
