@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from enum import StrEnum
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -16,7 +17,7 @@ from treadle import nested
 from treadle.callback import Callback
 from treadle.notices import describe
 from treadle.state import Entry
-from treadle.storage import files
+from treadle.storage import atomic, files
 
 if TYPE_CHECKING:
     from treadle import Module, Trainer
@@ -190,6 +191,10 @@ class PredictionWriter(BasePredictionWriter):
         record = plain_data({"prediction": prediction, "indices": indices})
         record |= {"batch_idx": batch_idx, "dataloader_idx": dataloader_idx}
         path = f"{self.output_dir}/loader{dataloader_idx}-batch{batch_idx:08d}-rank{trainer.global_rank}.pt"
+        if files.is_url(path):
+            atomic.publish(partial(torch.save, record), [path])
+            return
+        # On a disk, `publish` would also wait for an fsync after each batch.
         with files.open_file(f"{path}.part", "wb") as file:
             torch.save(record, file)
         files.move(f"{path}.part", path)

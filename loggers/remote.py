@@ -108,6 +108,7 @@ class RemoteLogger(Logger):
         self._checkpoint_callbacks = []
         if self._sender is None:
             return
+        self.save()
         for path_and_aliases in checkpoints.items():
             self._submit("checkpoint", path_and_aliases)
         self._submit("end notice", status)
