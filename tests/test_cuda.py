@@ -175,3 +175,22 @@ def test_a_resume_is_exact(hook, fresh):
     expected, unbroken = start()
     assert unbroken.fit(expected, *data).history == resumed.history
     assert_equal(model, expected)
+
+
+@pytest.mark.parametrize("make", [Adam, Adagrad, partial(Adam, fused=True)], ids=["adam", "adagrad", "fused"])
+@pytest.mark.parametrize(("first", "second"), [("gpu", "cpu"), ("cpu", "gpu")])
+def test_a_run_resumes_on_another_kind_of_device_with_gradients_half_accumulated(first, second, make):
+    def fit(accelerator, *callbacks, ckpt_path=None):
+        model = net(configure_optimizers=lambda self: make(self.parameters()))
+        options = {"max_epochs": 2, "accumulate_grad_batches": 2, "enable_checkpointing": True}
+        fitting = trainer(accelerator=accelerator, callbacks=list(callbacks), **options)
+        return model, fitting.fit(model, loader(shuffle=True), ckpt_path=ckpt_path)
+
+    stop = listener(
+        on_train_batch_end=lambda trainer, outputs, batch, index: index == 2 and trainer.terminate()
+    )
+    _, stopped = fit(first, stop)
+    resumed, _ = fit(second, ckpt_path=stopped.last_checkpoint)
+    unbroken, _ = fit("cpu")
+    assert stopped.global_step == 1
+    assert_close(resumed, unbroken)

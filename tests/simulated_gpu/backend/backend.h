@@ -5,6 +5,7 @@
 #include <ATen/core/Generator.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/record_function.h>
 
 #include <functional>
 
@@ -25,10 +26,11 @@ inline bool is_on_device(const Tensor& tensor) {
   return tensor.defined() && tensor.device().type() == kDeviceType;
 }
 
-// Kernels hold one of these, so that autograd, autocast and Python's modes do not see their inner calls.
+// Kernels hold one of these, to hide their inner calls from autograd, autocast, Python and the profiler.
 struct InsideKernel {
   c10::impl::ExcludeDispatchKeyGuard guard{
       c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset | c10::python_ks};
+  at::DisableRecordFunctionGuard not_profiled;
 };
 
 // device.cpp
