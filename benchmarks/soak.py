@@ -22,6 +22,7 @@ from torch.utils.data import DataLoader, Dataset
 import treadle
 from treadle.callbacks import ModelCheckpoint
 from treadle.loggers import CSVLogger
+from treadle.storage import attachments
 from treadle.storage.reading import read_checkpoint
 
 STEPS_PER_KILL = 12
@@ -46,7 +47,10 @@ class Autoencoder(treadle.Module):
         self.progress.value += 1
         loss = (self.net(batch) - batch).square().mean()
         self.log("loss", loss)
-        return loss
+        return {"loss": loss, "samples": batch.repeat(128, 1)}  # Enough to go into files of their own.
+
+    def training_epoch_end(self, result):
+        self.log("sum_of_samples", result.cat("samples").double().sum())
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters())
@@ -103,14 +107,18 @@ def main(kills=100):
         run(broken, steps)
         run(unbroken, steps)
         same_weights, same_log = (a == b for a, b in zip(outcome(broken), outcome(unbroken), strict=True))
-        left = sorted(path.name for path in next(broken.rglob("checkpoints")).iterdir())
+        folder = next(broken.rglob("checkpoints"))
+        left = sorted(path.name for path in folder.iterdir() if path.is_file())
+        needed = {file for name in left for file in read_checkpoint(folder / name).get(attachments.KEY, [])}
+        strays = [path for path in folder.glob(f"{attachments.FOLDER}/*") if path.name not in needed]
     print("| Soak | Result |\n|---|---|")
     print(f"| Kills, and those that left a temporary file | {kills}, {sum(map(bool, temporary))} |")
     print(f"| Checkpoints read after a kill, all whole | {sum(whole)} |")
     print(f"| Most temporary files, most checkpoints, at once | {max(temporary)}, {max(whole)} |")
     print(f"| Files at the end | {', '.join(left)} |")
+    print(f"| Files of outputs at the end: needed, left over | {len(needed)}, {len(strays)} |")
     print(f"| Weights and log equal the unbroken run's | {same_weights}, {same_log} |")
-    if not (same_weights and same_log) or max(temporary) > 2 or len(left) > 2:
+    if not (same_weights and same_log) or max(temporary) > 2 or len(left) > 2 or strays:
         sys.exit("The soak failed.")
 
 
