@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict
-from collections.abc import Callable
-from itertools import chain
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from functools import partial
+from itertools import chain, takewhile
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +15,9 @@ from torch.optim import swa_utils
 
 from treadle.callback import Callback
 from treadle.state import Entry
+from treadle.storage.copying import deep_copy
+from treadle.storage.placeholders import call_load_hook
+from treadle.storage.training_weights import TRAINING_KEY, training_weights
 
 if TYPE_CHECKING:
     from treadle import Module, Trainer
@@ -25,6 +30,9 @@ class WeightAveraging(Callback):
     `fit`. Training always goes on from the weights that the optimizer left, which a checkpoint holds
     as `current_model_state`. Until the first average is taken, those serve for everything.
 
+    A subclass that overrides `on_train_batch_end`, `on_train_epoch_end`, `on_validation_epoch_start` or
+    `on_train_end` takes over what Lightning's class does there: it happens when the override calls `super()`.
+
     Args:
         device: Where the average is kept. The default is beside each weight.
         use_buffers: Average buffers too, such as batch norm's statistics. Otherwise they are copied,
@@ -32,6 +40,14 @@ class WeightAveraging(Callback):
         avg_fn: `(average, current, number averaged) -> average`, as for torch's `AveragedModel`.
         multi_avg_fn: The same for lists of tensors, in place, such as `get_ema_multi_avg_fn(0.99)`.
     """
+
+    _unsupported_overrides: ClassVar[Mapping[str, str]] = {
+        "_swap_models": "Override on_validation_epoch_start and on_validation_epoch_end",
+        "_average_model": "Pass avg_fn or multi_avg_fn, or override should_update",
+        "_kwargs": "Set avg_fn or multi_avg_fn",
+        "_device": "Set device",
+        "_use_buffers": "Set use_buffers",
+    }
 
     def __init__(
         self,
@@ -50,37 +66,71 @@ class WeightAveraging(Callback):
         self._average: dict[str, Tensor] = {}
         self._copied: set[str] = set()
         self._set_aside: dict[str, Tensor] = {}  # The training weights, while the module holds the average.
+        self._seen: set[str] = set()  # The module's tensors when the average was last matched to them.
+        self._is_matched = True  # False from a load until the module has its loaded shapes and device.
+        self._first_step = self._latest_update_step = 0
+        self._latest_update_epoch = -1
+        self._module: nn.Module | None = None
+        self._twin: _AverageModel | None = None
 
     def should_update(self, step_idx: int | None = None, epoch_idx: int | None = None) -> bool:
         """Whether to take in the weights now. Asked after each update and each epoch, with its index."""
         return step_idx is not None
 
     def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
-        """A new run begins a new average."""
-        if stage == Entry.FITTING and trainer.global_step == 0:
+        """A new run begins a new average. A further `fit` returns to the training weights."""
+        if stage != Entry.FITTING:
+            return
+        self._module, self._twin = pl_module, None
+        self._first_step = self._latest_update_step = trainer.global_step
+        if trainer.global_step == 0:
             self._forget()
-
-    def on_fit_start(self, trainer: Trainer, pl_module: Module) -> None:
-        """Return to the training weights, after a resume or an earlier `fit`."""
-        if any(hasattr(parameter, "device_mesh") for parameter in pl_module.parameters()):
-            raise ValueError("WeightAveraging cannot average sharded weights. Use strategy='ddp'.")
         self._forget_if_replaced(pl_module)
         self._use_training_weights(pl_module)
 
+    def on_fit_start(self, trainer: Trainer, pl_module: Module) -> None:
+        """Refuse sharded weights before any training."""
+        _refuse_shards(pl_module)
+
     def on_after_update(self, trainer: Trainer, pl_module: Module) -> None:
-        """Take in the weights, if `should_update` says so."""
-        if self.should_update(step_idx=trainer.global_step - 1):
-            self._update(pl_module)
+        """Take in the weights, if `should_update` says so, before any callback can save a checkpoint."""
+        if not self._overrides("on_train_batch_end"):
+            self._after_step(trainer, pl_module)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        """The same for a subclass that overrides this hook and calls `super()`."""
+        self._after_step(trainer, pl_module)
+
+    on_train_batch_end.is_called_by_overrides = True  # type: ignore[attr-defined]
 
     def on_monitor(self, trainer: Trainer, pl_module: Module) -> None:
         """Take in the weights after a whole epoch, if `should_update` says so."""
-        if not trainer.validating and self.should_update(epoch_idx=trainer.current_epoch):
-            self._update(pl_module)
+        if not trainer.validating and not self._overrides("on_train_epoch_end"):
+            self._after_epoch(trainer, pl_module)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:
+        """The same for a subclass that overrides this hook and calls `super()`."""
+        self._after_epoch(trainer, pl_module)
+
+    on_train_epoch_end.is_called_by_overrides = True  # type: ignore[attr-defined]
 
     def on_validation_start(self, trainer: Trainer, pl_module: Module) -> None:
-        """Validate the average."""
+        """Validate the average, from the first hook of the validation on."""
+        if trainer.state.fn is Entry.FITTING and not self._overrides("on_validation_epoch_start"):
+            self._use_average(pl_module)
+
+    def on_validation_epoch_start(self, trainer: Trainer, pl_module: Module) -> None:
+        """The same for a subclass that overrides this hook or `on_validation_start`."""
         if trainer.state.fn is Entry.FITTING:
             self._use_average(pl_module)
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:
+        """As `on_validation_end`, for a subclass that overrides either hook."""
+        is_overridden = self._overrides("on_validation_epoch_end") or self._overrides("on_validation_end")
+        if trainer.state.fn is Entry.FITTING and is_overridden:
+            self._use_training_weights(pl_module)
 
     def on_validation_end(self, trainer: Trainer, pl_module: Module) -> None:
         """Return to the training weights."""
@@ -89,11 +139,12 @@ class WeightAveraging(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: Module) -> None:
         """Leave the average in the module."""
-        self._use_average(pl_module)
+        self._copy_average_to_current(pl_module)
 
     def on_fit_end(self, trainer: Trainer, pl_module: Module) -> None:
         """The same after a resume with nothing left to do, which has no `on_train_end`."""
-        self._use_average(pl_module)
+        if trainer.global_step == self._first_step and self._average and not self._set_aside:
+            self.on_train_end(trainer, pl_module)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Module, checkpoint: dict[str, Any]) -> None:
         """Make the average the checkpoint's `state_dict`, and add the training weights."""
@@ -102,24 +153,80 @@ class WeightAveraging(Callback):
             return
         state = checkpoint["state_dict"]
         if "optimizer_states" in checkpoint:
-            checkpoint["current_model_state"] = state | _for_each_alias(self._set_aside, pl_module, state)
+            training = checkpoint[TRAINING_KEY] = copy.copy(state)  # With its `_metadata`.
+            training.update(_for_each_alias(self._set_aside, pl_module, state))
             checkpoint["averaging_state"] = {"n_averaged": self.n_averaged, "copied": sorted(self._copied)}
         state.update(_for_each_alias(self._average, pl_module, state))
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: Module, checkpoint: dict[str, Any]) -> None:
-        """Take both sets of weights. The module itself receives the average, as its `state_dict`."""
+        """Take both sets of weights. The module receives the training weights in a fit, else the average."""
         self._forget()
-        if "averaging_state" in checkpoint:
-            names = [name for name in _tensors(pl_module) if name in checkpoint["state_dict"]]
-            self._average = {name: checkpoint["state_dict"][name].clone() for name in names}
-            self._set_aside = {name: checkpoint["current_model_state"][name].clone() for name in names}
-            self.n_averaged = int(checkpoint["averaging_state"]["n_averaged"])
-            self._copied = set(checkpoint["averaging_state"].get("copied", self._uncounted(pl_module, names)))
+        self._first_step = self._latest_update_step = checkpoint.get("global_step", 0)
+        if "averaging_state" not in checkpoint:
+            return
+        training = training_weights(checkpoint, partial(self._run_earlier_hooks, trainer, pl_module))
+        self._average = _clones(checkpoint["state_dict"])
+        self.n_averaged = int(checkpoint["averaging_state"]["n_averaged"])
+        self._copied = set(checkpoint["averaging_state"].get("copied", ()))
+        self._is_matched = False
+        if trainer.state.fn is Entry.FITTING:
+            checkpoint["state_dict"] = training
+        else:
+            self._set_aside = _clones(training)
 
-    def _uncounted(self, module: nn.Module, names: list[str]) -> list[str]:
-        """What is copied and not averaged, which Lightning's files do not list."""
-        tensors = _tensors(module)
-        return [name for name in names if not self._is_averaged(tensors[name])]
+    def _run_earlier_hooks(self, trainer: Trainer, pl_module: Module, checkpoint: dict[str, Any]) -> None:
+        """Run each `on_load_checkpoint` that comes before this callback's."""
+        hooks: list[Any] = [
+            owner.on_load_checkpoint for owner in (trainer.datamodule, pl_module) if owner is not None
+        ]
+        for callback in takewhile(lambda other: other is not self, trainer.callbacks):
+            hooks.append(partial(callback.on_load_checkpoint, trainer, pl_module))
+        for hook in hooks:
+            call_load_hook(hook, checkpoint, trainer.ckpt_path)
+
+    @property
+    def _average_model(self) -> _AverageModel | None:
+        """For subclasses: a copy of the module that holds the average, or `None` before the first `fit`."""
+        if self._module is None:
+            return None
+        self._match(self._module)
+        weights = _tensors(self._module)
+        if self._twin is None or _tensors(self._twin.module).keys() != weights.keys():
+            self._twin = _AverageModel(deep_copy(self._module), self._update)
+        for name, tensor in _tensors(self._twin.module).items():
+            if not nn.parameter.is_lazy(tensor):
+                tensor.data = (
+                    self._average.get(name, weights[name])
+                    .detach()
+                    .to(weights[name], copy=name not in self._average)
+                )
+        self._twin.n_averaged = torch.tensor(self.n_averaged)
+        return self._twin
+
+    @property
+    def _swap_models(self) -> Callable[[nn.Module], None]:
+        """For subclasses to call, not to override: exchanges the module's weights and the average."""
+        return self._use_training_weights if self._set_aside else self._use_average
+
+    def _copy_average_to_current(self, pl_module: Module) -> None:
+        self._use_average(pl_module)
+
+    def _overrides(self, hook: str) -> bool:
+        return getattr(getattr(self, hook), "__func__", None) is not getattr(WeightAveraging, hook)
+
+    def _after_step(self, trainer: Trainer, module: nn.Module) -> None:
+        if trainer.global_step != self._latest_update_step and self.should_update(
+            step_idx=trainer.global_step - 1
+        ):
+            self._update(module)
+            self._latest_update_step = trainer.global_step
+
+    def _after_epoch(self, trainer: Trainer, module: nn.Module) -> None:
+        if trainer.current_epoch > self._latest_update_epoch and self.should_update(
+            epoch_idx=trainer.current_epoch
+        ):
+            self._update(module)
+            self._latest_update_epoch = trainer.current_epoch
 
     def _is_averaged(self, tensor: Tensor) -> bool:
         return (tensor.is_floating_point() or tensor.is_complex()) and (
@@ -127,50 +234,72 @@ class WeightAveraging(Callback):
         )
 
     def _forget(self) -> None:
-        self.n_averaged, self._average, self._copied, self._set_aside = 0, {}, set(), {}
+        self.n_averaged, self._latest_update_epoch = 0, -1
+        self._average, self._set_aside, self._copied, self._seen = {}, {}, set(), set()
+
+    def _match(self, module: nn.Module) -> None:
+        """Keep of a loaded average what the module has. Lazy layers get their shapes only by the load."""
+        if self._is_matched:
+            return
+        self._is_matched, tensors = True, _tensors(module)
+        loaded, self._average = self._average, {}
+        for name, tensor in tensors.items():
+            if name in loaded and not nn.parameter.is_lazy(tensor) and loaded[name].shape == tensor.shape:
+                self._add(name, tensor, loaded[name])
+        self._set_aside = {name: one for name, one in self._set_aside.items() if name in self._average}
 
     def _forget_if_replaced(self, module: nn.Module) -> None:
         """Weights that the user has put in place of the average stand, and the average starts anew."""
+        self._match(module)
         for name, tensor in _tensors(module).items():
             if name in self._set_aside and isinstance(tensor, nn.Parameter):
                 average = self._average[name].to(tensor)
                 if not torch.allclose(tensor, average, rtol=0, atol=0, equal_nan=True):
                     self._forget()
 
-    def _begin(self, module: nn.Module) -> None:
+    def _add_new(self, module: nn.Module, tensors: dict[str, Tensor]) -> None:
+        """Begin the average of each tensor that has none: all at first, later a new or lazy layer's."""
+        _refuse_shards(module)
         saved = {_plain(name) for name in module.state_dict()}  # A buffer that is not saved is a cache.
-        for name, tensor in _tensors(module).items():
-            if name not in saved:
-                continue
-            if self._is_averaged(tensor):
-                # In 16 bits, the small steps of an average would be rounded away.
-                dtype = torch.promote_types(tensor.dtype, torch.float32)
-            else:
-                dtype = tensor.dtype
-                self._copied.add(name)
-            self._average[name] = tensor.to(self._place(tensor), dtype, copy=True)
+        self._seen = {name for name, tensor in tensors.items() if not nn.parameter.is_lazy(tensor)}
+        for name, tensor in tensors.items():
+            if name in self._seen and name in saved and name not in self._average:
+                self._add(name, tensor, tensor)
+
+    def _add(self, name: str, tensor: Tensor, value: Tensor) -> None:
+        """Make a copy of `value` the average of the module's `tensor`."""
+        if name not in self._copied and self._is_averaged(tensor):
+            # In 16 bits, the small steps of an average would be rounded away.
+            dtype = torch.promote_types(tensor.dtype, torch.float32)
+        else:
+            dtype = tensor.dtype
+            self._copied.add(name)
+        self._average[name] = value.to(self._place(tensor), dtype, copy=True)
 
     def _place(self, tensor: Tensor) -> torch.device:
         return tensor.device if self.device is None else torch.device(self.device)
 
     @torch.no_grad()
     def _update(self, module: nn.Module) -> None:
-        if not self._average:
-            self._begin(module)
-        else:
-            for averages, currents in self._pairs(_tensors(module)):
-                count = torch.tensor(self.n_averaged)  # On the host, so that reading it stalls nothing.
-                if self.avg_fn is None:
-                    (self.multi_avg_fn or swa_utils.get_swa_multi_avg_fn())(averages, currents, count)
-                else:
-                    for average, current in zip(averages, currents, strict=True):
-                        average.copy_(self.avg_fn(average, current, count))
+        self._match(module)
+        tensors = _tensors(module)
+        for averages, currents in self._pairs(tensors):
+            count = torch.tensor(self.n_averaged)  # On the host, so that reading it stalls nothing.
+            if self.avg_fn is None:
+                (self.multi_avg_fn or swa_utils.get_swa_multi_avg_fn())(averages, currents, count)
+            else:
+                for average, current in zip(averages, currents, strict=True):
+                    average.copy_(self.avg_fn(average, current, count))
+        if tensors.keys() != self._seen:
+            self._add_new(module, tensors)
         self.n_averaged += 1
 
     def _pairs(self, tensors: dict[str, Tensor]) -> list[tuple[list[Tensor], list[Tensor]]]:
         """Copy what is not averaged, and list the rest by device and type, as torch's kernels need."""
         groups: dict[object, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
         for name, average in self._average.items():
+            if self.device is None and average.device != tensors[name].device:  # The module has moved.
+                average = self._average[name] = average.to(tensors[name].device)
             if name in self._copied:
                 average.copy_(tensors[name])
             else:
@@ -181,6 +310,7 @@ class WeightAveraging(Callback):
 
     @torch.no_grad()
     def _use_average(self, module: nn.Module) -> None:
+        self._match(module)
         if not self._set_aside:
             tensors = _tensors(module)
             self._set_aside = {name: tensors[name].to("cpu", copy=True) for name in self._average}
@@ -192,7 +322,6 @@ class WeightAveraging(Callback):
         tensors = _tensors(module)
         for name, weights in self._set_aside.items():
             tensors[name].copy_(weights)
-            self._average[name] = self._average[name].to(self._place(tensors[name]))  # After a resume.
         self._set_aside = {}
 
 
@@ -236,6 +365,29 @@ class EMAWeightAveraging(WeightAveraging):
     def _decay(self, averages: list[Tensor], currents: list[Tensor], count: Tensor) -> None:
         """A method, since torch's own closure cannot be pickled for other processes."""
         swa_utils.get_ema_multi_avg_fn(self.decay)(averages, currents, count)
+
+
+class _AverageModel(nn.Module):
+    """What a subclass finds in `_average_model`: the part of torch's `AveragedModel` that subclasses use."""
+
+    def __init__(self, module: nn.Module, update: Callable[[nn.Module], None]) -> None:
+        super().__init__()
+        self.module = module
+        self.update_parameters = update
+        self.n_averaged = torch.tensor(0)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+
+def _refuse_shards(module: nn.Module) -> None:
+    if any(hasattr(parameter, "device_mesh") for parameter in module.parameters()):
+        raise ValueError("WeightAveraging cannot average sharded weights. Use strategy='ddp'.")
+
+
+def _clones(state: Mapping[str, Any]) -> dict[str, Tensor]:
+    tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
+    return {name: value.clone() for name, value in tensors.items() if not nn.parameter.is_lazy(value)}
 
 
 def _plain(name: str) -> str:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Final, Self
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
@@ -29,6 +30,9 @@ class DataModule(Hyperparameters, DataHooks):
     trainer: Trainer | None = None
     """The Trainer that is using this data, if any."""
 
+    CHECKPOINT_HYPER_PARAMS_KEY: Final = "datamodule_hyper_parameters"
+    CHECKPOINT_HYPER_PARAMS_NAME: Final = "datamodule_hparams_name"
+
     @classmethod
     def from_datasets(
         cls,
@@ -40,8 +44,15 @@ class DataModule(Hyperparameters, DataHooks):
         num_workers: int = 0,
         **datamodule_kwargs: Any,
     ) -> Self:
-        """A DataModule with a loader for each dataset given. The training loader shuffles."""
-        data = cls(**datamodule_kwargs)
+        """A DataModule with a loader for each dataset given. The training loader shuffles.
+
+        The constructor receives `datamodule_kwargs`, and `batch_size` and `num_workers` if it takes them.
+        """
+        parameters = inspect.signature(cls).parameters
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        options = {"batch_size": batch_size, "num_workers": num_workers}
+        taken = {name: value for name, value in options.items() if takes_any or name in parameters}
+        data = cls(**datamodule_kwargs, **taken)
         given = {"train": train_dataset, "val": val_dataset, "test": test_dataset, "predict": predict_dataset}
         for name, datasets in given.items():
             if datasets is not None:
@@ -68,8 +79,17 @@ def _loaders(datasets: Datasets, shuffle: bool, batch_size: int, num_workers: in
         shuffled = shuffle and not isinstance(dataset, IterableDataset)
         return DataLoader(dataset, batch_size, shuffled, num_workers=num_workers)
 
-    if isinstance(datasets, Mapping):
-        return {name: loader(dataset) for name, dataset in datasets.items()}
-    if isinstance(datasets, Sequence) and all(isinstance(dataset, Dataset) for dataset in datasets):
-        return [loader(dataset) for dataset in datasets]
-    return loader(datasets)
+    def loaders(datasets: Any) -> Any:
+        if isinstance(datasets, Mapping) and not isinstance(datasets, Dataset):
+            return {name: loaders(dataset) for name, dataset in datasets.items()}
+        return [loaders(dataset) for dataset in datasets] if _holds_datasets(datasets) else loader(datasets)
+
+    return loaders(datasets)
+
+
+def _holds_datasets(value: Any) -> bool:
+    """Whether `value` is a list or dict of datasets, at any depth. A list of samples is itself a dataset."""
+    if isinstance(value, Dataset) or not isinstance(value, list | tuple | Mapping):
+        return False
+    children = value.values() if isinstance(value, Mapping) else value
+    return bool(children) and all(isinstance(child, Dataset) or _holds_datasets(child) for child in children)

@@ -54,7 +54,8 @@ class Hyperparameters:
             logger: Whether the loggers receive them.
         """
         saved = _saved(self)
-        given, saved.positional = _constructor_arguments(self, frame or inspect.currentframe())
+        given, positional = _constructor_arguments(self, frame or inspect.currentframe())
+        saved.positional = positional or saved.positional
         new: Any = {}
         if all(isinstance(name, str) for name in args):
             for name in set(args) - set(given):
@@ -72,8 +73,10 @@ class Hyperparameters:
                 f"{', '.join(map(describe, args))}. With no argument it keeps all of the constructor's."
             )
         ignored = [ignore] if isinstance(ignore, str) else ignore or ()
-        if omega.is_config(new) and not saved.current:
+        if omega.is_config(new) and set(saved.current) <= set(new):
             saved.current = omega.edited(new, ignored)
+        elif omega.is_config(saved.current) and not new:
+            saved.current = omega.edited(saved.current, ignored)
         else:
             if omega.is_config(saved.current):
                 saved.current = AttributeDict(omega.as_dict(saved.current))
@@ -83,6 +86,10 @@ class Hyperparameters:
         saved.initial = _snapshot(saved.current)
         saved.identity = fingerprints(saved.current)
         saved.logged = logger
+
+    def remove_ignored_hparams(self, ignore_list: Sequence[str]) -> None:
+        """Drop hyperparameters that a base class has saved."""
+        self.save_hyperparameters(None, ignore=ignore_list, logger=_saved(self).logged)
 
     @property
     def hparams(self) -> AttributeDict:

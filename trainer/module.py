@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, Final, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
@@ -56,6 +56,9 @@ class Module(Hyperparameters, DataHooks, EventHooks, nn.Module):
     """Whether a checkpoint's keys must match this module's exactly."""
     example_input_array: Any = None
     """An input for `forward`, from which the model summary reads each layer's shapes."""
+
+    CHECKPOINT_HYPER_PARAMS_KEY: Final = "hyper_parameters"
+    CHECKPOINT_HYPER_PARAMS_NAME: Final = "hparams_name"
 
     # Set by the Trainer, and left out of copies.
     _trainer: Trainer | None = None

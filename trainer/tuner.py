@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import importlib.util
 import math
 from collections.abc import Mapping
@@ -21,6 +20,8 @@ from .callback import Callback
 from .data.memory import find_generators, generator_states, restore_generators
 from .notices import notice, warn
 from .optimization.configuration import read_configuration
+from .storage import omega
+from .storage.copying import deep_copy
 from .torch_private import uncompiled
 
 if TYPE_CHECKING:
@@ -175,7 +176,7 @@ class Tuner:
 
     def _adopt(self, model: Module, name: str, rate: float) -> None:
         if name in model.hparams:
-            model.hparams[name] = rate
+            omega.set_item(model.hparams, name, rate)
         if hasattr(model, name):
             setattr(model, name, rate)
         if self.trainer.optimizers and self.trainer.module is model:  # Another `fit` goes on with these.
@@ -187,7 +188,7 @@ class Tuner:
         own: dict[str, Any] = {"max_steps": len(sweep.rates), "callbacks": [sweep], "logger": _NoLogger()}
         with randomness.preserved(), sweep.undo:
             scratch = type(self.trainer)(**self.trainer.arguments | _SWEEP_ARGUMENTS | own)
-            twin = copy.deepcopy(model)
+            twin = deep_copy(model)
             vars(twin)["configure_callbacks"] = list
             if twin.automatic_optimization:  # A manual step needs its schedulers to be there.
                 configure = twin.configure_optimizers

@@ -1,10 +1,11 @@
 """How a later file or an override changes the config so far."""
 
-from ..notices import did_you_mean
-from .tree import Scalar, Section, Tree, Where, is_null, is_reference, is_spec, split_key
+from ..notices import did_you_mean, notice
+from .tree import Scalar, Section, Tree, Where, dotted, is_null, is_reference, is_spec, split_key
 
 SPEC_KEYS = ("class_path", "init_args", "dict_kwargs")
 SCHEDULING_KEYS = ("interval", "frequency", "monitor", "strict", "name")
+_OBJECT_PATHS = (("model",), ("data",), ("optimizer",), ("lr_scheduler",))
 _CALLBACKS = ("trainer", "callbacks")
 
 
@@ -27,17 +28,51 @@ def merge(old: Tree | None, new: Tree, where: Where) -> Tree:
     changes_part = where.path == _CALLBACKS and isinstance(new, list)
     if is_reference(old) and new and (changes_part or (isinstance(new, dict) and not is_spec(new))):
         raise _part_of_reference(old, where)
+    if isinstance(old, dict) and old and _is_class_for(old, new, where):
+        new = {Scalar("class_path", getattr(new, "place", "")): new}
     if not isinstance(new, dict):
-        return old if is_spec(old) and _same_class(old, new) else new
+        return new
     if isinstance(old, list) and old and new and not is_spec(new):
         return _edit_items(old, new, where)
     if old is not None and _names_class(old):
         old = {"class_path": old}
-    if not isinstance(old, dict) or (is_spec(old) and is_spec(new) and not _same_class(old, new)):
+    if not isinstance(old, dict):
         return _merge_sections({}, new, where)
-    if is_spec(old) or is_spec(new):
+    if is_spec(old) and is_spec(new):
+        if not _same_class(old, new):
+            _announce_dropped(old, new, where)
+            return _merge_sections({}, new, where)
+        if "." not in _class_of(new):  # A short name for the class that is there already.
+            new = new | {"class_path": old["class_path"]}
+    if any(key in section for key in SPEC_KEYS for section in (old, new)):
         old, new = with_init_args(old, where), with_init_args(new, where)
     return _merge_sections(old, new, where)
+
+
+def _is_class_for(old: Section, new: Tree, where: Where) -> bool:
+    """Whether the value `new` names a class to go with the arguments in `old`, and does not replace them."""
+    if not _names_class(new):
+        return False
+    is_object = where.path in _OBJECT_PATHS or any(key in old for key in SPEC_KEYS)
+    return is_object or str(new).rpartition(".")[2][0].isupper()
+
+
+def _announce_dropped(old: Section, new: Section, where: Where) -> None:
+    def names(spec: Section) -> list[str]:
+        groups = [spec, *(spec.get(key) for key in SPEC_KEYS)]
+        return [
+            str(name)
+            for group in groups
+            if isinstance(group, dict)
+            for name in group
+            if name not in SPEC_KEYS
+        ]
+
+    if dropped := [name for name in names(old) if name not in names(new)]:
+        notice(
+            f"{dotted(where.path)}: {_class_of(new)} replaces {_class_of(old)}, so what was set for that "
+            f"class is dropped: {', '.join(dropped)}."
+        )
 
 
 def with_init_args(spec: Section, where: Where) -> Section:

@@ -13,7 +13,7 @@ from ..state import Entry
 from ..storage.reading import CheckpointError, read_checkpoint
 from ..trainer import Trainer
 from .classes import path_of, search_in
-from .layers import as_section, override
+from .layers import as_section, merge, override
 from .record import CHECKPOINT_KEY
 from .tree import Scalar, Section, Tree, Where, as_tree, from_python, is_null, is_reference, scalars
 from .yaml_io import read_file, read_yaml
@@ -45,10 +45,13 @@ class Defaults:
         values |= {
             f"trainer.{name}": v for name, v in self.trainer.items() if name not in self.trainer_objects
         }
-        for name, target in {"model": self.model, "data": self.data}.items():
-            if target is not None:
-                values[f"{name}.class_path"] = path_of(target)
         return settings_from(values, "")
+
+    def classes(self) -> Section:
+        """The sections whose class the program supplies, unless the config names one."""
+        targets = {"model": self.model, "data": self.data}
+        specs = {name: {"class_path": path_of(one)} for name, one in targets.items() if one is not None}
+        return dict(settings_from(specs, ""))
 
 
 def settings_from(values: Mapping[str, Any], place: str) -> list[Setting]:
@@ -62,22 +65,25 @@ def gather(
     """All the layers as one config, with the folders of its modules made importable."""
     settings = [setting for path in paths for setting in _read_settings(path, command)]
     settings += [_included(key, value, Path()) for key, value in overrides]
-    config = _layered([*defaults.settings(), *settings])
+    config = _layered(defaults, settings)
     checkpoint = dict(overrides).get(Scalar("ckpt_path"))
     if not paths and isinstance(checkpoint, Scalar) and checkpoint.value not in (None, "last", "best"):
         # Its config imports code, so only the person who gives the command can ask for that, not a file.
         names_model = defaults.model or any(key in ("model", "model.class_path") for key, _ in overrides)
         trusted = getattr(dict(overrides).get(Scalar("weights_only")), "value", None) is False
         stored = _stored_settings(checkpoint, required=not names_model, trusted=trusted)
-        config = _layered([*defaults.settings(), *stored, *settings])
+        config = _layered(defaults, [*stored, *settings])
     _prepare_imports(config, [os.path.dirname(path) for path in paths])
     return config
 
 
-def _layered(settings: Sequence[Setting]) -> Section:
+def _layered(defaults: Defaults, settings: Sequence[Setting]) -> Section:
     config: Section = {}
-    for key, value in settings:
+    for key, value in [*defaults.settings(), *settings]:
         config = override(config, key, value)
+    # Last, or arguments written without a class would belong to the default, and go if another is named.
+    for name, spec in defaults.classes().items():
+        config[name] = merge(spec, config[name], Where() / name) if name in config else spec
     return config
 
 

@@ -4,7 +4,7 @@ import copy
 import re
 import sys
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 # Each `${` but those of a plain reference and of the two resolvers that only look something up.
@@ -80,6 +80,12 @@ def edited(config: Any, remove: Iterable[str] = (), changes: dict[str, Any] | No
         for name, value in (changes or {}).items():
             config[name] = value
     return config
+
+
+def set_item(mapping: Any, key: str, value: Any) -> None:
+    """Set an item of any mapping, also of a read-only `DictConfig`."""
+    with sys.modules["omegaconf"].read_write(mapping) if is_config(mapping) else nullcontext():
+        mapping[key] = value
 
 
 def as_dict(mapping: Any) -> dict[Any, Any]:
