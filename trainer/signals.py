@@ -12,7 +12,6 @@ import signal
 import socket
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -30,7 +29,7 @@ STOP_SIGNALS: dict[int, Request] = {
     if hasattr(signal, name)
 }
 GRACE_SECONDS = 2.0
-"""How long after a signal a loader may still deliver, before the run is saved without its batch."""
+"""After a signal, how long a run waits for a batch before it is saved without it."""
 _POLL_SECONDS = 0.05
 # The watchdog's way to make the main thread run a handler. Its default action is to do nothing.
 _WAKE_UP: int | None = getattr(signal, "SIGURG", None)
@@ -46,7 +45,7 @@ class Interruptible(Protocol):
     def announce(self, number: int) -> None:
         """Tell the user that a signal has arrived."""
 
-    def is_blocked(self, seconds_since_signal: float) -> bool:
+    def is_blocked(self) -> bool:
         """Whether the run has to be ended where it is. The watchdog polls this after a signal."""
 
     def save_while_blocked(self) -> bool:
@@ -71,14 +70,12 @@ def raise_exit(received: Request) -> NoReturn:
 
 
 @contextmanager
-def signals_as_requests(
-    state: TrainerState, run: Interruptible | None = None, numbers: list[int] | None = None
-) -> Iterator[None]:
+def signals_as_requests(state: TrainerState, run: Interruptible, numbers: list[int]) -> Iterator[None]:
     """Note these signals in `state`, and hand them to their earlier handlers on the way out."""
     if threading.current_thread() is not threading.main_thread():  # Only that one gets signals.
         yield
         return
-    handler = _Handler(state, run or _Plain(), list(STOP_SIGNALS) if numbers is None else numbers)
+    handler = _Handler(state, run, numbers)
     try:
         with handler.installed():
             yield
@@ -87,19 +84,6 @@ def signals_as_requests(
         raise
     if received := handler.pass_on():
         raise_exit(received)
-
-
-class _Plain:
-    is_training = True
-
-    def announce(self, number: int) -> None: ...
-    def report(self) -> None: ...
-    def requeue(self) -> None: ...
-    def is_blocked(self, seconds_since_signal: float) -> bool:
-        return False
-
-    def save_while_blocked(self) -> bool:
-        return False
 
 
 class _Handler:
@@ -215,13 +199,11 @@ class _Watchdog:
     def _watch(self) -> None:
         if not (number := self._wait_for_signal()):
             return
-        began = time.monotonic()
         _discard_broken_output(wait_seconds=0.1)
         self._run.announce(number)
         while _WAKE_UP is not None and not self._has_ended.wait(_POLL_SECONDS):
             _discard_broken_output()
-            waited = time.monotonic() - began
-            if not self._run.is_blocked(waited) or waited < GRACE_SECONDS:
+            if not self._run.is_blocked():
                 continue
             self._state.signal |= STOP_SIGNALS[number]
             if self._is_saved:  # The exception cannot be raised, or the user's code has swallowed it.

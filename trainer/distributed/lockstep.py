@@ -1,14 +1,14 @@
 """Several processes that run the same loop: their collectives, and how they keep in step."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..state import Request
+from ..state import Activity, Request
 from .ballots import Ballots
 from .environment import Seat
 from .job import Job, host_group, join
@@ -142,14 +142,17 @@ class Lockstep(Strategy):
         self._is_settling = False
         return agreed
 
-    def are_all_between_batches(self, is_waiting_for_data: bool) -> bool:
-        """Whether every rank waits in its loader or in `settle`, as each last told the store."""
-        keys = [f"between batches/{rank}" for rank in range(self.world_size)]
-        try:
-            self._store.set(keys[self.global_rank], str(is_waiting_for_data or self._is_settling))
-            return self._store.check(keys) and all(self._store.get(key) == b"True" for key in keys)
-        except dist.DistError:
-            return False
+    def share_activity(self, own: Activity) -> list[Activity]:
+        """Tell the other ranks what this one is doing, through the store, and return what each has told."""
+        own = Activity.SETTLING if self._is_settling and own is Activity.WORKING else own
+        found = [Activity.WORKING] * self.world_size
+        with suppress(dist.DistError):  # The watch reports a store that is gone.
+            self._store.set(f"activity/{self.global_rank}", own)
+            for rank in range(self.world_size):
+                if self._store.check([key := f"activity/{rank}"]):
+                    found[rank] = Activity(self._store.get(key).decode())
+        found[self.global_rank] = own
+        return found
 
     def end_together(self) -> None:
         """Wait for all ranks, and stop watching them."""

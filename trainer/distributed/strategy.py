@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from .. import nested
 from ..device import protect_forks
-from ..state import Request
+from ..state import Activity, Request
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -106,12 +106,12 @@ class Strategy:
         """
         return requests
 
-    def are_all_between_batches(self, is_waiting_for_data: bool) -> bool:
-        """Whether every rank waits in its loader or in `settle`, so that all could save now.
+    def share_activity(self, own: Activity) -> list[Activity]:
+        """Tell the other ranks what this one is doing, and return what each has last told.
 
         This is no collective and never blocks. After a signal, a thread on each rank polls it.
         """
-        return is_waiting_for_data
+        return [own]
 
     def end_together(self) -> None:
         """Wait for all ranks. Each then leaves the run by an exception, which does not count as a failure."""
@@ -235,11 +235,11 @@ class Strategy:
 
 
 def move_state(optimizers: Sequence[Optimizer], device: torch.device) -> None:
-    """Move the optimizers' tensors. Step counts move only where `fused` or `capturable` needs them to."""
+    """Move the optimizers' tensors. Step counts stay on the CPU unless `fused` or `capturable` is set."""
     for optimizer in optimizers:
         groups = [group for group in optimizer.param_groups if group.get("fused") or group.get("capturable")]
         counts_on_device = {parameter for group in groups for parameter in group["params"]}
         for key, state in optimizer.state.items():
             home, names = (state, set(state)) if isinstance(state, dict) else (optimizer.state, {key})
-            for name in names if key in counts_on_device else names - {"step"}:
+            for name in names if device.type == "cpu" or key in counts_on_device else names - {"step"}:
                 home[name] = nested.map_tensors(home[name], lambda tensor: tensor.to(device))

@@ -2,6 +2,7 @@
 
 import signal
 import subprocess
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,14 +10,16 @@ import torch
 
 from treadle.callbacks import ModelCheckpoint
 
-from ..distributed.environment import slurm_job_id
+from ..data.feed import Feed
+from ..distributed.environment import is_first_process, slurm_job_id
+from ..distributed.watch import name_ranks
 from ..notices import notice, printable, warn
-from ..signals import STOP_SIGNALS, has_default_handler, raise_exit, signals_as_requests
-from ..state import Entry, Request
+from ..signals import GRACE_SECONDS, STOP_SIGNALS, has_default_handler, raise_exit, signals_as_requests
+from ..state import Activity, Entry, Request
 from .run import Run
 
 OTHER_RANKS_SECONDS = 10.0
-"""How long after a signal a blocked rank waits for all ranks to be between two batches."""
+"""After a signal, how long a blocked rank waits for the others to get between two batches."""
 _SCONTROL_SECONDS = 60
 
 
@@ -36,16 +39,18 @@ class _Interruption:
     def __init__(self, run: Run) -> None:
         self._run, self._control = run, run.control
         self._state, self._strategy = run.equipment.state, run.equipment.strategy
-        self._can_all_save = False
+        self._waits_for: object = None
+        self._waiting_since = 0.0
+        self._lost_ranks: list[int] = []  # Blocked while another rank is within a step.
         run.control.after_halt = self._after_halt
 
     @property
     def is_training(self) -> bool:
         return self._control.batches_at_start is not None
 
-    @property
-    def _is_waiting_for_data(self) -> bool:
-        return any(feed.is_waiting for source in list(self._run.sources.values()) for feed in source.feeds)
+    def _waiting_feed(self) -> Feed | None:
+        feeds = [feed for source in list(self._run.sources.values()) for feed in source.feeds]
+        return next((feed for feed in feeds if feed.is_waiting), None)
 
     @property
     def _has_nothing_new(self) -> bool:
@@ -59,28 +64,40 @@ class _Interruption:
             text = (
                 f"\nCtrl-C: stopping…{' Press Ctrl-C again to quit now, without saving.' * self.is_training}"
             )
-        self._say(text)
+        notice(text)
 
-    def is_blocked(self, seconds_since_signal: float) -> bool:
+    def is_blocked(self) -> bool:
         if self._state.interrupted:  # An exception is ending the run already.
             return False
-        if not self.is_training:
+        waited = self._seconds_waited()
+        if self._has_nothing_new and waited > GRACE_SECONDS:
             return True
-        is_waiting = self._is_waiting_for_data
-        self._can_all_save = self._strategy.are_all_between_batches(is_waiting)
-        is_overdue = seconds_since_signal > OTHER_RANKS_SECONDS
-        return is_waiting and (self._can_all_save or self._has_nothing_new or is_overdue)
+        if not self.is_training:
+            return False
+        own = Activity.BLOCKED if waited > GRACE_SECONDS else Activity.WORKING
+        ranks = self._strategy.share_activity(
+            Activity.BLOCKED_FOR_LONG if waited > OTHER_RANKS_SECONDS else own
+        )
+        if Activity.WORKING in ranks:
+            self._lost_ranks = self._lost_ranks or [
+                rank for rank, activity in enumerate(ranks) if activity is Activity.BLOCKED_FOR_LONG
+            ]
+        return bool(self._lost_ranks) or (own is Activity.BLOCKED and Activity.WORKING not in ranks)
+
+    def _seconds_waited(self) -> float:
+        """How long, since the signal, the run has been in its set-up or has waited for the same batch."""
+        feed, now = self._waiting_feed(), time.monotonic()
+        waits_for = (feed and (feed, feed.position)) if self.is_training else "the set-up"
+        if waits_for is None or waits_for != self._waits_for:
+            self._waits_for, self._waiting_since = waits_for, now
+        return now - self._waiting_since
 
     def save_while_blocked(self) -> bool:
-        if self.is_training and not self._is_waiting_for_data:  # The batch has come after all.
+        if self._lost_ranks or not self.is_training:
+            return True
+        if (feed := self._waiting_feed()) is None:  # The batch has come after all.
             return False
         if self._has_nothing_new:
-            return True
-        if not self._can_all_save:
-            notice(
-                f"Rank {self._strategy.global_rank} is blocked in its loader while another rank is in the "
-                "middle of a step, so no checkpoint can be written. The earlier ones stay."
-            )
             return True
         if self._strategy.root_device.type == "cuda":  # This may be the watchdog's thread.
             torch.cuda.set_device(self._strategy.root_device)
@@ -88,10 +105,7 @@ class _Interruption:
         if not self._control.settle() & Request.HALT:
             self._state.requests &= ~Request.BLOCKED
             return False
-        for source in self._run.sources.values():
-            for feed in source.feeds:
-                if feed.is_waiting:
-                    feed.restore_rng_before_wait()
+        feed.restore_rng_before_wait()
         self._control.carry_out()
         return True
 
@@ -100,7 +114,7 @@ class _Interruption:
         if self._control.agreed & Request.BLOCKED:
             self._run.equipment.writer.wait()
             self._strategy.end_together()
-            if not self._is_waiting_for_data:
+            if self._waiting_feed() is None:
                 raise_exit(self._state.signal)
 
     def report(self) -> None:
@@ -108,26 +122,27 @@ class _Interruption:
             return
         savers = [one for one in self._run.equipment.callbacks if isinstance(one, ModelCheckpoint)]
         path = next(filter(None, (saver.last_model_path for saver in savers)), None)
+        if self._lost_ranks:
+            notice(
+                f"{name_ranks(self._lost_ranks)} got no batch from the loader while another rank was in a "
+                "step, so the latest steps could not be saved."
+            )
         if not self.is_training:
-            self._say("Stopped before training began. There was nothing new to save.")
+            notice("Stopped before training began. There was nothing new to save.")
         elif path is None:
-            self._say("Stopped. This run has written no last.ckpt to resume from.")
+            notice("Stopped. This run has written no last.ckpt to resume from.")
         else:
-            self._say(
+            notice(
                 f"Stopped. The latest checkpoint is {printable(path)}\n"
                 'To resume, pass ckpt_path="last" to fit, or --ckpt_path last on the command line.'
             )
 
     def requeue(self) -> None:
         job = slurm_job_id()
-        if job is None or not self._state.signal & Request.SIGUSR1 or not self._strategy.is_global_zero:
+        if job is None or not self._state.signal & Request.SIGUSR1 or not is_first_process():
             return
         notice(f"Requeueing SLURM job {printable(job)}.")
         try:
             subprocess.run(["scontrol", "requeue", job], check=True, timeout=_SCONTROL_SECONDS)
         except (OSError, subprocess.SubprocessError) as error:
             warn(f"The job could not be requeued, so submit it again to resume: {error}")
-
-    def _say(self, text: str) -> None:
-        if self._strategy.is_global_zero:
-            notice(text)
