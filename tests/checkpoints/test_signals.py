@@ -9,6 +9,7 @@ from checkpoints import jobs
 from checkpoints.resumable import attempt
 
 import treadle
+from treadle.config import CLI
 from treadle.storage.reading import read_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -98,6 +99,32 @@ def test_the_first_interrupt_lets_the_update_finish_and_the_second_does_not(hand
         fit(module)
     assert module.weight == updates
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+class Interrupted(Signalling):
+    def __init__(self):
+        super().__init__(signal.SIGINT)
+
+    def train_dataloader(self):
+        return [torch.ones(1)] * 4
+
+    test_dataloader, test_step = train_dataloader, Signalling.training_step
+
+
+@pytest.mark.parametrize(("command", "is_saved"), [("fit", True), ("test", False)])
+def test_after_ctrl_c_the_command_says_what_happens_and_exits_with_130(handlers, capsys, command, is_saved):
+    with pytest.raises(SystemExit, match="130"):
+        CLI(Interrupted, args=[command, "--trainer.accelerator", "cpu", "--trainer.max_epochs", "1"])
+    messages = capsys.readouterr().err
+    assert "Ctrl-C: stopping…" in messages
+    assert ("Ctrl-C again" in messages, "--ckpt_path last" in messages) == (is_saved, is_saved)
+
+
+def test_an_evaluation_leaves_a_users_handler_in_place(handlers):
+    heard = []
+    signal.signal(signal.SIGINT, lambda *_: heard.append(True))
+    result = treadle.Trainer(logger=False, accelerator="cpu").test(Interrupted())
+    assert (heard, len(result)) == ([True], 4)
 
 
 def test_fit_works_off_the_main_thread():

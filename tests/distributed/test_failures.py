@@ -78,12 +78,14 @@ def test_a_rank_that_is_killed_leaves_no_worker_behind():
     assert status == 137 and ranks_are_gone() and "rank 1 was killed by SIGKILL" in messages
 
 
-def test_sigterm_saves_a_job_that_was_started_from_yaml():
+def test_a_job_that_was_started_under_nohup_ignores_sighup_and_saves_on_sigterm():
     Path("job.yaml").write_text(
         "model: {class_path: distributed.mishaps.Endless}\n"
         "trainer: {accelerator: cpu, devices: 2, max_epochs: -1, logger: false}\n"
     )
+    earlier = signal.signal(signal.SIGHUP, signal.SIG_IGN)
     job = start("-m", "treadle", "fit", "--config", "job.yaml")
+    signal.signal(signal.SIGHUP, earlier)
     deadline = time.monotonic() + SECONDS
     while (
         not (Path("pid0").exists() and Path("pid1").exists())
@@ -91,8 +93,11 @@ def test_sigterm_saves_a_job_that_was_started_from_yaml():
         and time.monotonic() < deadline
     ):
         time.sleep(0.05)
+    for pid in (job.pid, int(Path("pid0").read_text())):
+        os.kill(pid, signal.SIGHUP)
     os.killpg(job.pid, signal.SIGTERM)
     messages, status = finish(job)
     assert (status, ranks_are_gone()) == (143, True), messages
+    assert messages.count("stopping") == messages.count("SIGTERM: stopping") == 1
     checkpoint = torch.load("checkpoints/last.ckpt", weights_only=True)
     assert checkpoint["global_step"] > 3 and len(checkpoint["loop"]) == 2

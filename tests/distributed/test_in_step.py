@@ -54,6 +54,23 @@ def test_ranks_with_unequal_numbers_of_batches(size):
 
 
 @on_ranks(2)
+def test_split_batches_and_wrapped_metrics_are_whole(size):
+    from torchmetrics import MinMaxMetric, SumMetric
+
+    class Splits(Net):
+        truncated_bptt_steps = 2
+
+        def validation_step(self, batch, hiddens):
+            self.total.update(batch.sum())
+            self.log_dict({"mean": batch.mean(), "total": self.total})
+
+    model, data = Splits(), [torch.ones(1, 6), torch.zeros(2, 1), torch.full((2, 1), 2.0)]
+    model.total = MinMaxMetric(SumMetric())
+    expected = {"mean": 1, "total_raw": 10, "total_min": 10, "total_max": 10}
+    assert make_trainer().validate(model, data).metrics == expected
+
+
+@on_ranks(2)
 def test_torchmetrics_count_no_filler(size):
     from torchmetrics import MeanMetric
 

@@ -121,7 +121,9 @@ class Tape:
 
     def _check_unshared(self, series: Series, metric: Any) -> None:
         """Refuse a metric that would add up the batches of two stages, or of two loaders, under one name."""
-        for ledger in self.ledgers if isinstance(self._scope, int) else ():
+        if not isinstance(self._scope, int) or self.ledger not in self.ledgers:  # Outside a batch, or muted.
+            return
+        for ledger in self.ledgers:
             for (scope, _), other in ledger.series.items():
                 suffixes = {other.plan.suffix, series.plan.suffix}
                 is_elsewhere = ledger is not self.ledger or (len(suffixes) > 1 and all(suffixes))
