@@ -210,6 +210,15 @@ def test_training_waits_if_there_is_no_room_for_queued_saves(s3, monkeypatch, ca
     assert "has no room" in capsys.readouterr().err
 
 
+def test_training_waits_for_a_store_that_works_but_has_fallen_behind(s3, monkeypatch):
+    monkeypatch.setattr(writer, "LONGEST_LAG", 0)
+    saves = Writer()
+    for step in range(3):
+        saves.write(state(step), [f"{s3.url}/{step}.ckpt"], background=True)
+        assert set(range(step)) <= set(values(s3).values())
+    saves.close()
+
+
 def test_an_old_file_stays_until_its_replacement_is_safe(s3):
     saves, last = Writer(), f"{s3.url}/last.ckpt"
     saves.write(state(0), [f"{s3.url}/0.ckpt", last])

@@ -101,6 +101,17 @@ def test_a_full_disk_fails_once_and_leaves_the_older_file():
     assert names("run") == ["last.ckpt", "old.ckpt"] and value_in("run/last.ckpt") == 1
 
 
+def test_a_network_file_system_that_was_away_is_tried_again(monkeypatch):
+    def stale_once(descriptor):
+        monkeypatch.setattr(os, "fsync", fsync)
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    fsync = os.fsync
+    monkeypatch.setattr(os, "fsync", stale_once)
+    Writer().write(state(1), ["run/a.ckpt"])
+    assert names("run") == ["a.ckpt"] and value_in("run/a.ckpt") == 1
+
+
 def test_copies_are_made_where_there_are_no_hard_links(monkeypatch):
     def refuse(source, target):
         raise OSError(errno.EPERM, "Operation not permitted")

@@ -177,7 +177,8 @@ class Writer:
             self._changed.notify_all()  # Cuts a pause between attempts short.
             self._changed.wait_for(lambda: not self._queue or self._outage.is_ongoing)
             if self._queue and not self._is_abandoned:
-                notice(printable(f"Waiting until {self._queue[-1].name} can be written."))
+                name = printable(self._queue[-1].name)
+                notice(f"Waiting until {name} can be written. To give it up, press Ctrl-C twice.")
             self._changed.wait_for(lambda: not self._queue)
         except BaseException:  # Ctrl-C. Or the thread would keep the process alive with its retries.
             self._is_abandoned = True
