@@ -6,18 +6,19 @@ A submodule's path is its name in `named_modules`.
 
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from functools import lru_cache
+from types import ModuleType
 from typing import Any
 
 from torch import nn
 
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _MAX_DEPTH = 4  # Of containers and plain objects, counted from the nearest module.
-_MAX_ITEMS = 1000  # A longer container is searched only if it begins with a metric.
+_MAX_ITEMS = 32  # A longer container is taken for data, unless its first item holds a metric.
 
 
 def _is_a(value: object, class_name: str) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torchmetrics"), class_name, ()))
+    return issubclass(type(value), getattr(sys.modules.get("torchmetrics"), class_name, ()))
 
 
 def is_metric(value: object) -> bool:
@@ -99,29 +100,31 @@ class _Search:
             if name not in MODULE_INTERNALS:
                 self._add(value, f"{path}.{name}" if path else name, depth + 1)
 
-    def _add(self, value: object, path: str, depth: int) -> None:
-        if isinstance(value, nn.Module):
+    def _add(self, value: Any, path: str, depth: int) -> None:
+        cls: type = type(value)  # `isinstance` would run the code of proxies and lazy objects.
+        if issubclass(cls, nn.Module):
             self.add_modules(value, path)
         elif depth > _MAX_DEPTH or id(value) in self._seen:
             return
-        elif isinstance(value, dict | list | tuple):
-            for key, child in _children(value):
-                self._add(child, f"{path}[{key!r}]", depth + 1)
-        elif _may_hold_metrics(value):
+        elif issubclass(cls, dict | list | tuple):
+            self._add_items(value, path, depth)
+        elif _may_hold_metrics(cls):
             self._seen.add(id(value))
             self.add_attributes(value, path, depth)
 
+    def _add_items(self, container: Any, path: str, depth: int) -> None:
+        items = dict.items(container) if isinstance(container, dict) else enumerate(container)
+        is_long = len(container) > _MAX_ITEMS
+        found_before = len(self.found)
+        for key, child in items if is_long else list(items):  # Another thread may be changing it.
+            self._add(child, f"{path}[{key!r}]", depth + 1)
+            if is_long and len(self.found) == found_before:
+                return
 
-def _children(container: dict[Any, Any] | list[Any] | tuple[Any, ...]) -> Iterator[tuple[Any, Any]]:
-    items = dict.items(container) if isinstance(container, dict) else enumerate(container)
-    for key, child in items:
-        if len(container) > _MAX_ITEMS and not is_metric(child):
-            return
-        yield key, child
 
-
-def _may_hold_metrics(value: object) -> bool:
-    """Whether this is a helper object of the user's. Treadle's own objects lead to other runs' modules."""
-    packages = {str(cls.__module__).partition(".")[0] for cls in type(value).__mro__}
-    is_code = isinstance(value, type | type(sys))
-    return type(value).__dictoffset__ != 0 and not is_code and not packages & {"treadle", "torch", "logging"}
+@lru_cache(maxsize=1024)
+def _may_hold_metrics(cls: type) -> bool:
+    """Whether this may be a helper class of the user's. Treadle's own objects lead to other runs' modules."""
+    packages = {str(base.__module__).partition(".")[0] for base in cls.__mro__}
+    is_code = issubclass(cls, type | ModuleType)
+    return cls.__dictoffset__ != 0 and not is_code and not packages & {"treadle", "torch", "logging"}

@@ -108,10 +108,11 @@ def _load(metric: Any, state: MetricState) -> None:
     initial = {
         name: value for name, value in _initial(metric).items() if name in registered or _tensors(value)
     }
+    device = next((one.device for one in metric.modules() if is_metric(one)), "cpu")  # A collection has none.
     values = {}
     for name, value in (initial | state["attributes"]).items():
         if name in registered or name in state["on_device"] or name in metric._buffers:
-            values[name] = _copy(value, methodcaller("to", metric.device, copy=True))
+            values[name] = _copy(value, methodcaller("to", device, copy=True))
         else:
             values[name] = _copy(value)
         if isinstance(present.get(name), dict) and isinstance(value, dict):  # Keeps a defaultdict's factory.
