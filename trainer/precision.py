@@ -47,21 +47,22 @@ class Precision:
         """Convert the batch's floating-point tensors, for a "true" precision."""
         return nested.map_tensors(batch, lambda t: t.to(self.stored_type) if t.is_floating_point() else t)
 
-    def wrap(self, step: Callable[..., Any], cache_casts: bool) -> Callable[..., Any]:
-        """`step`, run in this precision. Cached casts would go stale if the step updates the weights."""
+    def wrap(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        """`step`, run in this precision."""
         if self.stored_type is None and self._computed_type is None:
             return step
 
         def in_precision(*arguments: Any) -> Any:
-            with self._forward(cache_casts):
+            with self._forward():
                 return step(*arguments)
 
         return in_precision
 
-    def _forward(self, cache_casts: bool) -> AbstractContextManager[Any]:
+    def _forward(self) -> AbstractContextManager[Any]:
         if self._computed_type is None:
             return self.default_type()
-        return torch.autocast(self._device_type, self._computed_type, cache_enabled=cache_casts)
+        # Autocast's cache would go on serving a weight's old cast after the step has changed the weight.
+        return torch.autocast(self._device_type, self._computed_type, cache_enabled=False)
 
     @contextmanager
     def default_type(self) -> Iterator[None]:

@@ -5,15 +5,17 @@ import gc
 import inspect
 import logging
 import signal
+import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import _engine_run_backward
-from torch.optim import Optimizer
+from torch.optim import Optimizer, lr_scheduler
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils.data import DataLoader
 from torch.utils.data._utils import pin_memory as _pin_memory
@@ -21,6 +23,7 @@ from torch.utils.data._utils import signal_handling
 
 _WORKER_GRACE_SECONDS = 0.2
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
+_adam_globals = vars(sys.modules["torch.optim.adam"])
 _gradient_of = attrgetter("grad")
 _autograd_log = logging.getLogger("torch.autograd.graph")
 
@@ -99,7 +102,8 @@ def stop_workers(pool: Any) -> None:
 
 def run_backward(loss: Tensor, inputs: Sequence[Tensor] = ()) -> None:
     """`loss.backward(inputs=inputs)` for a loss of one element, less its checks of the arguments."""
-    if type(loss) is not Tensor or not loss.is_floating_point() or torch._C._is_torch_function_mode_enabled():
+    is_plain = type(loss) is Tensor and _is_torchs(Tensor.backward) and _is_torchs(torch.autograd.backward)
+    if not is_plain or not loss.is_floating_point() or torch._C._is_torch_function_mode_enabled():
         loss.backward(inputs=inputs or None)
         return
     # The wrapper only hands Python's context to an accelerator's threads, and logs for those who debug torch.
@@ -108,16 +112,48 @@ def run_backward(loss: Tensor, inputs: Sequence[Tensor] = ()) -> None:
     run((loss,), (torch.ones_like(loss),), False, False, tuple(inputs), True, True)
 
 
+@lru_cache(maxsize=256)
+def _is_torchs(function: Any) -> bool:
+    """Whether torch defined this function and all that it wraps. A patch may copy its name, not its globals."""
+    if not getattr(function, "__globals__", {}).get("__name__", "").startswith("torch."):
+        return False
+    return not hasattr(function, "__wrapped__") or _is_torchs(function.__wrapped__)
+
+
 def is_step_plain(optimizer: Optimizer) -> bool:
     """Whether nothing listens to the optimizer's `step`: no hook, and no patch but a scheduler's."""
-    patched = optimizer.__dict__.get("step")
-    return not (
+    step, patched = type(optimizer).step, optimizer.__dict__.get("step")
+    if patched is not None and not (
+        getattr(patched, "__wrapped__", None) is step and _is_schedulers(patched)
+    ):
+        return False
+    return _is_torchs(step) and not (
         optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
         or _global_optimizer_pre_hooks
         or _global_optimizer_post_hooks
-        or (patched is not None and getattr(patched, "__wrapped__", None) is not type(optimizer).step)
     )
+
+
+def _is_schedulers(step: Any) -> bool:
+    return getattr(step, "__globals__", None) is vars(lr_scheduler)
+
+
+def is_zero_grad_plain(optimizer: Optimizer) -> bool:
+    """Whether the optimizer's `zero_grad` is torch's, which only drops the gradients."""
+    method = getattr(type(optimizer), "zero_grad", None)
+    return method is Optimizer.zero_grad and _is_torchs(method) and "zero_grad" not in optimizer.__dict__
+
+
+def is_adam_plain(optimizer: Any) -> bool:
+    """Whether the two functions that Adam's `step` calls are torch's own."""
+    is_class_plain = _is_torchs(type(optimizer)._init_group) and "_init_group" not in optimizer.__dict__
+    return is_class_plain and _is_torchs(_adam_globals["adam"])
+
+
+def is_initialised(optimizer: object) -> bool:
+    """Whether the optimizer has the tables of hooks that `Optimizer.__init__` makes."""
+    return hasattr(optimizer, "_optimizer_state_dict_pre_hooks")
 
 
 def is_profiled() -> bool:
@@ -128,7 +164,9 @@ def is_profiled() -> bool:
 def bare_step(optimizer: Optimizer) -> Callable[[Optimizer], Any] | None:
     """The class's `step` without the wrappers that run hooks and the profiler, and turn gradients off."""
     step = type(optimizer).step
-    is_usual = getattr(step, "hooked", False) and not optimizer.defaults.get("differentiable")
+    is_usual = (
+        getattr(step, "hooked", False) and _is_torchs(step) and not optimizer.defaults.get("differentiable")
+    )
     return inspect.unwrap(step) if is_usual else None
 
 

@@ -36,7 +36,7 @@ class EagerUpdate:
         optimization: AutomaticOptimization,
         parts: Parts,
     ) -> None:
-        self._call = parts.precision.wrap(call, cache_casts=False)
+        self._call = parts.precision.wrap(call)
         self._structure, self._turn, self._optimization = structure, turn, optimization
         self._logs = HeldLogs(parts.module)
         window = optimization.windows[turn]

@@ -175,6 +175,7 @@ class FitLoop:
         self.optimization.close_window(is_applied)
         self._progress.global_step += 1
         self._progress.batches_in_window = 0
+        self.optimization.after_update()
         for listener in self._hooks.on_after_update:
             listener()
 

@@ -31,8 +31,7 @@ class Call:
 
     def in_precision(self, parts: Parts) -> Self:
         """The same call, in the run's precision."""
-        cache_casts = parts.module.automatic_optimization
-        return replace(self, function=parts.precision.wrap(self.function, cache_casts))
+        return replace(self, function=parts.precision.wrap(self.function))
 
 
 class Step:

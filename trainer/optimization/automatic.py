@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import LBFGS
 
@@ -52,8 +53,8 @@ class AutomaticOptimization(Optimization):
             raise ValueError(
                 'LBFGS cannot work with the loss scaling of "16-mixed". Use precision="bf16-mixed".'
             )
-        groups = [[stepper] for stepper in self.steppers] if takes_turns else [self.steppers]
-        self.windows = [Window(steppers, self._strategy) for steppers in groups]
+        groups = [[stepper] for stepper in self.steppers] if takes_turns else []
+        self.windows = [Window(steppers, self._strategy) for steppers in groups or [self.steppers]]
         self._all_turns = tuple(range(len(self.windows)))
         cycle = configuration.frequencies if takes_turns else []
         self._cycle = [(index,) for index, count in enumerate(cycle) for _ in range(count)]
@@ -63,7 +64,7 @@ class AutomaticOptimization(Optimization):
         self._is_unscaled = False
         self._last_total: float = 1
         self._scheduling = Scheduling(
-            configuration.schedulers, self.steppers, parts.book, self._module.lr_scheduler_step
+            configuration, self.steppers, parts.book, self._module.lr_scheduler_step
         )
         self._watch = parts.book.tape.watch
         self._run_backward = parts.profiled("backward", self._backward_into)
@@ -202,16 +203,18 @@ class AutomaticOptimization(Optimization):
         """Its first call is answered by the step that has just run, if the parameters have not moved."""
         window = self.windows[optimizer_idx]
         version: object = _version(stepper)
+        has_moved_unseen = stepper.watch_weights()
 
         def closure() -> Tensor | None:
             nonlocal loss, version
-            if version != _version(stepper):
+            if version != _version(stepper) or has_moved_unseen():
                 if again is None or self._settings.accumulate > 1 or self._scaler is not None:
                     raise RuntimeError(
                         f"{type(stepper.optimizer).__name__} evaluates the loss several times in an update, "
                         'which rules out accumulate_grad_batches and precision="16-mixed". Leave them out.'
                     )
-                again()
+                with torch.enable_grad():
+                    again()
                 self._prepare(window)
                 loss, window.loss = window.loss, None
             version = None
@@ -226,11 +229,14 @@ class AutomaticOptimization(Optimization):
             self._is_unscaled = False
 
     def close_window(self, is_applied: bool) -> None:
-        """`global_step` is about to advance: apply whatever is still pending, and advance the schedulers."""
+        """`global_step` is about to advance: apply whatever is still pending."""
         if not is_applied or (self._cycle and self._settings.accumulate > 1):
             for optimizer_idx in self._all_turns:
                 self.update(optimizer_idx, None)
             self.end_split()
+
+    def after_update(self) -> None:
+        """`global_step` has advanced: the schedulers follow."""
         self._scheduling.after_update()
 
     def after_batches(self) -> None:

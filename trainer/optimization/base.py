@@ -57,6 +57,9 @@ class Optimization(Updates):
     def close_window(self, is_applied: bool) -> None:
         """`global_step` is about to advance. Unless `is_applied`, the data ended before the window did."""
 
+    def after_update(self) -> None:
+        """`global_step` has advanced."""
+
     def after_batches(self) -> None:
         """An epoch's batches have run, and its validation has not."""
 

@@ -28,6 +28,7 @@ def choose_optimization(
             "Name its arguments: (batch, batch_idx, optimizer_idx) for a loss each, or (batch, "
             "batch_idx) for one loss."
         )
-    if not any(p.requires_grad for optimizer in configuration.optimizers for p in parameters_of(optimizer)):
+    parameters = [p for optimizer in configuration.optimizers for p in parameters_of(optimizer)]
+    if parameters and not any(p.requires_grad for p in parameters):
         warn("The optimizers' parameters are all frozen, so nothing is trained until one is unfrozen.")
     return AutomaticOptimization(parts, configuration, takes_turns)

@@ -1,15 +1,19 @@
 """Reading what `configure_optimizers` returned."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from ..notices import describe, did_you_mean
+from ..notices import describe, did_you_mean, warn
 from ..settings import check_count
+from .configured import SchedulerSettings, Settings, optimizer_settings, scheduler_settings
 from .modes import OptimizerModes
+from .options import LayerOptions
+from .scheduler_state import SchedulerState
+from .wrappers import layers_of
 
 
 @dataclass
@@ -24,6 +28,32 @@ class SchedulerConfig:
     monitor: str | None = None
     strict: bool = True
 
+    def __post_init__(self) -> None:
+        self._state: SchedulerState | None = None
+
+    @property
+    def state(self) -> SchedulerState:
+        """What captures and restores the scheduler, also after a hook has put another in its place."""
+        if self._state is None or self._state.scheduler is not self.scheduler:
+            self._state = SchedulerState(self.scheduler)
+        return self._state
+
+
+@dataclass
+class Resumed:
+    """What a fit takes from its checkpoint, with the changed settings applied."""
+
+    options: list[list[LayerOptions]] = field(default_factory=list)
+    """For each optimizer."""
+    schedulers: dict[int, Any] = field(default_factory=dict)
+    """Each scheduler's state, by its index."""
+    scheduler_origins: dict[int, int] = field(default_factory=dict)
+    """The index that a scheduler had in the checkpoint. A new scheduler has none."""
+    fresh: set[int] = field(default_factory=set)
+    """The optimizers whose class has changed, so that the saved state is not theirs."""
+    regrouped: set[int] = field(default_factory=set)
+    """The optimizers that have other parameter groups than they had."""
+
 
 @dataclass
 class Configuration:
@@ -35,6 +65,25 @@ class Configuration:
 
     def __post_init__(self) -> None:
         self.modes = OptimizerModes(self.optimizers)
+        self.settings: Settings = {
+            "optimizers": [optimizer_settings(optimizer) for optimizer in self.optimizers],
+            "schedulers": [self._settings_of(config) for config in self.schedulers],
+        }
+        """The settings as they were returned, before training or a checkpoint changed anything."""
+        self.resumed: Resumed | None = None
+
+    def _settings_of(self, config: SchedulerConfig) -> SchedulerSettings:
+        owner = owner_of(config.scheduler, self.optimizers)
+        assert owner is not None
+        timing = {"interval": config.interval, "frequency": config.frequency, "monitor": config.monitor}
+        return scheduler_settings(config.scheduler, owner, timing, config.state.capture())
+
+
+def owner_of(scheduler: Any, optimizers: Sequence[Optimizer]) -> int | None:
+    """The index of the optimizer that a scheduler drives, directly or through one that it wraps."""
+    driven = getattr(scheduler, "optimizer", None)
+    owners = (i for i, one in enumerate(optimizers) if any(driven is layer for layer in layers_of(one)))
+    return next(owners, None)
 
 
 def read_configuration(returned: Any, is_automatic: bool) -> Configuration:
@@ -57,9 +106,9 @@ def read_configuration(returned: Any, is_automatic: bool) -> Configuration:
             )
         check_count("An optimizer's frequency", entry.get("frequency"), 1, optional=True)
     if is_automatic and not entries:
-        raise TypeError(
-            f"configure_optimizers returned {describe(returned)}, so nothing would be trained. Return an "
-            "optimizer, or set self.automatic_optimization = False."
+        warn(
+            f"configure_optimizers returned {returned!r}, so this fit runs its steps and updates no weights. "
+            "If that is meant, set self.automatic_optimization = False."
         )
     optimizers = [entry["optimizer"] for entry in entries]
     frequencies = [entry["frequency"] for entry in entries if entry.get("frequency") is not None]
@@ -84,7 +133,7 @@ def _read_scheduler(given: Any, optimizers: list[Optimizer], is_automatic: bool)
     options = given if isinstance(given, Mapping) else {"scheduler": given}
     _check_keys(options, [option.name for option in fields(SchedulerConfig)], "A scheduler's dict")
     scheduler = options.get("scheduler")
-    if not any(getattr(scheduler, "optimizer", None) is optimizer for optimizer in optimizers):
+    if owner_of(scheduler, optimizers) is None:
         raise TypeError(
             f"configure_optimizers returned {describe(scheduler)} where a scheduler of one of its optimizers "
             'was expected. In a dict, it goes under "scheduler".'

@@ -15,6 +15,10 @@ from torch.optim import Optimizer
 from .. import torch_private
 
 _FUSED_TYPES = (torch.float32, torch.float64)
+_PLAIN_TYPES = (
+    Tensor,
+    torch.nn.Parameter,
+)  # Not sharded or quantized, whose memory is not theirs to describe.
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 _options = itemgetter("fused", "foreach", "capturable", "differentiable", "amsgrad")
 
@@ -34,15 +38,20 @@ class FusedAdam:
         self._optimizer = optimizer
         self._checked: list[object] = []
         self._groups: list[_Tensors] | None = None
+        self._moments: list[Tensor] = []
 
     def step(self) -> bool:
         """Update the parameters if the kernel can, and return whether it did."""
         optimizer = self._optimizer
-        if self._groups is None and not all(map(_leaves_the_choice, optimizer.param_groups)):
+        if self._groups is None and not all(map(_is_candidate, optimizer.param_groups)):
+            return False
+        if not torch_private.is_adam_plain(optimizer):
+            self.step_aside()
             return False
         if self._fingerprint() != self._checked:
             if all(_is_fusable(optimizer, group) for group in optimizer.param_groups):
                 self._groups = [_tensors_of(optimizer, group) for group in optimizer.param_groups]
+                self._moments = [tensor for group in self._groups for tensor in chain(*group.moments)]
             else:
                 self.step_aside()
             self._checked = self._fingerprint()
@@ -59,7 +68,7 @@ class FusedAdam:
             if self._groups and not (group["fused"] or group["capturable"]):
                 for state in filter(None, map(self._optimizer.state.get, group["params"])):
                     state["step"] = torch.as_tensor(state["step"], device="cpu")
-        self._groups, self._checked = None, []
+        self._groups, self._checked, self._moments = None, [], []
 
     def _fingerprint(self) -> list[object]:
         marks: list[object] = []
@@ -71,13 +80,22 @@ class FusedAdam:
                 marks += id(parameter), parameter.data_ptr(), parameter.stride(), layout
         states = [state.values() for state in self._optimizer.state.values() if isinstance(state, dict)]
         marks += map(id, chain.from_iterable(states))
+        marks += map(Tensor.data_ptr, self._moments)  # Assigning to `.data` keeps a tensor's `id`.
+        marks += map(Tensor.stride, self._moments)
         return marks
+
+
+def _is_candidate(group: dict[str, Any]) -> bool:
+    is_plain = all(type(p) in _PLAIN_TYPES and p.layout is strided for p in _trained(group))
+    return is_plain and _leaves_the_choice(group)
 
 
 def _is_fusable(optimizer: Optimizer, group: dict[str, Any]) -> bool:
     parameters = _trained(group)
     is_uniform = len({(parameter.dtype, parameter.device) for parameter in parameters}) <= 1
-    if not (_leaves_the_choice(group) and is_uniform and all(map(_suits_the_kernel, parameters))):
+    if not is_uniform or len(set(parameters)) < len(parameters):
+        return False
+    if not (_is_candidate(group) and all(map(_suits_the_kernel, parameters))):
         return False
     states = {parameter: state for parameter in parameters if (state := optimizer.state.get(parameter))}
     return all(_lies_like(p, state.get(name)) for p, state in states.items() for name in _moments_of(group))

@@ -1,47 +1,158 @@
 """Giving optimizers and schedulers the state that a checkpoint holds."""
 
-import copy
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
+from ..notices import notice
 from ..parts import Parts
 from ..storage.reading import CheckpointError
 from ..torch_private import note_stepped
-from .configuration import Configuration
+from .changes import Changes, compare, settings_of
+from .configuration import Configuration, Resumed
+from .merging import Snapshot, apply_changes
+from .optimizer_state import load_optimizer, saved_options
+from .options import write_options
+from .wrappers import layers_of, parameters_of
+
+Names = list[list[str | None]]
+"""For each parameter group, its parameters' names in the module."""
 
 
 def load_optimizers(
-    parts: Parts, checkpoint: dict[str, Any], path: str, configuration: Configuration, again: bool
-) -> None:
-    """Load the optimizers and schedulers, and do so `again` after the hooks that a resume reruns.
+    parts: Parts,
+    checkpoint: dict[str, Any],
+    path: str,
+    configuration: Configuration,
+    again: bool,
+    same_run: bool = False,
+) -> bool:
+    """Load the optimizers and schedulers, apply the settings that have changed, and say which.
 
-    Those hooks may add parameter groups, and may set learning rates, which are put back.
+    Args:
+        parts: The run's module and strategy.
+        checkpoint: What to load. The optimizers may take over its tensors.
+        path: Where it is from, for messages.
+        configuration: What `configure_optimizers` returned.
+        again: This is a second load, after the start hooks that a resume reruns. Those hooks may add
+            parameter groups. Any that are still missing are added now.
+        same_run: The checkpoint was found by `"last"`. See `infer_settings`.
+
+    Returns:
+        Whether all is loaded. If not, the checkpoint has parameters that training added to an optimizer.
     """
-    states, schedulers = checkpoint["optimizer_states"], checkpoint.get("lr_schedulers", [])
-    if (len(states), len(schedulers)) != (len(configuration.optimizers), len(configuration.schedulers)):
+    if configuration.resumed is None:
+        configuration.resumed = _resolve(parts, checkpoint, path, configuration, same_run)
+    resumed, is_complete = configuration.resumed, True
+    for index, optimizer in enumerate(configuration.optimizers):
+        names, options = _saved_names(checkpoint, index), resumed.options[index]
+        if again and index not in resumed.regrouped:
+            _add_missing_parameters(parts, optimizer, names)
+        is_complete &= index in resumed.regrouped or sum(map(len, names)) <= len(parameters_of(optimizer))
+        if index in resumed.fresh:
+            write_options(optimizer, options)
+        else:
+            heirs = _heirs(parts, optimizer, names)
+            load_optimizer(parts, optimizer, checkpoint["optimizer_states"][index], options, heirs)
+        if checkpoint.get("global_step"):  # Or a scheduler that steps next would warn that it is first.
+            for layer in layers_of(optimizer):
+                note_stepped(layer)
+    for index, config in enumerate(configuration.schedulers):
+        config.state.restore(resumed.schedulers[index])
+    return is_complete
+
+
+def _resolve(
+    parts: Parts, checkpoint: dict[str, Any], path: str, configuration: Configuration, same_run: bool
+) -> Resumed:
+    """Decide once what is to be loaded."""
+    entries, states = checkpoint["optimizer_states"], checkpoint.get("lr_schedulers", [])
+    if len(entries) != len(configuration.optimizers):
         raise CheckpointError(
             path,
-            f"it has {len(states)} optimizers and {len(schedulers)} schedulers, and configure_optimizers "
-            f"returned {len(configuration.optimizers)} and {len(configuration.schedulers)}. "
-            "To start from its weights alone, use load_from_checkpoint.",
+            f"it has {len(entries)} optimizers, and configure_optimizers returned "
+            f"{len(configuration.optimizers)}. To start from its weights alone, use load_from_checkpoint.",
         )
-    names = checkpoint.get("parameter_names") or [[]] * len(states)
-    for optimizer, state, groups in zip(configuration.optimizers, states, names, strict=True):
-        has_all_groups = len(optimizer.param_groups) >= len(state["param_groups"])
-        if "state" in state and (again or has_all_groups):
-            _add_missing_groups(parts, optimizer, groups)
-            parts.strategy.load_optimizer_state(parts.module, optimizer, dict(state))
-            del state["state"]  # Frees the file's copy of the moments.
-        if checkpoint.get("global_step"):  # Or a scheduler that steps next would warn that it is first.
-            note_stepped(optimizer)
-        for group, saved in zip(optimizer.param_groups, state["param_groups"], strict=False):
-            group.update({key: copy.deepcopy(value) for key, value in saved.items() if key != "params"})
-    for config, state in zip(configuration.schedulers, schedulers, strict=True):
-        config.scheduler.load_state_dict(copy.deepcopy(state))
+    old, doubts = settings_of(checkpoint, configuration, same_run)
+    resumed, lines = Resumed(), []
+    for index, changes in enumerate(compare(old, checkpoint, configuration)):
+        kept = {i: match[0] for i, match in changes.schedulers.items() if match is not None}
+        values = Snapshot(saved_options(entries[index]), {i: states[saved] for i, saved in kept.items()})
+        if changes.lines:
+            origins = _group_origins(parts, configuration.optimizers[index], checkpoint, index, changes)
+            try:
+                values = apply_changes(configuration, index, changes, values, origins)
+            except ValueError as error:  # As from a OneCycleLR that is now shorter than what has been run.
+                cause = (
+                    f"the new schedule ({'; '.join(changes.lines)}) does not reach the saved step: {error}"
+                )
+                raise CheckpointError(path, cause) from error
+            if changes.old["kind"] != changes.new["kind"]:
+                resumed.fresh.add(index)
+            if changes.old["sizes"] != changes.new["sizes"]:
+                resumed.regrouped.add(index)
+        resumed.options.append(values.options)
+        resumed.schedulers |= values.schedulers
+        resumed.scheduler_origins |= kept
+        lines += changes.lines
+    if lines:
+        notice(f"Applying the optimizer settings that differ from the checkpoint's: {'; '.join(lines)}.")
+    if doubts:
+        notice(
+            f"{'; '.join(doubts)}. The file does not record whether training set that, so its value is kept. "
+            "To change it, set it in a hook, or start from the file by its path."
+        )
+    return resumed
 
 
-def _add_missing_groups(parts: Parts, optimizer: Optimizer, groups: list[list[str]]) -> None:
-    parameters = dict(parts.module.named_parameters())
-    for names in groups[len(optimizer.param_groups) :]:
-        optimizer.add_param_group({"params": [parameters[name] for name in names]})
+def _saved_names(checkpoint: dict[str, Any], index: int) -> Names:
+    if names := checkpoint.get("parameter_names"):
+        return list(names[index])
+    groups = checkpoint["optimizer_states"][index].get("param_groups", [])
+    return [[None] * len(group["params"]) for group in groups]
+
+
+def _heirs(parts: Parts, optimizer: Optimizer, names: Names) -> list[Tensor | None]:
+    """The parameter that each saved one has become: by name, or by position where names do not tell."""
+    by_name: dict[str | None, Tensor] = dict(parts.module.named_parameters())
+    groups = [group["params"] for group in optimizer.param_groups]
+    is_aligned = all(len(saved) == len(group) for saved, group in zip(names, groups, strict=False))
+    flat = [name for group in names for name in group]
+    if all(name in by_name for name in flat) or not (is_aligned or set(flat) == {None}):
+        return [by_name.get(name) for name in flat]
+    if not is_aligned:
+        raise ValueError(
+            f"The checkpoint's optimizer has groups of {list(map(len, names))} parameters, and this one of "
+            f"{list(map(len, groups))}. The file does not name them, so their state cannot be matched. "
+            "Use the same groups, or start from the weights alone with load_from_checkpoint."
+        )
+    own = parameters_of(optimizer)
+    return [own[position] if position < len(own) else None for position in range(len(flat))]
+
+
+def _group_origins(
+    parts: Parts, optimizer: Optimizer, checkpoint: dict[str, Any], index: int, changes: Changes
+) -> list[int | None]:
+    """For each parameter group, the saved group that it continues."""
+    if changes.old["sizes"] == changes.new["sizes"]:
+        return list(range(len(optimizer.param_groups)))
+    names = _saved_names(checkpoint, index)
+    numbers = [number for number, group in enumerate(names) for _ in group]
+    origins = dict(zip(_heirs(parts, optimizer, names), numbers, strict=True))
+    return [
+        next((origins[parameter] for parameter in group["params"] if parameter in origins), None)
+        for group in optimizer.param_groups
+    ]
+
+
+def _add_missing_parameters(parts: Parts, optimizer: Optimizer, names: Names) -> None:
+    """Add the groups, and the parameters within a group, that training had added."""
+    by_name: dict[str | None, Tensor] = dict(parts.module.named_parameters())
+    own = set(parameters_of(optimizer))
+    for number, group in enumerate(names):
+        missing = [by_name[name] for name in group if name in by_name and by_name[name] not in own]
+        if number >= len(optimizer.param_groups):
+            optimizer.add_param_group({"params": missing})
+        elif len(group) > len(optimizer.param_groups[number]["params"]):
+            optimizer.param_groups[number]["params"] += missing

@@ -1,8 +1,7 @@
 """Learning rates and the other options of optimizers, with their schedulers, as they stand at one moment."""
 
-import copy
-
 from .configuration import Configuration
+from .options import LayerOptions, read_options, same, write_options
 
 
 class Rates:
@@ -10,22 +9,28 @@ class Rates:
 
     def __init__(self, configuration: Configuration) -> None:
         self._configuration = configuration
-        self._groups = [
-            (optimizer, index, copy.deepcopy({key: value for key, value in group.items() if key != "params"}))
-            for optimizer in configuration.optimizers
-            for index, group in enumerate(optimizer.param_groups)
-        ]
-        self._schedulers = [copy.copy(config.scheduler.state_dict()) for config in configuration.schedulers]
+        self._options = [read_options(optimizer) for optimizer in configuration.optimizers]
+        self._schedulers = [config.state.capture() for config in configuration.schedulers]
 
     def is_current(self) -> bool:
         """Whether no optimizer's option has changed since."""
-        then, now = ([options for *_, options in one._groups] for one in (self, Rates(self._configuration)))
-        return repr(then) == repr(now)  # An option may be a tensor.
+        now = map(read_options, self._configuration.optimizers)
+        return same([*map(self._restorable, self._options)], [*map(self._restorable, now)])
 
     def restore(self) -> None:
         """Put everything back."""
-        for optimizer, index, options in self._groups:
-            for key in options.keys() - self._configuration.modes.flags:
-                optimizer.param_groups[index][key] = copy.deepcopy(options[key])
+        for optimizer, options in zip(self._configuration.optimizers, self._options, strict=True):
+            write_options(optimizer, self._restorable(options))
         for config, state in zip(self._configuration.schedulers, self._schedulers, strict=True):
-            config.scheduler.load_state_dict(copy.copy(state))
+            config.state.restore(state)
+
+    def _restorable(self, options: list[LayerOptions]) -> list[LayerOptions]:
+        """Less what belongs with the weights: an optimizer's train or eval mode, and a wrapper's state."""
+        flags = self._configuration.modes.flags
+        return [
+            {
+                "groups": [{key: group[key] for key in group.keys() - flags} for group in layer["groups"]],
+                "attributes": {},
+            }
+            for layer in options
+        ]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..metrics.logbook import Logbook
-from .configuration import SchedulerConfig
+from .configuration import Configuration, SchedulerConfig
 from .stepping import Stepper
 
 
@@ -23,15 +23,18 @@ class Scheduling:
 
     def __init__(
         self,
-        configs: list[SchedulerConfig],
+        configuration: Configuration,
         steppers: list[Stepper],
         book: Logbook,
         advance: Callable[[Any, Any], None],
     ) -> None:
         self._book, self._advance, self._steppers = book, advance, steppers
+        self._configuration = configuration
         self._entries = [
-            (config, next(s for s in steppers if s.optimizer is config.scheduler.optimizer), _Clock())
-            for config in configs
+            (config, steppers[settings["optimizer"]], _Clock())
+            for config, settings in zip(
+                configuration.schedulers, configuration.settings["schedulers"], strict=True
+            )
         ]
 
     def after_update(self) -> None:
@@ -82,8 +85,10 @@ class Scheduling:
 
     def load_state_dict(self, state: list[tuple[int, int, int]]) -> None:
         """Take back what `state_dict` returned."""
-        for (_, _, clock), saved in zip(self._entries, state, strict=True):
-            clock.updates, clock.advanced_at, clock.stamp = saved
+        resumed = self._configuration.resumed
+        for index, (_, _, clock) in enumerate(self._entries):
+            if (origin := resumed.scheduler_origins.get(index) if resumed else index) is not None:
+                clock.updates, clock.advanced_at, clock.stamp = state[origin]
 
 
 def _is_its_epoch(config: SchedulerConfig, epoch: int) -> bool:

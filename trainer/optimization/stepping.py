@@ -9,34 +9,33 @@ from torch import Tensor
 from torch.optim import LBFGS, Adam, AdamW, Optimizer
 
 from .. import torch_private
+from ..device import own_part
 from .fused import FusedAdam
+from .wrappers import layers_of
 from .wrappers import parameters_of as parameters_of
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter, torch.nn.UninitializedParameter)
+_WATCHED_UPDATES = 10
+_WATCHED_ELEMENTS = 64
 
 
 class Stepper:
-    """Steps one optimizer."""
+    """Steps one optimizer. It checks at each step that nobody has patched what it would skip."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
         self.has_stepped = False
         cls = type(optimizer)
         is_torchs = cls.__module__.startswith("torch.optim.")
-        self.wants_closure = cls is LBFGS or (
-            not is_torchs and "closure" in inspect.signature(cls.step).parameters
-        )
-        self._fused = (
-            FusedAdam(optimizer)
-            if cls in (Adam, AdamW) and all(map(_is_plain, parameters_of(optimizer)))
-            else None
-        )
+        closure = None if is_torchs else inspect.signature(optimizer.step).parameters.get("closure")
+        self.wants_closure = closure is not None or any(isinstance(o, LBFGS) for o in layers_of(optimizer))
+        self._fused = FusedAdam(optimizer) if cls in (Adam, AdamW) else None
         self._bare_step = torch_private.bare_step(optimizer) if is_torchs else None
-        self._clears_plainly = cls.zero_grad is Optimizer.zero_grad and "zero_grad" not in vars(optimizer)
+        self._needs_closure = closure is not None and closure.default is closure.empty
+        self._updates_to_watch = 0 if closure is None else _WATCHED_UPDATES
 
     def zero_grad(self) -> None:
         """`optimizer.zero_grad()`, most of whose time goes on wrappers."""
-        if not self._clears_plainly:
+        if not torch_private.is_zero_grad_plain(self.optimizer):
             self.optimizer.zero_grad()
             return
         for group in self.optimizer.param_groups:
@@ -48,8 +47,12 @@ class Stepper:
         optimizer, self.has_stepped = self.optimizer, True
         if closure is not None:
             options["closure"] = closure
-        is_watched = torch_private.is_profiled() or not torch_private.is_step_plain(optimizer)
-        if options or self._bare_step is None or is_watched:
+        if (
+            options
+            or self._bare_step is None
+            or torch_private.is_profiled()
+            or not torch_private.is_step_plain(optimizer)
+        ):
             if self._fused:
                 self._fused.step_aside()
             return optimizer.step(**options)
@@ -61,7 +64,26 @@ class Stepper:
         finally:
             torch_private.set_grad_enabled(was_enabled)
 
+    def watch_weights(self) -> Callable[[], bool]:
+        """A function that tells whether the weights have moved since this call.
 
-def _is_plain(parameter: Tensor) -> bool:
-    """Not a sharded, sparse or quantized parameter, whose memory is not its own to describe."""
-    return type(parameter) in _PLAIN_TYPES and parameter.layout is torch.strided
+        Some optimizers move them through `.data` before they call the closure, which no version counter
+        shows. Comparing values waits for the GPU. So it is done throughout only for an optimizer that
+        requires a closure or has been seen to do this, and for others in their first few updates.
+        """
+        if not (self._needs_closure or self._updates_to_watch > 0):
+            return lambda: False
+        self._updates_to_watch -= 1
+        before = self._sample_weights()
+
+        def has_moved() -> bool:
+            moved = not all(map(torch.equal, before, self._sample_weights()))
+            self._needs_closure |= moved
+            return moved
+
+        return has_moved
+
+    def _sample_weights(self) -> list[Tensor]:
+        trained = [p for p in parameters_of(self.optimizer) if p.grad is not None]
+        dense = [own_part(p.detach()) for p in trained if p.layout is torch.strided]
+        return [weights.flatten()[:_WATCHED_ELEMENTS].nan_to_num() for weights in dense]

@@ -1,0 +1,131 @@
+"""Reading, writing and comparing the options of optimizers: `lr`, `weight_decay` and the like."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .scheduler_state import SCALARS, same_sequence
+from .wrappers import layers_of
+
+Options = dict[str, Any]
+
+IMPLEMENTATION = ("fused", "foreach", "capturable", "differentiable", "param_names")
+"""Options that say how this run computes an update on this device. They never come from a checkpoint."""
+
+
+class LayerOptions(TypedDict):
+    """The options of an optimizer, or of one that it wraps."""
+
+    groups: list[Options]
+    """One for each parameter group, less those that it shares with a wrapper around it."""
+    attributes: Options
+    """A wrapper's own numbers, such as Lookahead's `k` and its count of steps."""
+
+
+def read_options(optimizer: Optimizer) -> list[LayerOptions]:
+    """A copy of the options of the optimizer and of those that it wraps."""
+    return [
+        {"groups": [options_of(group) for group in groups], "attributes": _copied(_attributes_of(layer))}
+        for layer, groups in _own_groups(optimizer)
+    ]
+
+
+def write_options(optimizer: Optimizer, options: list[LayerOptions]) -> None:
+    """Set what `read_options` returned. Parameter groups that either side lacks are left out."""
+    for (layer, groups), saved in zip(_own_groups(optimizer), options, strict=False):
+        for group, values in zip(groups, saved["groups"], strict=False):
+            set_options(group, values)
+        set_options(getattr(layer, "__dict__", {}), saved["attributes"])
+
+
+def options_of(group: Mapping[str, Any]) -> Options:
+    """A copy of a parameter group's options. Functions are left out, since each run makes them again."""
+    skipped = ("params", *IMPLEMENTATION)
+    return _copied({key: value for key, value in group.items() if key not in skipped and not callable(value)})
+
+
+def set_options(table: Options, values: Options) -> None:
+    """Update a group. A tensor is filled in place, so that it keeps its device and all who refer to it."""
+    for key, value in values.items():
+        table[key] = _written(table.get(key), value)
+
+
+def same(first: Any, second: Any) -> bool:
+    """Whether two values are equal, however they are held: as a list or a tuple, a tensor or a number."""
+    if isinstance(first, Tensor | np.ndarray) or isinstance(second, Tensor | np.ndarray):
+        return _same_arrays(first, second)
+    if isinstance(first, Mapping) and isinstance(second, Mapping):
+        return first.keys() == second.keys() and all(same(first[key], second[key]) for key in first)
+    if is_sequence(first) and is_sequence(second):
+        return len(first) == len(second) and all(map(same, first, second))
+    if isinstance(first, float) and isinstance(second, float) and math.isnan(first):
+        return math.isnan(second)
+    has_no_equality = type(first).__eq__ is object.__eq__ and not isinstance(first, SCALARS)
+    return type(first) is type(second) if has_no_equality else bool(first == second)
+
+
+def is_sequence(value: object) -> bool:
+    """Whether this is a list, a tuple or the like, and not text."""
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
+def _same_arrays(first: Any, second: Any) -> bool:
+    if not all(isinstance(one, Tensor | np.ndarray | int | float) for one in (first, second)):
+        return False
+    if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
+        return bool(np.array_equal(first, second))
+    dtype = next((one.dtype for one in (first, second) if isinstance(one, Tensor)), None)
+    return torch.equal(*(torch.as_tensor(one, dtype=dtype).cpu().flatten() for one in (first, second)))
+
+
+def _own_groups(optimizer: Optimizer) -> list[tuple[Optimizer, list[Options]]]:
+    found, seen = [], set[int]()
+    for layer in layers_of(optimizer):
+        found.append((layer, [group for group in layer.param_groups if id(group) not in seen]))
+        seen.update(map(id, layer.param_groups))
+    return found
+
+
+def _attributes_of(layer: Optimizer) -> Options:
+    """Wrappers often leave their own attributes out of `state_dict`. Other optimizers are trusted."""
+    if len(layers_of(layer)) == 1 or type(layer).__module__.startswith("torch."):
+        return {}
+    attributes = getattr(layer, "__dict__", {}).items()
+    return {name: value for name, value in attributes if name != "_opt_called" and _is_numeric(value)}
+
+
+def _is_numeric(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_numeric, value))
+    return type(value) is Tensor or isinstance(value, int | float)
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    if type(value) is dict:
+        return {key: _copied(child) for key, child in value.items()}
+    if isinstance(value, list | tuple):
+        return same_sequence(value, [_copied(child) for child in value])
+    if isinstance(value, np.ndarray | set):
+        return value.copy()
+    return list(value) if is_sequence(value) else value  # OmegaConf's lists become plain ones.
+
+
+def _written(live: Any, value: Any) -> Any:
+    if isinstance(live, Tensor) and isinstance(value, Tensor | int | float):
+        if not isinstance(value, Tensor):
+            live.detach().fill_(value)
+        elif value.numel() == live.numel():
+            live.detach().copy_(value.reshape(live.shape))
+        else:
+            return value.to(live.device, copy=True)
+        return live
+    if isinstance(live, list | tuple) and isinstance(value, list | tuple) and len(live) == len(value):
+        return same_sequence(value, list(map(_written, live, value)))
+    return _copied(value)

@@ -1,0 +1,180 @@
+"""A scheduler's state as plain data, whatever objects the scheduler holds.
+
+`configure_optimizers` builds those objects again in every run. So each is stored as a reference, with its
+own state beside it, and is loaded in place. Nothing is pickled, and nothing is cut off from its optimizer.
+"""
+
+import copy
+import inspect
+import random
+from collections import deque
+from enum import Enum
+from functools import partial
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader, Dataset
+
+from .wrappers import is_optimizer
+
+REFERENCE = "treadle_reference"
+"""The key of a dict that stands for an object. Its value is where the object was when it was configured."""
+
+SCALARS = (type(None), bool, int, float, complex, str)
+_DATA = (bytes, set, frozenset, range, deque, Enum, PurePath, np.generic, np.ndarray, torch.dtype)
+_SAVED_ELSEWHERE = (nn.Module, nn.Parameter, DataLoader, Dataset)
+_PACKAGES_WITHOUT_STATE = {"treadle", "logging", "omegaconf", "threading", "io", "_io"}
+_MAX_DEPTH = 3  # Of objects without `state_dict`, whose attributes might lead anywhere.
+_ABSENT = object()
+
+
+class SchedulerState:
+    """Captures and restores one scheduler. Make it before the scheduler is used."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self.scheduler = scheduler
+        self._objects: dict[str, Any] = {"": scheduler}
+        self._paths = {id(scheduler): ""}
+        self._is_registering = True
+        self.capture()
+        self._is_registering = False
+
+    def capture(self) -> Any:
+        """A copy of the state as it is now. For torch's own schedulers it equals `state_dict()`."""
+        return self._encode(_state_of(self.scheduler), "", {id(self.scheduler)}, 0)
+
+    def restore(self, state: Any) -> None:
+        """Load what `capture` returned, in this process or an earlier one, or a plain `state_dict()`."""
+        self._load_into(self.scheduler, state)
+
+    def _encode(self, value: Any, path: str, seen: set[int], depth: int) -> Any:
+        if isinstance(value, SCALARS):
+            return value
+        if isinstance(value, _DATA):
+            return copy.deepcopy(value)
+        if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+            return value.detach().clone()
+        if isinstance(value, dict):
+            encoded = copy.copy(value)
+            for key, child in value.items():
+                encoded[key] = self._encode(child, f"{path}/{key}", seen, depth)
+            return encoded
+        if isinstance(value, list | tuple):
+            items = [self._encode(child, f"{path}/{i}", seen, depth) for i, child in enumerate(value)]
+            return same_sequence(value, items)
+        return self._encode_object(value, path, seen, depth)
+
+    def _encode_object(self, value: Any, path: str, seen: set[int], depth: int) -> Any:
+        if self._is_registering and id(value) not in self._paths:
+            self._objects[path], self._paths[id(value)] = value, path
+        reference = {REFERENCE: self._paths.get(id(value)), "class": type(value).__name__}
+        if id(value) in seen or depth > _MAX_DEPTH or _is_only_referred_to(value):
+            return reference
+        if reference[REFERENCE] is None and not isinstance(value, LRScheduler):
+            return value  # Training made it, so no later run has one to load into.
+        seen.add(id(value))
+        depth += not _has_state_dict(value)
+        return reference | {"state": self._encode(_state_of(value), path, seen, depth)}
+
+    def _load_into(self, target: Any, state: Any) -> None:
+        _set_state(target, self._decode(state, _state_of(target)))
+
+    def _decode(self, saved: Any, live: Any) -> Any:
+        """The value to load, where the scheduler now has `live`."""
+        if isinstance(saved, dict) and REFERENCE in saved:
+            return self._decode_object(saved, live)
+        if isinstance(saved, dict):
+            decoded = copy.copy(saved)
+            for key, child in saved.items():
+                decoded[key] = self._decode(child, live.get(key, _ABSENT) if isinstance(live, dict) else None)
+                if decoded[key] is _ABSENT:
+                    del decoded[key]
+            return decoded
+        if isinstance(saved, list | tuple):
+            present = dict(enumerate(live)) if isinstance(live, list | tuple) else {}
+            return same_sequence(saved, [self._decode(one, present.get(i)) for i, one in enumerate(saved)])
+        if isinstance(saved, Tensor):
+            return saved.to(live.device if isinstance(live, Tensor) else saved.device, copy=True)
+        if saved is not live and type(saved) is type(live) and _has_state_dict(saved):
+            if not _is_only_referred_to(live):  # Lightning pickled it, with a copy of the optimizer.
+                self._load_into(live, saved.state_dict())
+            return live
+        return copy.deepcopy(saved) if isinstance(saved, _DATA) else saved
+
+    def _decode_object(self, saved: dict[str, Any], live: Any) -> Any:
+        target = self._objects.get(saved[REFERENCE], live)
+        if "state" not in saved:
+            return target
+        if type(target).__name__ == saved["class"]:
+            self._load_into(target, saved["state"])
+        elif (cls := _scheduler_class(saved["class"])) is not None:  # Made in training, as after a warm-up.
+            target = object.__new__(cls)
+            target.optimizer = self.scheduler.optimizer
+            target.load_state_dict(self._decode(saved["state"], {}))
+        return target
+
+
+def same_sequence(like: Any, items: list[Any]) -> Any:
+    """`items` in a list, tuple or named tuple, as `like` is."""
+    if hasattr(like, "_make"):
+        return like._make(items)
+    return tuple(items) if isinstance(like, tuple) else items
+
+
+def _has_state_dict(value: object) -> bool:
+    return all(callable(getattr(type(value), name, None)) for name in ("state_dict", "load_state_dict"))
+
+
+def _is_only_referred_to(value: object) -> bool:
+    """Functions, and the parts of a run that have no state or that a checkpoint holds elsewhere."""
+    if inspect.isroutine(value) or inspect.ismodule(value) or isinstance(value, type | partial):
+        return True
+    packages = {cls.__module__.partition(".")[0] for cls in type(value).__mro__}
+    if isinstance(value, _SAVED_ELSEWHERE) or packages & _PACKAGES_WITHOUT_STATE:
+        return True
+    return is_optimizer(value) and not hasattr(value, "get_last_lr") and hasattr(value, "zero_grad")
+
+
+def _state_of(value: Any) -> Any:
+    match value:
+        case torch.Generator():
+            return {"rng": value.get_state()}
+        case random.Random():
+            return {"rng": value.getstate()}
+        case np.random.Generator():
+            return {"rng": value.bit_generator.state}
+        case np.random.RandomState():
+            return {"rng": value.get_state(legacy=False)}
+    if _has_state_dict(value):
+        return value.state_dict()
+    slots = [name for cls in type(value).__mro__ for name in vars(cls).get("__slots__", ())]
+    in_slots = {name: getattr(value, name) for name in slots if name[:2] != "__" and hasattr(value, name)}
+    return in_slots | getattr(value, "__dict__", {})
+
+
+def _set_state(value: Any, state: Any) -> None:
+    match value:
+        case torch.Generator():
+            value.set_state(state["rng"])
+        case random.Random():
+            value.setstate(state["rng"])
+        case np.random.Generator():
+            value.bit_generator.state = state["rng"]
+        case np.random.RandomState():
+            value.set_state(state["rng"])
+        case _ if _has_state_dict(value):
+            value.load_state_dict(state)
+        case _:
+            for name, attribute in state.items():
+                object.__setattr__(value, name, attribute)  # Frozen dataclasses too.
+
+
+def _scheduler_class(name: str) -> Any:
+    classes: list[type] = [LRScheduler]
+    for cls in classes:
+        classes += cls.__subclasses__()
+    return next((cls for cls in reversed(classes) if cls.__name__ == name), None)
