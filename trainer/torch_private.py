@@ -114,7 +114,7 @@ def run_backward(loss: Tensor, inputs: Sequence[Tensor] = ()) -> None:
 
 @lru_cache(maxsize=256)
 def _is_torchs(function: Any) -> bool:
-    """Whether torch defined this function and all that it wraps. A patch may copy its name, not its globals."""
+    """Whether torch defined this function and all that it wraps. A patch may copy all but its globals."""
     if not getattr(function, "__globals__", {}).get("__name__", "").startswith("torch."):
         return False
     return not hasattr(function, "__wrapped__") or _is_torchs(function.__wrapped__)

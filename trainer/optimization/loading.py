@@ -1,5 +1,6 @@
 """Giving optimizers and schedulers the state that a checkpoint holds."""
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -7,12 +8,13 @@ from torch.optim import Optimizer
 
 from ..notices import notice
 from ..parts import Parts
-from ..storage.reading import CheckpointError
+from ..storage.errors import CheckpointError
+from ..storage.placeholders import restore
 from ..torch_private import note_stepped
 from .changes import Changes, compare, settings_of
 from .configuration import Configuration, Resumed
 from .merging import Snapshot, apply_changes
-from .optimizer_state import load_optimizer, saved_options
+from .optimizer_state import load_optimizer, save_optimizer, saved_options
 from .options import write_options
 from .wrappers import layers_of, parameters_of
 
@@ -78,9 +80,18 @@ def _resolve(
     resumed, lines = Resumed(), []
     for index, changes in enumerate(compare(old, checkpoint, configuration)):
         kept = {i: match[0] for i, match in changes.schedulers.items() if match is not None}
+        optimizer = configuration.optimizers[index]
+        live = partial(save_optimizer, parts, optimizer)
+        entries[index] = restore(entries[index], live, f"checkpoint['optimizer_states'][{index}]", path)
+        for i, saved in kept.items():
+            live_state, name = (
+                configuration.schedulers[i].state.capture,
+                f"checkpoint['lr_schedulers'][{saved}]",
+            )
+            states[saved] = restore(states[saved], live_state, name, path)
         values = Snapshot(saved_options(entries[index]), {i: states[saved] for i, saved in kept.items()})
         if changes.lines:
-            origins = _group_origins(parts, configuration.optimizers[index], checkpoint, index, changes)
+            origins = _group_origins(parts, optimizer, checkpoint, index, changes)
             try:
                 values = apply_changes(configuration, index, changes, values, origins)
             except ValueError as error:  # As from a OneCycleLR that is now shorter than what has been run.
