@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from . import nested
+from .device import cast_floats
 from .notices import did_you_mean
 from .torch_private import found_overflow
 
@@ -45,7 +45,7 @@ class Precision:
 
     def convert_batch(self, batch: Any) -> Any:
         """Convert the batch's floating-point tensors, for a "true" precision."""
-        return nested.map_tensors(batch, lambda t: t.to(self.stored_type) if t.is_floating_point() else t)
+        return cast_floats(batch, self.stored_type)
 
     def wrap(self, step: Callable[..., Any]) -> Callable[..., Any]:
         """`step`, run in this precision."""
