@@ -177,9 +177,10 @@ def test_any_optimizers_splits_accumulation_sizes_and_stop(
     model = Recurrent(optimizers, split_size)
     run = trainer(max_epochs=2, accumulate_grad_batches=accumulate, callbacks=[Stop()]).fit(model, data)
     expected = Recurrent(optimizers, split_size)
-    records = reference(expected, data, accumulate, stop_after)
+    device = trainer().strategy.root_device  # A recurrent layer rounds differently on each kind.
+    records = reference(expected.to(device), [batch.to(device) for batch in data], accumulate, stop_after)
 
-    tolerance = {"rtol": 0, "atol": 0 if accumulate == 1 else 1e-12}
+    tolerance = {"rtol": 0, "atol": 0 if accumulate == 1 else 1e-12, "check_device": False}
     torch.testing.assert_close(model.state_dict(), expected.state_dict(), **tolerance)
     steps = run.last_epoch.steps
     assert [(s.batch_idx, s.split_idx, s.optimizer_idx, s.batch_size) for s in steps] == [

@@ -44,7 +44,9 @@ def test_transfer_hooks_come_in_order_and_the_datamodules_win():
         on_after_batch_transfer=lambda self, batch, _: batch + " after",
         predict_step=lambda self, batch: batch,
     )
-    assert trainer().predict(model, Data()).steps[0].output == "batch before cpu after"
+    predicting = trainer()
+    output = predicting.predict(model, Data()).steps[0].output
+    assert output == f"batch before {predicting.strategy.root_device} after"
 
 
 @dataclass

@@ -35,7 +35,9 @@ class Course:
     """Where a fit stands, beyond its counters."""
 
     action: Action = Action.START_EPOCH
+    has_started: bool = False  # Whether `on_train_start` has run.
     has_batches_left: bool = False
+    epoch_length: int | float = 0  # In batches, as the loader last stated it.
     has_validated: bool = False  # From start to end.
     validated_at: int = -1  # In batches, over all epochs.
     validated_second: float = 0

@@ -41,7 +41,10 @@ class Epoch:
         self.loader_idx = 0
         self.has_several_loaders = len(ledger.loader_names) > 1
         self.is_complete = True
+        self.batch_start: tuple[int, int] | None = None
+        """While a fit's batch is under way: the log's tick and the number of outputs before it."""
         self._endings_begun = self._listeners_left = 0
+        self._is_in_listener = False
         self._all_outputs: OutputStore | None = None
 
     def open(self) -> None:
@@ -77,9 +80,31 @@ class Epoch:
         arguments = (self.result(),) if takes_result else ()
         self._listeners_left = min(self._listeners_left, len(hook))
         while self._listeners_left:
-            self._listeners_left -= 1
+            self._listeners_left, self._is_in_listener = self._listeners_left - 1, True
             hook[-1 - self._listeners_left](*arguments)
+            self._is_in_listener = False
         self._parts.book.reduce(self.ledger, feeds_monitors)
+
+    @property
+    def is_within_batch(self) -> bool:
+        """Whether a batch's hooks or steps have begun, and it has not been counted."""
+        tape = self._parts.book.tape
+        return self.batch_start is not None and tape.tick > self.batch_start[0] and not tape.is_tentative
+
+    def undo_failure(self) -> bool:
+        """After an exception, have the failed batch or end hook come again.
+
+        Returns whether one of the batch's steps had returned, so that its backward pass may have begun.
+        """
+        self._listeners_left += self._is_in_listener
+        if self.batch_start is None:
+            return False
+        (tick, count), self.batch_start = self.batch_start, None
+        has_stepped = self.outputs.count > count
+        if self._parts.book.tape.tick > tick:
+            self._parts.book.tape.forget_batch()
+        self.outputs.truncate(count)
+        return has_stepped
 
     def close(self) -> EpochResult[Any]:
         """Write what is still unwritten, however the epoch ended, and return its result."""
@@ -104,12 +129,12 @@ class Epoch:
         metrics = FrozenMetrics(self.ledger.metrics)
         return EpochResult(self.stage, self.number, self.is_complete, metrics, outputs, outputs.final_rows())
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, scalars_only: bool = False) -> dict[str, Any]:
         """All that the epoch holds, apart from its ledger."""
         return {
             "place": (self.number, self.batches_done, self.loader_idx, self.is_complete, self._endings_begun),
             "listeners_left": self._listeners_left,
-            "outputs": self.outputs.state_dict(),
+            "outputs": self.outputs.state_dict(scalars_only),
             "hiddens": dict(self.hiddens),
         }
 
@@ -117,7 +142,7 @@ class Epoch:
         """Take back what `state_dict` returned."""
         place = state["place"]
         self.number, self.batches_done, self.loader_idx, self.is_complete, self._endings_begun = place
-        self._listeners_left = state.get("listeners_left", 0)
+        self._listeners_left = state["listeners_left"]
         if len(self.outputs) == 0:
             self.outputs.load_state_dict(state["outputs"])
         self.hiddens = nested.map_tensors(state["hiddens"], lambda t: t.to(self._parts.strategy.root_device))

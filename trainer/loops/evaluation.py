@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from ..metrics.ledger import Ledger
 from ..parts import Parts
 from ..results import EpochResult
 from ..state import Entry, Request, Stage
-from .batches import BatchRunner
+from .batches import BatchRunner, Outcome
 from .control import Control
 from .epoch import Epoch
 
@@ -32,7 +32,9 @@ class EvaluationLoop:
         self._hooks = parts.hooks.of_stage(stage)
         self.epoch: Epoch | None = None
         self._saved: dict[str, Any] | None = None
-        self._is_under_way = False
+        self.around_replay: Callable[[Source], AbstractContextManager[None]] = lambda source: nullcontext()
+        """Entered while a resumed loader runs again up to its position."""
+        self._is_under_way = self._has_started = False
 
     def run(
         self,
@@ -50,7 +52,7 @@ class EvaluationLoop:
         modes = [(module, module.training) for module in parts.module.modules()]
         try:
             with self._without_gradients():
-                self._start()
+                self._start(epoch)
                 has_ended = self._run_loaders(epoch, self.source.feeds, at_most)
                 has_ended = has_ended and epoch.end(self._control, self._feeds_monitors(epoch))
                 epoch.is_complete &= epoch.loader_idx == len(self.source.feeds)
@@ -67,22 +69,31 @@ class EvaluationLoop:
         self._hooks.model_train()
         return result
 
-    def _start(self) -> None:
+    def _start(self, epoch: Epoch) -> None:
+        """Call the start hooks. A resumed evaluation is restored after those that had run before."""
+        self._has_started = bool(self._saved and self._saved["has_started"])
+        if not self._has_started:
+            self._put_back()
+        self._is_under_way = True
+        for feed in self.source.feeds:
+            feed.stream.set_epoch(epoch.number)
         (self._hooks.model_eval or self._parts.module.eval)()
         self._hooks.start()
         self._parts.strategy.agree_on_buffers()
-        if self._saved or self._control.goes_on():
-            self._is_under_way = True
+        if self._has_started or self._control.goes_on():
             self._hooks.epoch_start()
+            self._has_started = True
         self._put_back()
 
     def _run_loaders(self, epoch: Epoch, feeds: list[Feed], at_most: int | float) -> bool:
         """Run the batches that are left, and return whether the run goes on."""
+        is_resumed = epoch.batches_done > 0
         while epoch.loader_idx < len(feeds) and not self._control.halted:
             feed = feeds[epoch.loader_idx]
-            feed.stream.set_epoch(epoch.number)
-            feed.open(epoch.number, at_most)
-            while self._goes_on(epoch, feed) and (outcome := self._runner.run(epoch, feed)) != "no more":
+            with self.around_replay(self.source) if is_resumed else nullcontext():
+                feed.open(epoch.number, at_most)
+            is_resumed = False
+            while self._goes_on(epoch, feed) and (outcome := self._run_batch(epoch, feed)) != "no more":
                 if outcome == "ran":
                     self._end_batch(epoch)
             if self._control.halted:
@@ -90,6 +101,12 @@ class EvaluationLoop:
             self._leave(epoch, feed)
         epoch.resume_logging()
         return not self._control.halted
+
+    def _run_batch(self, epoch: Epoch, feed: Feed) -> Outcome:
+        epoch.batch_start = self._parts.book.tape.tick, epoch.outputs.count
+        outcome = self._runner.run(epoch, feed)
+        epoch.batch_start = None
+        return outcome
 
     def _goes_on(self, epoch: Epoch, feed: Feed) -> bool:
         control = self._control
@@ -137,11 +154,19 @@ class EvaluationLoop:
             randomness.restore(saved["random"])
         self._saved = None
 
+    def undo_failure(self) -> None:
+        """After an exception, make the state that of the moment before the failed batch or hook."""
+        if self.epoch is not None and self._is_under_way:
+            self.epoch.undo_failure()
+            for feed in self.source.feeds:
+                feed.restore_rng_before_wait()
+
     def state_dict(self) -> dict[str, Any] | None:
         """The evaluation that is under way, if one is."""
         if self._saved or self.epoch is None or not self._is_under_way:
             return self._saved
         return {
+            "has_started": self._has_started,
             "epoch": self.epoch.state_dict(),
             "ledger": self.epoch.ledger.state_dict(),
             "metrics": stateful.capture(self._parts.module),

@@ -42,6 +42,12 @@ class FitLoop:
         self.epoch: Epoch | None = None
         self.last_epoch: EpochResult[Any] | None = None
         self.last_validation: EpochResult[Any] | None = None
+        self.finished_epoch: Epoch | None = None
+        """The training epoch that ended last."""
+        self.is_running = False
+        """Whether the start hooks are over, and a resumed fit has been restored after them."""
+        self._modes = optimization.configuration.modes
+        self._has_modes, self._is_starting_epoch = bool(self._modes), False
 
     def run(self, put_back: Callable[[], None] | None = None) -> None:
         """Train until something stops it. A resumed fit calls `put_back` after the hooks that it reruns."""
@@ -59,23 +65,41 @@ class FitLoop:
                 case Action.END_EPOCH:
                     self._end_epoch()
         self._wind_down()
+        self._modes.finish()
         self._hooks.on_train_end()
 
     def _start(self, put_back: Callable[[], None] | None) -> None:
+        course = self.course
         self.timetable.start_clock()
+        self.advance_epoch()
         self._use_feed()
         is_mid_epoch = self.epoch is not None
         self.epoch = self.epoch or self.new_epoch()
         self.epoch.open()
+        if put_back is not None and not course.has_started:  # Then `on_train_start` runs for the first time.
+            put_back()
+            put_back = None
+        self.is_running = put_back is None
         self._hooks.on_train_start()
+        course.has_started = True
+        self.refuse_early_terminate_epoch()
         if is_mid_epoch:
             self._feed.stream.set_epoch(self._progress.epoch)
             self._hooks.on_train_epoch_start()
-            if not self.course.has_batches_left:
-                self.timetable.set_epoch_length(self._feed.length)
+            if not course.has_batches_left:
+                self.timetable.set_epoch_length(course.epoch_length or self._feed.length)
         if put_back is not None:
             put_back()
+            self.is_running = True
             self._log_point()  # A save from a batch's end hook comes before its point.
+
+    def refuse_early_terminate_epoch(self) -> None:
+        """Raise an error if `terminate_epoch` has been called while there was no epoch to end."""
+        if (self._parts.state.requests | self._control.agreed) & Request.END_EPOCH:
+            raise RuntimeError(
+                "trainer.terminate_epoch() was called before the first epoch had begun. Call it from "
+                "on_train_epoch_start or a later hook, or call trainer.terminate() to end the fit."
+            )
 
     def _goes_on(self) -> bool:
         """The boundary between two actions: carry out what has been asked, and say whether to go on."""
@@ -109,7 +133,7 @@ class FitLoop:
     def _change_course(self, limit: StopReason | None) -> None:
         """What has been asked may put another action first."""
         control, course = self._control, self.course
-        if course.action is not Action.START_EPOCH and control.take(Request.END_EPOCH):
+        if control.take(Request.END_EPOCH):
             if self.epoch is not None and (course.has_batches_left or course.action is Action.CLOSE_BATCHES):
                 self.epoch.is_complete = False
                 self._leave_batches()
@@ -138,25 +162,35 @@ class FitLoop:
         self.epoch.number = self._progress.epoch
         self.course.action, self.course.has_batches_left, self.course.validated_at = Action.TRAIN, True, -1
         self._feed.stream.set_epoch(self._progress.epoch)
+        self._modes.train()
+        self._is_starting_epoch = True
         self._hooks.on_train_epoch_start()
+        self._is_starting_epoch = False
         self.open_feed()
 
     def open_feed(self) -> None:
         """Open the training loader. Its length is known only now, since the start hooks may change it."""
         self._feed.open(self._progress.epoch)
+        self.course.epoch_length = self._feed.length
         self.timetable.set_epoch_length(self._feed.length)
 
     def _train_batch(self) -> None:
-        assert self.epoch is not None
-        progress, feed = self._progress, self._feed
+        progress, feed, epoch = self._progress, self._feed, self.epoch
+        assert epoch is not None
         is_last = feed.position == feed.last_position
         closes_window = is_last or progress.batches_in_window + 1 >= self._parts.settings.updates.accumulate
         progress.batch_idx = feed.position
-        outcome = self._runner.run(self.epoch, feed, closes_window)
+        if self._has_modes:
+            self._modes.train()
+        epoch.batch_start = self._book.tape.tick, epoch.outputs.count
+        outcome = self._runner.run(epoch, feed, closes_window)
+        epoch.batch_start = None
         if outcome != "ran":
             if outcome == "no more":
                 progress.batch_idx -= 1
                 self._leave_batches()
+            elif outcome != "put back" and self._is_validation_due():  # The batch was `None`, and skipped.
+                self.course.action = Action.VALIDATE
             return
         progress.total_batches += 1
         progress.batches_in_window += 1
@@ -170,6 +204,9 @@ class FitLoop:
         self._runner.announce_end()
         self._log_point()
         self._writer.check()
+
+    def _is_validation_due(self) -> bool:
+        return self.timetable.validates_within and self.timetable.is_validation_due(self.course)
 
     def _close_window(self, is_applied: bool) -> None:
         self.optimization.close_window(is_applied)
@@ -197,6 +234,7 @@ class FitLoop:
     def _close_batches(self) -> None:
         assert self.epoch is not None
         if self._progress.batches_in_window:
+            self._modes.train()
             self._book.tape.begin_batch(0, self._progress.global_step, 1)
             self._close_window(is_applied=False)
             self._log_point()
@@ -219,6 +257,7 @@ class FitLoop:
         if not self._progress.batches_in_window and self._parts.module.automatic_optimization:
             self._parts.module.on_validation_model_zero_grad()
         self.last_validation = None
+        self._modes.eval()
         with self.training_side.set_aside():
             self.validation.source.load(self._progress.epoch)
             self.last_validation = self.validation.run(conclude=self._conclude_validation)
@@ -244,7 +283,7 @@ class FitLoop:
         if not self.epoch.end(self._control, feeds_monitors=not is_broken_off):
             return
         epoch, self.epoch = self.epoch, None
-        self.last_epoch = epoch.close()
+        self.last_epoch, self.finished_epoch = epoch.close(), epoch
         self.course.history.append({**self.course.validation_metrics, **self.last_epoch.metrics})
         self.course.validation_metrics = {}
         self.ledger.clear_epoch()
@@ -269,9 +308,35 @@ class FitLoop:
         self._book.write_points(self.ledger)
         self.advance_epoch()
 
+    def undo_failure(self) -> bool:
+        """After an exception, make the state that of the moment before the failed batch or hook.
+
+        Returns whether the gradients of earlier batches were lost, since the failed one had added to them.
+        """
+        if self._is_starting_epoch:
+            self.course.action, self.course.has_batches_left = Action.START_EPOCH, False
+        if self.validation is not None:
+            self.validation.undo_failure()
+        self._feed.restore_rng_before_wait()
+        for optimizer in self.optimization.configuration.optimizers:
+            self.optimization.untoggle(optimizer)
+        if self.epoch is None or not self.epoch.undo_failure():
+            return False
+        self.optimization.load_state_dict(self.optimization.state_dict(), with_gradients=False)
+        return self._progress.batches_in_window > 0
+
     def new_epoch(self) -> Epoch:
         """An empty training epoch."""
         return Epoch(self._parts, self.ledger)
+
+    def report_saved_epoch(self) -> None:
+        """A resumed fit has nothing left to do. If it stopped within an epoch, that part is its result."""
+        if self.epoch is not None and len(self.epoch.outputs):
+            self.epoch.open()
+            self._book.reduce(self.ledger, monitor=False)
+            self.ledger.unwritten.clear()  # The run that stopped has written them.
+            self.epoch.is_complete &= not self.course.has_batches_left
+            self.last_epoch, self.epoch = self.epoch.close(), None
 
     def empty_result(self) -> EpochResult[Any]:
         """The result of a fit that ran no epoch."""

@@ -1,17 +1,21 @@
 """A fit's place, as one process holds it: saving it, and going back to it."""
 
 import json
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from typing import Any
 
+import torch
+
 from .. import randomness
+from ..data.source import Source
 from ..metrics import stateful
 from ..metrics.ledger import Ledger
-from ..notices import notice
+from ..notices import notice, warn
 from ..parts import Parts
-from ..state import Request, Stage, StopReason
-from .control import Control
-from .course import Action, Course
+from ..state import Stage, StopReason
+from .course import BETWEEN_EPOCHS, Action, Course
 from .epoch import Epoch
 from .fit import FitLoop
 
@@ -19,10 +23,16 @@ State = dict[str, Any]
 
 
 class Place:
-    """All that an exact resume needs, beyond weights, optimizers, schedulers and callbacks."""
+    """All that an exact resume needs, beyond weights, optimizers, schedulers and callbacks.
 
-    def __init__(self, parts: Parts, control: Control, loop: FitLoop) -> None:
-        self._parts, self._control, self._loop = parts, control, loop
+    Args:
+        around_replay: Entered while a source's loaders run again up to their positions.
+    """
+
+    def __init__(
+        self, parts: Parts, loop: FitLoop, around_replay: Callable[[Source], AbstractContextManager[None]]
+    ) -> None:
+        self._parts, self._loop, self._around_replay = parts, loop, around_replay
         self._owes_scheduler_step = False  # For an epoch that was given up.
         self._history: list[str] = []
 
@@ -32,12 +42,14 @@ class Place:
         validation, action = loop.validation, loop.course.action
         book = parts.book.state_dict()  # First, since it folds what the ledgers have pending.
         epoch = None if action is Action.START_EPOCH else loop.epoch
+        has_stopped = parts.state.stop_reason is not None
         has_stopped_early = parts.state.stop_reason is StopReason.EARLY_STOPPED
         return {
             "progress": asdict(parts.progress),
             "course": vars(loop.course) | self._course_as_of_now(),
             "should_stop": parts.state.should_stop and not has_stopped_early,
-            "ends_epoch": action is Action.START_EPOCH and bool(self._control.agreed & Request.END_EPOCH),
+            "platform": self._platform(),
+            "is_within_batch": epoch is not None and epoch.is_within_batch,
             "book": book,
             "ledger": loop.ledger.state_dict(),
             "metrics": stateful.capture(parts.module),
@@ -47,7 +59,16 @@ class Place:
             "train_data": loop.source.state_dict(),
             "val_data": validation and validation.source.state_dict(),
             "validation": validation.state_dict() if validation and action is Action.VALIDATE else None,
-            "last_validation": self._last_validation() if action is Action.END_EPOCH else None,
+            "last_validation": self._last_validation() if action is Action.END_EPOCH or has_stopped else None,
+            "last_epoch": self._last_epoch() if action in BETWEEN_EPOCHS and has_stopped else None,
+        }
+
+    def _platform(self) -> dict[str, str]:
+        """What decides how the arithmetic rounds."""
+        return {
+            "torch's version": torch.__version__.partition("+")[0],
+            "the device": self._parts.strategy.root_device.type,
+            "the precision": self._parts.precision.name,
         }
 
     def _course_as_of_now(self) -> State:
@@ -62,56 +83,115 @@ class Place:
         }
 
     def _last_validation(self) -> State | None:
-        """Just before an epoch's end, since a fit that is resumed there may run no other."""
+        """The latest validation's scalars, for the result of a resumed fit that runs no other."""
         loop = self._loop
         if loop.validation is None or loop.validation.epoch is None or loop.last_validation is None:
             return None
-        return {"epoch": loop.validation.epoch.state_dict(), "metrics": dict(loop.last_validation.metrics)}
+        return _summary(loop.validation.epoch, loop.last_validation.metrics)
+
+    def _last_epoch(self) -> State | None:
+        """The same for the latest training epoch."""
+        loop = self._loop
+        if loop.finished_epoch is None or loop.last_epoch is None:
+            return None
+        return _summary(loop.finished_epoch, loop.last_epoch.metrics)
+
+    def _epoch_from(self, summary: State, stage: Stage) -> Epoch:
+        epoch = Epoch(self._parts, Ledger(stage, self._parts.module))
+        epoch.load_state_dict(summary["epoch"])
+        epoch.ledger.metrics |= summary["metrics"]
+        return epoch
 
     def load_state_dict(self, state: State, world_size: int) -> State:
         """Go to a place that was saved by `world_size` processes, and return what `put_back` needs."""
         parts, loop, state = self._parts, self._loop, dict(state)
         loop.course = _course_from(state["course"])
         parts.state.should_stop |= state["should_stop"]
-        self._control.agreed |= Request.END_EPOCH if state["ends_epoch"] else Request.NONE
+        self._point_out_differences(state)
 
         same_processes = world_size == parts.strategy.world_size
-        changes = loop.source.load_state_dict(state["train_data"], same_processes)
+        changes = self._load_data(loop.source, state["train_data"], same_processes)
+        keeps_position = not changes and (same_processes or any(feed.position for feed in loop.source.feeds))
+        state["same_processes"] = same_processes
         if not same_processes:
             changes.append(f"there were {world_size} processes and are {parts.strategy.world_size}")
-            state |= {
-                "training_side": self._with_own_streams(state["training_side"]),
-                "last_validation": None,
-            }
-        if changes:
+            state["training_side"] = self._with_own_streams(state["training_side"])
+            state["last_validation"] = state["last_epoch"] = None
+        if not keeps_position:
             state["train_data"] = None
-        keeps_epoch = same_processes and not (changes and loop.course.has_batches_left)
-        loop.optimization.load_state_dict(state["optimization"], with_gradients=keeps_epoch)
-        if state["epoch"] is not None and not keeps_epoch:
-            self._give_up_epoch(changes)
-            state |= {"epoch": None, "validation": None, "metrics": {}, "ledger": loop.ledger.state_dict()}
+        keeps_epoch = keeps_position if loop.course.has_batches_left else same_processes
+        keeps_totals = keeps_epoch and same_processes
+        loop.optimization.load_state_dict(state["optimization"], with_gradients=keeps_totals)
+        if state["epoch"] is not None:
+            if keeps_epoch:
+                loop.epoch = loop.new_epoch()
+            else:
+                self._give_up_epoch(changes)
+            if not keeps_totals:
+                self._drop_totals(state, changes)
+        elif changes and same_processes:
+            warn(f"The resume is not exact, since {' and '.join(changes)}.")
 
         self._load_validation(state, same_processes)
-        if state["epoch"] is not None:
-            loop.epoch = loop.new_epoch()
+        if loop.epoch is not None and state["epoch"] is not None:
             loop.epoch.load_state_dict(state["epoch"])
+        if state["last_epoch"] is not None:
+            loop.finished_epoch = self._epoch_from(state["last_epoch"], Stage.TRAINING)
+            loop.last_epoch = loop.finished_epoch.result()
         self._load_values(state)
         loop.training_side.load_state_dict(state["training_side"])
         return state
+
+    def _point_out_differences(self, state: State) -> None:
+        now = self._platform()
+        platform = state["platform"].items()
+        causes = [f"{name} was {then} and is {now[name]}" for name, then in platform if then != now[name]]
+        if state["is_within_batch"]:
+            causes.append(
+                "the file was saved in the middle of a batch, which now runs again. To save between "
+                "batches, call trainer.request_save_point() and save in on_save_point"
+            )
+        if causes and self._parts.strategy.is_global_zero:
+            notice(f"The resume is not exact, since {' and '.join(causes)}.")
+
+    def _load_data(self, source: Source, state: State, same_processes: bool) -> list[str]:
+        if state["feeds"]:
+            source.load()
+        with self._around_replay(source):
+            return source.load_state_dict(state, same_processes)
+
+    def _drop_totals(self, state: State, changes: list[str]) -> None:
+        """Each rank had its own outputs, metric totals and gradients, which cannot be dealt out anew."""
+        loop = self._loop
+        state |= {"epoch": None, "validation": None, "metrics": {}, "ledger": loop.ledger.state_dict()}
+        state["optimization"] = None
+        self._parts.progress.batches_in_window = 0
+        if loop.epoch is not None:
+            notice(
+                f"The resume is not exact, since {' and '.join(changes)}. Epoch {loop.epoch.number} goes on "
+                "with its unused samples, and its metrics and outputs cover only those."
+            )
 
     def put_back(self, state: State) -> None:
         """Undo what `on_train_start` and `on_train_epoch_start` did to the place, as they ran again."""
         loop, data, side = self._loop, state["train_data"], state["training_side"]
         self._parts.book.tape.settle()
         self._load_values(state)
+        stateful.warn_of_lost_states(self._parts.module, state["metrics"])
         if self._owes_scheduler_step:  # No sooner, since the schedulers have only now been put back.
+            self._parts.progress.epoch -= 1  # The epoch that was given up has been counted already.
             loop.optimization.after_batches()
+            self._parts.progress.epoch += 1
+        elif state["optimization"] is not None:  # A hook may have cleared the pending gradients.
+            loop.optimization.load_state_dict(state["optimization"], with_gradients=state["same_processes"])
         if data is not None:
-            loop.source.load_state_dict(data, same_processes=True)
+            self._load_data(loop.source, data, state["same_processes"])
         loop.training_side.load_state_dict(side | {"generators": {}})
         if loop.course.has_batches_left:
-            loop.open_feed()
-            if data["feeds"][0]["place"] is None:  # Saved before the loader was opened, so its draws count.
+            was_open = data["feeds"][0]["place"] is not None
+            with self._around_replay(loop.source) if was_open else nullcontext():
+                loop.open_feed()
+            if not was_open:  # Then the loader's draws count.
                 return
         loop.training_side.load_state_dict(side)
 
@@ -128,23 +208,24 @@ class Place:
             return
         if state["val_data"] is not None:
             goes_on = same_processes and bool(state["validation"])
-            changes = loop.validation.source.load_state_dict(state["val_data"], goes_on)
+            changes = self._load_data(loop.validation.source, state["val_data"], goes_on)
             loop.validation.load_state_dict(state["validation"] if goes_on and not changes else None)
         if last := state["last_validation"]:
-            epoch = loop.validation.epoch = Epoch(self._parts, Ledger(Stage.VALIDATING, self._parts.module))
-            epoch.load_state_dict(last["epoch"])
-            epoch.ledger.metrics |= last["metrics"]
-            loop.last_validation = epoch.result()
+            loop.validation.epoch = self._epoch_from(last, Stage.VALIDATING)
+            if loop.last_validation is None:  # An earlier call of `fit` leaves the whole result.
+                loop.last_validation = loop.validation.epoch.result()
 
     def _give_up_epoch(self, changes: list[str]) -> None:
-        loop, course, progress = self._loop, self._loop.course, self._parts.progress
+        """Go on with the next epoch. The last one starts again, or the fit would end without its data."""
+        loop, course, epoch = self._loop, self._loop.course, self._parts.progress.epoch
+        restarts = course.has_batches_left and epoch + 1 == self._parts.settings.limits.max_epochs
         notice(
-            f"The place within epoch {progress.epoch} cannot be kept, since {' and '.join(changes)}. "
-            f"Training goes on from the start of epoch {progress.epoch + 1}."
+            f"The place within epoch {epoch} cannot be kept, since {' and '.join(changes)}. "
+            f"Training goes on from the start of epoch {epoch if restarts else epoch + 1}."
         )
-        self._owes_scheduler_step = course.has_batches_left or course.action is Action.CLOSE_BATCHES
-        course.action, course.has_batches_left = Action.NEXT_EPOCH, False
-        progress.batches_in_window = 0
+        is_unscheduled = course.has_batches_left or course.action is Action.CLOSE_BATCHES
+        self._owes_scheduler_step = is_unscheduled and not restarts
+        course.action, course.has_batches_left = Action.START_EPOCH if restarts else Action.NEXT_EPOCH, False
         for feed in loop.source.feeds:
             feed.close()
 
@@ -153,6 +234,10 @@ class Place:
         randomness.restore(side["random"])
         randomness.diverge(self._parts.strategy.global_rank)
         return side | {"random": randomness.capture()}
+
+
+def _summary(epoch: Epoch, metrics: Mapping[str, float]) -> State:
+    return {"epoch": epoch.state_dict(scalars_only=True) | {"hiddens": {}}, "metrics": dict(metrics)}
 
 
 def _course_from(saved: State) -> Course:

@@ -23,13 +23,11 @@ class TrainingSide:
 
     @contextmanager
     def set_aside(self) -> Iterator[None]:
-        """An evaluation runs inside."""
+        """An evaluation runs inside. After an exception, both RNG states stay as they are, to be saved."""
         state = self._set_aside = self.state_dict()
-        try:
-            yield
-        finally:
-            self._set_aside = None
-            self.load_state_dict(state | {"flags": {}})
+        yield
+        self._set_aside = None
+        self.load_state_dict(state | {"flags": {}})
 
     def _flags(self) -> dict[str, bool]:
         modes = {f"mode:{name}": module.training for name, module in self._module.named_modules()}
@@ -51,6 +49,8 @@ class TrainingSide:
         randomness.restore(state["random"])
         restore_generators(self._source.generators, state["generators"])
         if flags := state["flags"]:
+            for name in flags:  # They count as changed in later checkpoints, too.
+                self._flags_at_start.pop(name, None)
             modules = self._module.named_modules()
             set_modes([(module, flags.get(f"mode:{name}", module.training)) for name, module in modules])
             for name, parameter in self._module.named_parameters():

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..data.source import Source
+from ..loops.course import Action
 from ..loops.fit import FitLoop
 from ..loops.resume import Place
 from ..notices import notice
@@ -12,6 +13,7 @@ from ..parts import Parts
 from ..randomness import RandomState
 from ..state import Progress
 from .origin import Origin, trainable_names
+from .start_hooks import Leftovers, StartHooks
 
 
 class Continuation:
@@ -21,40 +23,83 @@ class Continuation:
         setup_random: The random streams that `setup` found, and must find again on a resume.
     """
 
-    def __init__(self, parts: Parts, loop: FitLoop, place: Place, setup_random: RandomState) -> None:
+    def __init__(
+        self, parts: Parts, loop: FitLoop, place: Place, start_hooks: StartHooks, setup_random: RandomState
+    ) -> None:
         self._parts, self.loop, self._place, self._setup_random = parts, loop, place, setup_random
-        self.configuration = loop.optimization.configuration
+        self._start_hooks, self.configuration = start_hooks, loop.optimization.configuration
         self._stopped_at: Origin | None = None
-        self.note_end()
+        self._leftovers = Leftovers()
+        self._after_failure = ""  # What another call of `fit` tells the user.
+        self._note_settings()
 
     def place(self) -> dict[str, Any] | None:
         """This process's place: where the fit stopped, or else where it is."""
         if self._stopped_at is not None:
             return self._stopped_at.place
-        return self._place.state_dict() | {"setup_random": self._setup_random}
+        start_hooks = self._start_hooks.state_dict(self.loop.course.action is Action.VALIDATE)
+        return self._place.state_dict() | {"setup_random": self._setup_random, "start_hooks": start_hooks}
 
     def note_stop(self) -> Origin:
         """The fit stops here. Whatever the hooks that follow do, it goes on from this place."""
+        self.configuration.modes.stop()
         progress, size = replace(self._parts.progress), self._parts.strategy.world_size
         self._stopped_at = Origin(progress, self.place(), size, rates=Rates(self.configuration))
         return self._stopped_at
 
+    def note_failure(self, began_from: Origin) -> Origin | None:
+        """An exception ends the fit. Keep the state from before the failed batch or hook, and return it.
+
+        Several ranks cannot: each is at a batch of its own, and taking the state needs them all.
+        """
+        loop, progress = self.loop, self._parts.progress
+        if self._stopped_at is not None:
+            return None
+        if not loop.is_running:  # Nothing has been trained, so the next call starts where this one did.
+            self._stopped_at = replace(began_from, checkpoint=None, rates=Rates(self.configuration))
+            return None
+        if self._parts.strategy.world_size > 1:
+            return None
+        has_lost_gradients = loop.undo_failure()
+        stop = self.note_stop()
+        self.configuration.modes.finish()
+        self._after_failure = (
+            f"The last fit ended in an exception in epoch {progress.epoch}, at step {progress.global_step}. "
+            "Training goes on from the batch or hook that failed. It is exact unless that had already drawn "
+            "random numbers, or changed weights, buffers or metrics."
+        )
+        if has_lost_gradients:
+            self._after_failure += (
+                f" The gradients of the {progress.batches_in_window} accumulated batches before it are lost, "
+                "since its backward pass had begun."
+            )
+        return stop
+
     def note_end(self) -> None:
         """Note what the user may change before calling `fit` again."""
+        self._note_settings()
+        if self._stopped_at is not None:
+            self._leftovers = self._start_hooks.note_end()
+
+    def _note_settings(self) -> None:
         self._trainable, self._rates_at_end = trainable_names(self._parts.module), Rates(self.configuration)
 
     def origin(self, sources: dict[str, Source]) -> Origin:
-        """Where the next call starts. After an exception, the epoch that the fit was in starts again."""
+        """Where the next call starts. If an exception left no state, its epoch starts again."""
         progress, origin = self._parts.progress, self._stopped_at
         if origin is None:
             origin = Origin(Progress(progress.epoch, progress.global_step), history=self.loop.course.history)
             notice(f"The last fit ended in an exception, so epoch {progress.epoch} starts again.")
+        elif self._after_failure:
+            notice(self._after_failure)
         is_untouched = origin.rates is not None and self._rates_at_end.is_current()
         return replace(
             origin,
+            place=origin.place and origin.place | {"last_epoch": None},  # The caller has had that result.
             configuration=self.configuration,
             rates=origin.rates if is_untouched else Rates(self.configuration),
             last_validation=self.loop.last_validation,
             trainable=self._trainable,
             sources=dict(sources),
+            leftovers=self._leftovers,
         )

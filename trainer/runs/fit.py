@@ -1,13 +1,19 @@
 """One call of `fit`."""
 
 import math
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
+
+import torch
 
 from treadle.callbacks import ModelCheckpoint
 
 from .. import randomness
-from ..checkpoint import announce_resume, is_last_file
+from ..checkpoint import Checkpoint, announce_resume, is_last_file
+from ..data.iterables import StatefulStream
+from ..data.source import Source
 from ..distributed.strategy import move_state
 from ..hooks import overrides
 from ..loops.epoch import Epoch
@@ -20,12 +26,14 @@ from ..optimization.choose import choose_optimization
 from ..optimization.configuration import Configuration, read_configuration
 from ..results import FitResult
 from ..results.types import FrozenMetrics
-from ..state import Stage
+from ..state import Stage, StopReason
 from ..storage import files
 from .continuation import Continuation
 from .finding import is_outdated_copy
 from .origin import Origin
 from .run import Run
+from .snapshot import Digests
+from .start_hooks import StartHooks, digests_in
 
 
 class FitRun(Run):
@@ -35,6 +43,7 @@ class FitRun(Run):
     """Set once `configure_optimizers` has run."""
     continuation: Continuation | None = None
     """Set once `on_fit_start` has run."""
+    _loads_again = False
 
     def find_origin(
         self, ckpt_path: files.PathLike | None, weights_only: bool | None, earlier: "FitRun | None"
@@ -67,28 +76,45 @@ class FitRun(Run):
 
     def train(self, origin: Origin) -> None:
         """Fit, up to and including `teardown`."""
+        in_file = digests_in(origin.checkpoint) if origin.checkpoint and origin.place else {}
         setup_random = self._set_up_from(origin)
         optimization = self.optimization = self._make_optimization(origin)
-        self._load_optimizers(origin, optimization.configuration, again=False)
+        self._load_optimizers(origin, optimization.configuration)
+        start_hooks = self._make_start_hooks(origin, optimization.configuration, in_file)
         self.hooks.on_fit_start()
+        self.parts.progress.become(origin.progress)
         if origin.configuration is None:
             self.log_hyperparameters()
-        loop = self._make_loop(optimization)
-        place = Place(self.parts, self.control, loop)
-        self.continuation = Continuation(self.parts, loop, place, setup_random)
+        loop = self._make_loop(optimization, start_hooks)
+        place = Place(self.parts, loop, partial(_around_replay, start_hooks))
+        self.continuation = Continuation(self.parts, loop, place, start_hooks, setup_random)
         self._cleanup.callback(self.continuation.note_end)
-        self._go_to(origin, loop, place)
-        self._point_out_surprises()
-        self.control.start()
-        if self.control.goes_on() and not self._is_over(self.continuation):
-            loop.run(partial(self._put_back, origin, loop, place) if origin.is_resumed else None)
+        began_from = replace(origin, checkpoint=None)
+        try:
+            self._go_to(origin, loop, place)
+            self._point_out_surprises()
+            self.control.start()
+            if self.control.goes_on() and not self._is_over(self.continuation, origin):
+                loop.run(partial(self._put_back, origin, place, start_hooks) if origin.is_resumed else None)
+        except BaseException as error:
+            self._note_failure(self.continuation, began_from, error)
+            raise
         self.tear_down()
+
+    def _note_failure(self, continuation: Continuation, began_from: Origin, error: BaseException) -> None:
+        if isinstance(error, torch.AcceleratorError):  # The device would raise again.
+            return
+        try:
+            if (stop := continuation.note_failure(began_from)) is not None:
+                stop.logs = self.checkpointing.logger_states()
+        except Exception as second:  # It must not take the place of the first.
+            error.add_note(f"The state for another call of fit could not be kept either: {second!r}")
 
     def _set_up_from(self, origin: Origin) -> randomness.RandomState:
         """Prepare the logs, the data and the model. Returns the random streams that `setup` found."""
         place, self._earlier_sources = origin.place, origin.sources
         self.source("train")
-        self.parts.progress.become(origin.progress)
+        self.parts.progress.become(origin.progress_during_setup)
         self.checkpointing.continue_logs(origin.logs)
         self.equipment.reset_callbacks(is_fresh=not origin.is_resumed)
         self.open_logs()
@@ -108,14 +134,27 @@ class FitRun(Run):
         self.optimizers = configuration.optimizers
         return choose_optimization(self.parts, configuration, self.step(Stage.TRAINING).names)
 
-    def _load_optimizers(self, origin: Origin, configuration: Configuration, again: bool) -> None:
+    def _load_optimizers(self, origin: Origin, configuration: Configuration, again: bool = False) -> None:
+        """The checkpoint is kept for a second load if the start hooks have yet to add parameters."""
         if origin.rates is not None:
             origin.rates.restore()
         if origin.checkpoint is not None and origin.has_optimizer_states:
             self.checkpointing.load_optimizers(origin.checkpoint, str(self.ckpt_path), configuration, again)
+            self._loads_again = origin.place is None or _lacks_parameters(configuration, origin.checkpoint)
 
-    def _make_loop(self, optimization: Optimization) -> FitLoop:
+    def _make_start_hooks(self, origin: Origin, configuration: Configuration, in_file: Digests) -> StartHooks:
+        hooks = StartHooks(self.parts, configuration, self.equipment.callbacks, self.datamodule, self.sources)
+        if origin.place is not None:
+            state = origin.place["start_hooks"]
+            if origin.world_size != self.parts.strategy.world_size:  # Digests are of one rank's shards.
+                state = state | {"digests": {}, "before_validation": ((), {})}
+            hooks.load_state_dict(state, in_file, origin.leftovers, origin.has_new_settings)
+        return hooks
+
+    def _make_loop(self, optimization: Optimization, start_hooks: StartHooks) -> FitLoop:
         validation = self.evaluation(Stage.VALIDATING) if self._has_validation() else None
+        if validation is not None:
+            validation.around_replay = partial(_around_replay, start_hooks)
         source, runner = self.source("train"), self.runner(Stage.TRAINING, optimization)
         return FitLoop(
             self.parts, self.control, source, runner, optimization, validation, self.equipment.writer
@@ -132,6 +171,7 @@ class FitRun(Run):
     def _go_to(self, origin: Origin, loop: FitLoop, place: Place) -> None:
         """Bring the loop to the saved place, or else to an epoch's start."""
         loop.course.history, loop.last_validation = list(origin.history), origin.last_validation
+        loop.refuse_early_terminate_epoch()
         if origin.place is not None:
             origin.place = place.load_state_dict(origin.place, origin.world_size)
         else:
@@ -139,14 +179,22 @@ class FitRun(Run):
                 check_sanity(
                     self.parts, self.control, loop.training_side, loop.validation.source, self.evaluation
                 )
-            loop.source.load()
+            loop.course.has_started = origin.progress.global_step > 0
+            if self.parts.settings.data.limits["train"]:
+                loop.source.load()
             randomness.diverge(self.parts.strategy.global_rank)
         if not origin.has_optimizer_states:
             origin.checkpoint = None
 
-    def _put_back(self, origin: Origin, loop: FitLoop, place: Place) -> None:
-        """Undo what the start hooks did as they ran again, then let go of the checkpoint."""
-        self._load_optimizers(origin, loop.optimization.configuration, again=True)
+    def _put_back(self, origin: Origin, place: Place, start_hooks: StartHooks) -> None:
+        """Finish the resume once the start hooks have run again, and let go of the checkpoint."""
+        assert self.optimization is not None
+        configuration = self.optimization.configuration
+        if self._loads_again or origin.place is None:
+            configuration.modes.eval()
+            self._load_optimizers(origin, configuration, again=True)
+        start_hooks.finish_resume()
+        configuration.modes.resume()
         if origin.place is not None:
             place.put_back(origin.place)
         origin.checkpoint = origin.place = None
@@ -160,15 +208,21 @@ class FitRun(Run):
                 f"max_steps={max_steps} counts batches (or accumulation windows), not each optimizer's steps."
             )
 
-    def _is_over(self, continuation: Continuation) -> bool:
+    def _is_over(self, continuation: Continuation, origin: Origin) -> bool:
         """Whether a limit is reached before training starts. If so, the fit stops here, and saves nothing."""
         loop = continuation.loop
-        if (limit := loop.timetable.limit_reached(loop.course)) is None:
+        if self.parts.settings.data.limits["train"] == 0:
+            notice("There is nothing to train on, since limit_train_batches=0.")
+            limit: StopReason | None = StopReason.MAX_EPOCHS
+        elif (limit := loop.timetable.limit_reached(loop.course)) is None:
             return False
-        if self.parts.progress.global_step:
+        elif self.parts.progress.global_step:
             notice(f"Nothing is left to do: {limit.value} has been reached. Raise it to train on.")
         continuation.note_stop()
+        continuation.configuration.modes.finish()
         self.parts.state.stop_reason = limit
+        if origin.configuration is None:
+            loop.report_saved_epoch()
         loop.advance_epoch()
         return True
 
@@ -211,6 +265,8 @@ class FitRun(Run):
         """The `global_step` at which the limits will stop this fit."""
         settings = self.equipment.settings
         limits = settings.limits
+        if settings.data.limits["train"] == 0:
+            return 0
         most = math.inf if limits.max_steps == -1 else limits.max_steps
         batches = math.inf if limits.max_epochs == -1 else self.source("train").load()[0].length
         if batches == math.inf:
@@ -221,3 +277,17 @@ class FitRun(Run):
     def running_epoch(self) -> Epoch | None:
         """The epoch of the stage that is running."""
         return super().running_epoch or (self.continuation.loop.epoch if self.continuation else None)
+
+
+def _around_replay(start_hooks: StartHooks, source: Source) -> AbstractContextManager[None]:
+    """Only a loader that finds its position by running again can have effects a second time."""
+    streams = [feed.stream for feed in source.feeds]
+    can_jump = all(stream.is_length_exact or isinstance(stream, StatefulStream) for stream in streams)
+    return nullcontext() if can_jump else start_hooks.replaying()
+
+
+def _lacks_parameters(configuration: Configuration, checkpoint: Checkpoint) -> bool:
+    """Whether the saved optimizers had groups or parameters that these have not."""
+    saved = [group for groups in checkpoint.get("parameter_names", ()) for group in groups]
+    groups = [group["params"] for optimizer in configuration.optimizers for group in optimizer.param_groups]
+    return len(groups) < len(saved) or sum(map(len, groups)) < sum(map(len, saved))

@@ -1,7 +1,7 @@
 """What a fit starts from: nothing, a checkpoint, or an earlier call of `fit`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
@@ -9,10 +9,12 @@ from torch import nn
 from ..checkpoint import Checkpoint, is_last_file
 from ..data.source import Source
 from ..distributed.strategy import Strategy
+from ..loops.course import Action
 from ..optimization.configuration import Configuration
 from ..optimization.rates import Rates
 from ..results import EpochResult
 from ..state import Progress
+from .start_hooks import Leftovers
 
 
 @dataclass
@@ -36,6 +38,9 @@ class Origin:
     trainable: frozenset[str] | None = None
     """The parameters that the optimizers were training."""
     sources: dict[str, Source] = field(default_factory=dict)
+    leftovers: Leftovers | None = None
+    has_new_settings: bool = False
+    """Whether this is a fork whose settings differ from its parent's."""
 
     @classmethod
     def of_checkpoint(cls, checkpoint: Checkpoint, path: str, strategy: Strategy) -> "Origin":
@@ -58,6 +63,14 @@ class Origin:
     def is_resumed(self) -> bool:
         """Whether training has begun before."""
         return self.has_optimizer_states or self.configuration is not None
+
+    @property
+    def progress_during_setup(self) -> Progress:
+        """The counters up to `on_fit_start`. As in Lightning, those of a checkpoint come only after it."""
+        if self.configuration is None:
+            return Progress()
+        has_ended_epoch = self.place is not None and self.place["course"]["action"] == Action.NEXT_EPOCH
+        return replace(self.progress, epoch=self.progress.epoch + has_ended_epoch)
 
     def check_trainable(self, module: nn.Module) -> None:
         """Refuse to go on with optimizers that were made for other parameters."""

@@ -1,0 +1,281 @@
+"""Short-lived copies of the state that checkpoints hold, with which the effects of a hook are undone."""
+
+import copy
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from treadle.callbacks import ModelCheckpoint, Timer
+
+from .. import nested
+from ..callback import Callback
+from ..datamodule import DataModule
+from ..device import own_part
+from ..hooks import overrides
+from ..hyperparameters import checkpoint_entries
+from ..optimization.configuration import Configuration
+from ..optimization.rates import Rates
+from ..parts import Parts
+from ..randomness import derive_seed
+
+# A digest for each entry of each part, by the part's name and the entry's key.
+Digests = dict[str, dict[str, int]]
+WEIGHTS, DATAMODULE, EXTRAS = "state_dict", "datamodule", "on_save_checkpoint"
+_SAMPLES = 16  # About this many of a tensor's elements go into its digest.
+
+
+def is_users(function: object) -> bool:
+    """Whether a method is defined outside Treadle. Treadle's own callbacks are written to be resumed."""
+    return str(getattr(function, "__module__", "")).partition(".")[0] != "treadle"
+
+
+@dataclass
+class StatefulPart:
+    """Something with a `state_dict` and a `load_state_dict`."""
+
+    name: str
+    state_dict: Callable[[], Mapping[Any, Any]]
+    load_state_dict: Callable[[dict[Any, Any]], object]
+
+    def read(self) -> Mapping[Any, Any] | None:
+        """The state, or `None` if there is none yet: a `state_dict` may need what a start hook creates."""
+        with suppress(AttributeError, KeyError, IndexError, TypeError, AssertionError, RuntimeError):
+            state = self.state_dict()
+            return state if isinstance(state, Mapping) else None
+        return None
+
+
+def stateful_parts(
+    parts: Parts, configuration: Configuration, callbacks: Sequence[Callback], datamodule: DataModule | None
+) -> list[StatefulPart]:
+    """The user's stateful objects, in the order in which a checkpoint is loaded into them."""
+    module, found = parts.module, []
+    if datamodule is not None and overrides(datamodule, "state_dict"):
+        found.append(StatefulPart(DATAMODULE, datamodule.state_dict, datamodule.load_state_dict))
+    for owner in (datamodule, module, *callbacks):
+        methods = [getattr(owner, name, None) for name in ("on_save_checkpoint", "on_load_checkpoint")]
+        if owner is not None and all(map(is_users, methods)) and None not in methods:
+            arguments = (module.trainer, module) if isinstance(owner, Callback) else ()
+            save, load = (partial(method, *arguments) for method in methods)  # type: ignore[arg-type]
+            found.append(_extras(parts, configuration, save, load))
+    found.append(StatefulPart(WEIGHTS, module.state_dict, partial(_load_weights, parts)))
+    keys = [callback.state_key for callback in callbacks]
+    for index, (key, callback) in enumerate(zip(keys, callbacks, strict=True)):
+        # These two take over a folder and start a clock in `on_train_start`, which must stand.
+        if is_users(callback.state_dict) and not isinstance(callback, ModelCheckpoint | Timer):
+            twins = keys[:index].count(key)
+            name = f"{key}#{twins}" if twins else key
+            found.append(StatefulPart(name, callback.state_dict, callback.load_state_dict))
+    return found
+
+
+def _extras(
+    parts: Parts, configuration: Configuration, save: Callable[[Any], None], load: Callable[[Any], None]
+) -> StatefulPart:
+    """The entries that one object's `on_save_checkpoint` adds to a checkpoint."""
+
+    def standard_entries() -> dict[str, Any]:
+        return {
+            "epoch": parts.progress.epoch,
+            "global_step": parts.progress.global_step,
+            "state_dict": parts.module.state_dict(),
+            "optimizer_states": [optimizer.state_dict() for optimizer in configuration.optimizers],
+            "lr_schedulers": [config.scheduler.state_dict() for config in configuration.schedulers],
+            "callbacks": {},
+            **checkpoint_entries(parts.module),
+        }
+
+    def added_entries() -> dict[str, Any]:
+        checkpoint = standard_entries()
+        standard = set(checkpoint)
+        save(checkpoint)
+        return {key: value for key, value in checkpoint.items() if key not in standard}
+
+    return StatefulPart(EXTRAS, added_entries, lambda entries: load(standard_entries() | entries))
+
+
+def _load_weights(parts: Parts, state: dict[str, Any]) -> None:
+    """Load a `state_dict`, into a module that may have gained layers or resized tensors since."""
+    module = parts.module
+    current = module.state_dict(keep_vars=True)
+    for name, value in list(current.items()):
+        if name not in state:
+            _remove(module, name, state)
+            del current[name]
+            continue
+        if _is_plain(value) and _is_plain(state[name]) and value.shape != state[name].shape:
+            value.data, value.grad = state[name].to(value.device), None
+        current[name] = state[name]
+    parts.strategy.load_model_state(module, current, strict=False)
+
+
+def _remove(module: nn.Module, name: str, kept: Mapping[str, Any]) -> None:
+    """Delete the outermost attribute on the way to `name` that holds nothing of `kept`."""
+    owner, prefix = module, ""
+    for attribute in name.split("."):
+        prefix += f"{attribute}."
+        if not hasattr(owner, attribute):
+            return
+        if not any(key.startswith(prefix) for key in kept):
+            delattr(owner, attribute)
+            return
+        owner = getattr(owner, attribute)
+
+
+def digests_of(state: Mapping[Any, Any] | None) -> dict[str, int]:
+    """A digest of each entry of a `state_dict`."""
+    return {str(key): digest(value) for key, value in (state or {}).items()}
+
+
+def digest(value: Any) -> int:
+    """A number that is the same for equal values in any process. It reads only a sample of a tensor."""
+    return derive_seed(*map(_sample, nested.leaves_of(value)))
+
+
+def _sample(leaf: Any) -> object:
+    if isinstance(leaf, Tensor):
+        leaf = own_part(leaf)
+    if _is_plain(leaf) or (isinstance(leaf, np.ndarray) and leaf.dtype != object):
+        flat = (leaf.detach() if isinstance(leaf, Tensor) else leaf).reshape(-1)
+        return tuple(leaf.shape), flat[:: len(flat) // _SAMPLES + 1].tolist()
+    if isinstance(leaf, set | frozenset):
+        return sorted(map(digest, leaf))
+    if isinstance(leaf, deque | list):
+        return [digest(item) for item in leaf]
+    is_simple = leaf is None or isinstance(leaf, int | float | str | bytes | np.generic)
+    return leaf if is_simple else type(leaf).__name__
+
+
+def _is_plain(leaf: Any) -> bool:
+    """Whether this is an ordinary dense tensor that has its values."""
+    is_tensor = type(leaf) in (Tensor, nn.Parameter)
+    return is_tensor and leaf.layout is torch.strided and not (leaf.is_quantized or leaf.is_meta)
+
+
+class _SavedValue:
+    """One entry as it was. Its tensors are copied to the host, so the accelerator holds no second set."""
+
+    def __init__(self, value: Any) -> None:
+        mutable = (np.ndarray, set, deque, list)
+        self._value = nested.map_leaves(
+            value, lambda leaf: copy.copy(leaf) if isinstance(leaf, mutable) else leaf
+        )
+        self._copies = [tensor.to("cpu", copy=True) for tensor in _tensors_in(value)]
+        self.digest = digest(value)
+
+    def equals(self, value: Any) -> bool:
+        """Whether `value` is what was saved, bit for bit."""
+        tensors = _tensors_in(value)
+        is_alike = digest(value) == self.digest and len(tensors) == len(self._copies)
+        return is_alike and all(map(_has_same_bits, tensors, self._copies))
+
+    def restore(self) -> Any:
+        """The entry, with its own tensors set back to their saved values."""
+        for tensor, saved in zip(_tensors_in(self._value), self._copies, strict=True):
+            tensor.copy_(saved)
+        return self._value
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    local = (own_part(leaf) for leaf in nested.leaves_of(value) if isinstance(leaf, Tensor))
+    return [tensor.detach() for tensor in local if _is_plain(tensor)]
+
+
+def _has_same_bits(tensor: Tensor, saved: Tensor) -> bool:
+    first, second = (one.cpu().contiguous().reshape(-1).view(torch.uint8) for one in (tensor, saved))
+    return torch.equal(first, second)
+
+
+class Snapshot:
+    """The state of one part, before a hook runs."""
+
+    def __init__(self, part: StatefulPart) -> None:
+        self.part = part
+        self._saved = {key: _SavedValue(value) for key, value in (part.read() or {}).items()}
+
+    def changed_keys(self) -> list[Any]:
+        """The entries that differ now."""
+        now = self.part.read() or {}
+        return [key for key, saved in self._saved.items() if key not in now or not saved.equals(now[key])]
+
+    def forget_unchanged(self) -> None:
+        """Free the copies of the entries that are as they were."""
+        self._saved = {key: self._saved[key] for key in self.changed_keys()}
+
+    def restore(self, at_stop: Mapping[str, int] | None) -> list[str]:
+        """Undo the changes since the snapshot, and return the keys that had any.
+
+        `at_stop` has the digests of the stopped run. A change that brought an entry to its value in that
+        run stands: the hook was restoring it, as one that swaps averaged weights back out does.
+        """
+        if not self._saved:
+            return []
+        state, undone = dict(self.part.read() or {}), []
+        for key in self.changed_keys():
+            saved, wanted = self._saved[key], (at_stop or {}).get(str(key))
+            if key not in state or not saved.digest != wanted == digest(state[key]):
+                undone.append(key)
+                state[key] = saved.restore()
+        if at_stop is not None and self.part.name == WEIGHTS:  # A layer that was added once more.
+            added = [key for key in state if key not in self._saved and key not in at_stop]
+            state = {key: value for key, value in state.items() if key not in added}
+            undone += added
+        if undone:
+            self.part.load_state_dict(state)
+        return list(map(str, undone))
+
+
+class OptimizerSnapshot:
+    """The optimizers' parameter groups, state and settings, and their schedulers, before a hook runs."""
+
+    def __init__(self, module: nn.Module, configuration: Configuration) -> None:
+        self._module, self._optimizers = module, configuration.optimizers
+        self._rates = Rates(configuration)
+        self._names = {parameter: name for name, parameter in module.named_parameters()}
+        self._groups = [
+            [(group, list(group["params"])) for group in optimizer.param_groups]
+            for optimizer in self._optimizers
+        ]
+        self._states = [
+            {key: _SavedValue(state) for key, state in optimizer.state.items()}
+            for optimizer in self._optimizers
+        ]
+
+    def has_changed(self) -> bool:
+        """Whether a setting or the state of an optimizer differs now."""
+        return not self._rates.is_current() or any(
+            not saved.equals(optimizer.state.get(key, {}))
+            for optimizer, states in zip(self._optimizers, self._states, strict=True)
+            for key, saved in states.items()
+        )
+
+    def restore(self, groups_at_stop: Sequence[int] | None) -> None:
+        """Undo all changes, apart from new parameter groups that the stopped run had too."""
+        parameters = dict(self._module.named_parameters())
+        successors = {old: parameters.get(name, old) for old, name in self._names.items()}
+        for index, optimizer in enumerate(self._optimizers):
+            self._restore_groups(optimizer, index, successors, groups_at_stop and groups_at_stop[index])
+            for key, saved in self._states[index].items():
+                if key not in optimizer.state or not saved.equals(optimizer.state[key]):
+                    optimizer.state[key] = saved.restore()
+                if successors.get(key, key) is not key:
+                    optimizer.state[successors[key]] = optimizer.state.pop(key)
+        self._rates.restore()
+
+    def _restore_groups(
+        self, optimizer: Optimizer, index: int, successors: dict[Any, Any], count: Any
+    ) -> None:
+        """A hook may have replaced a layer, so each parameter gives way to the one that has its name now."""
+        groups = self._groups[index]
+        for group, parameters in groups:
+            group["params"][:] = [successors.get(parameter, parameter) for parameter in parameters]
+        added = optimizer.param_groups[len(groups) : count or None]
+        optimizer.param_groups[:] = [*(group for group, _ in groups), *added]
