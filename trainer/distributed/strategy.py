@@ -237,9 +237,11 @@ class Strategy:
 def move_state(optimizers: Sequence[Optimizer], device: torch.device) -> None:
     """Move the optimizers' tensors. Step counts stay on the CPU unless `fused` or `capturable` is set."""
     for optimizer in optimizers:
+        # A wrapper, such as SAM or Lookahead, keeps state in an inner optimizer and may have none itself.
+        move_state([held for held in vars(optimizer).values() if isinstance(held, Optimizer)], device)
         groups = [group for group in optimizer.param_groups if group.get("fused") or group.get("capturable")]
         counts_on_device = {parameter for group in groups for parameter in group["params"]}
-        for key, state in optimizer.state.items():
+        for key, state in getattr(optimizer, "state", {}).items():
             home, names = (state, set(state)) if isinstance(state, dict) else (optimizer.state, {key})
             for name in names if device.type == "cpu" or key in counts_on_device else names - {"step"}:
                 home[name] = nested.map_tensors(home[name], lambda tensor: tensor.to(device))
