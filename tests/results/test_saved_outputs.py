@@ -98,6 +98,21 @@ def test_small_outputs_stay_inside_the_file():
     assert fit("other", ckpt_path="alone.ckpt").seen == EVERYTHING
 
 
+def test_a_checkpoint_after_a_finished_validation_holds_no_outputs():
+    class Validates(Net):
+        def validation_step(self, batch):
+            return torch.ones(MB)
+
+        def validation_epoch_end(self, result):
+            pass
+
+    fitting = trainer(
+        enable_checkpointing=True, callbacks=[ModelCheckpoint("run", save_on_train_epoch_end=False)]
+    )
+    fitting.fit(Validates(), [[torch.ones(1, 4), torch.ones(1, 1)]], range(3))
+    assert sum(map(len, contents("run").values())) < MB / 4
+
+
 def test_files_go_when_no_checkpoint_needs_them():
     fit("run", stop_at=6, saving={"save_top_k": 0})
     shutil.copy("run/last.ckpt", "run/kept.ckpt")
