@@ -217,4 +217,4 @@ def test_what_was_logged_before_an_exception_is_written():
 
     with pytest.raises(ZeroDivisionError):
         trainer(logger=logger).fit(net(training_step=step), loader())
-    assert logger.of("x") == [(2, 2)]
+    assert logger.of("x") == [(2, 1)]  # Not the failed batch's, which another fit runs again.
