@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ..callback import Callback
 from ..datamodule import DataModule
-from ..metrics.stateful import is_metric
+from ..metrics.finding import is_metric
 from .snapshot import digest, is_users
 
 Numbers = dict[str, int | float]

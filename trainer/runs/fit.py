@@ -11,7 +11,7 @@ import torch
 from treadle.callbacks import ModelCheckpoint
 
 from .. import randomness
-from ..checkpoint import Checkpoint, announce_resume, is_last_file
+from ..checkpoint import announce_resume, is_last_file
 from ..data.iterables import StatefulStream
 from ..data.source import Source
 from ..distributed.strategy import move_state
@@ -24,6 +24,7 @@ from ..notices import notice, warn
 from ..optimization.base import Optimization
 from ..optimization.choose import choose_optimization
 from ..optimization.configuration import Configuration, read_configuration
+from ..optimization.loading import load_optimizers
 from ..results import FitResult
 from ..results.types import FrozenMetrics
 from ..state import Stage, StopReason
@@ -139,8 +140,10 @@ class FitRun(Run):
         if origin.rates is not None:
             origin.rates.restore()
         if origin.checkpoint is not None and origin.has_optimizer_states:
-            self.checkpointing.load_optimizers(origin.checkpoint, str(self.ckpt_path), configuration, again)
-            self._loads_again = origin.place is None or _lacks_parameters(configuration, origin.checkpoint)
+            is_complete = load_optimizers(
+                self.parts, origin.checkpoint, str(self.ckpt_path), configuration, again, self.continues_last
+            )
+            self._loads_again = not is_complete
 
     def _make_start_hooks(self, origin: Origin, configuration: Configuration, in_file: Digests) -> StartHooks:
         hooks = StartHooks(self.parts, configuration, self.equipment.callbacks, self.datamodule, self.sources)
@@ -284,10 +287,3 @@ def _around_replay(start_hooks: StartHooks, source: Source) -> AbstractContextMa
     streams = [feed.stream for feed in source.feeds]
     can_jump = all(stream.is_length_exact or isinstance(stream, StatefulStream) for stream in streams)
     return nullcontext() if can_jump else start_hooks.replaying()
-
-
-def _lacks_parameters(configuration: Configuration, checkpoint: Checkpoint) -> bool:
-    """Whether the saved optimizers had groups or parameters that these have not."""
-    saved = [group for groups in checkpoint.get("parameter_names", ()) for group in groups]
-    groups = [group["params"] for optimizer in configuration.optimizers for group in optimizer.param_groups]
-    return len(groups) < len(saved) or sum(map(len, groups)) < sum(map(len, saved))

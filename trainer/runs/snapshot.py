@@ -2,7 +2,7 @@
 
 import copy
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from treadle.callbacks import ModelCheckpoint, Timer
 
@@ -22,7 +21,9 @@ from ..device import own_part
 from ..hooks import overrides
 from ..hyperparameters import checkpoint_entries
 from ..optimization.configuration import Configuration
+from ..optimization.optimizer_state import save_optimizer
 from ..optimization.rates import Rates
+from ..optimization.wrappers import layers_of
 from ..parts import Parts
 from ..randomness import derive_seed
 
@@ -61,10 +62,10 @@ def stateful_parts(
     if datamodule is not None and overrides(datamodule, "state_dict"):
         found.append(StatefulPart(DATAMODULE, datamodule.state_dict, datamodule.load_state_dict))
     for owner in (datamodule, module, *callbacks):
-        methods = [getattr(owner, name, None) for name in ("on_save_checkpoint", "on_load_checkpoint")]
-        if owner is not None and all(map(is_users, methods)) and None not in methods:
+        if owner is not None and is_users(owner.on_save_checkpoint) and is_users(owner.on_load_checkpoint):
             arguments = (module.trainer, module) if isinstance(owner, Callback) else ()
-            save, load = (partial(method, *arguments) for method in methods)  # type: ignore[arg-type]
+            methods: tuple[Any, Any] = owner.on_save_checkpoint, owner.on_load_checkpoint
+            save, load = (partial(method, *arguments) for method in methods)
             found.append(_extras(parts, configuration, save, load))
     found.append(StatefulPart(WEIGHTS, module.state_dict, partial(_load_weights, parts)))
     keys = [callback.state_key for callback in callbacks]
@@ -82,13 +83,15 @@ def _extras(
 ) -> StatefulPart:
     """The entries that one object's `on_save_checkpoint` adds to a checkpoint."""
 
+    optimizers = configuration.optimizers if parts.strategy.world_size == 1 else []  # They would be gathered.
+
     def standard_entries() -> dict[str, Any]:
         return {
             "epoch": parts.progress.epoch,
             "global_step": parts.progress.global_step,
             "state_dict": parts.module.state_dict(),
-            "optimizer_states": [optimizer.state_dict() for optimizer in configuration.optimizers],
-            "lr_schedulers": [config.scheduler.state_dict() for config in configuration.schedulers],
+            "optimizer_states": [save_optimizer(parts, optimizer) for optimizer in optimizers],
+            "lr_schedulers": [config.state.capture() for config in configuration.schedulers],
             "callbacks": {},
             **checkpoint_entries(parts.module),
         }
@@ -178,10 +181,18 @@ class _SavedValue:
         return is_alike and all(map(_has_same_bits, tensors, self._copies))
 
     def restore(self) -> Any:
-        """The entry, with its own tensors set back to their saved values."""
-        for tensor, saved in zip(_tensors_in(self._value), self._copies, strict=True):
-            tensor.copy_(saved)
-        return self._value
+        """The entry as it was. Its tensors are new, since a hook may have handed the old ones on."""
+        copies = iter(self._copies)
+
+        def rebuild(tensor: Tensor) -> Tensor:
+            if _is_plain(tensor):
+                return next(copies).to(tensor.device)
+            if _is_plain(own_part(tensor)):  # It is sharded.
+                tensor = tensor.detach().clone()
+                own_part(tensor).copy_(next(copies))
+            return tensor
+
+        return nested.map_tensors(self._value, rebuild)
 
 
 def _tensors_in(value: Any) -> list[Tensor]:
@@ -234,48 +245,39 @@ class Snapshot:
 
 
 class OptimizerSnapshot:
-    """The optimizers' parameter groups, state and settings, and their schedulers, before a hook runs."""
+    """The optimizers' parameter groups, settings and state, and their schedulers, before a hook runs."""
 
     def __init__(self, module: nn.Module, configuration: Configuration) -> None:
-        self._module, self._optimizers = module, configuration.optimizers
-        self._rates = Rates(configuration)
+        self._module, self._optimizers, self._rates = module, configuration.optimizers, Rates(configuration)
         self._names = {parameter: name for name, parameter in module.named_parameters()}
         self._groups = [
             [(group, list(group["params"])) for group in optimizer.param_groups]
             for optimizer in self._optimizers
         ]
+        layers = [layer for optimizer in self._optimizers for layer in layers_of(optimizer)]
+        states = {id(layer.state): layer.state for layer in layers if hasattr(layer, "state")}
         self._states = [
-            {key: _SavedValue(state) for key, state in optimizer.state.items()}
-            for optimizer in self._optimizers
+            (state, {key: _SavedValue(value) for key, value in state.items()}) for state in states.values()
         ]
 
-    def has_changed(self) -> bool:
-        """Whether a setting or the state of an optimizer differs now."""
-        return not self._rates.is_current() or any(
-            not saved.equals(optimizer.state.get(key, {}))
-            for optimizer, states in zip(self._optimizers, self._states, strict=True)
-            for key, saved in states.items()
-        )
+    def has_other_settings(self) -> bool:
+        """Whether a setting of a group that was there differs now."""
+        counts = [len(optimizer.param_groups) for optimizer in self._optimizers]
+        return counts == [*map(len, self._groups)] and not self._rates.is_current()
 
-    def restore(self, groups_at_stop: Sequence[int] | None) -> None:
-        """Undo all changes, apart from new parameter groups that the stopped run had too."""
+    def restore(self, most_groups: Sequence[int] | None, removed: Collection[Tensor]) -> None:
+        """Undo all changes. New groups stay, up to `most_groups`, unless their parameters were `removed`."""
         parameters = dict(self._module.named_parameters())
-        successors = {old: parameters.get(name, old) for old, name in self._names.items()}
-        for index, optimizer in enumerate(self._optimizers):
-            self._restore_groups(optimizer, index, successors, groups_at_stop and groups_at_stop[index])
-            for key, saved in self._states[index].items():
-                if key not in optimizer.state or not saved.equals(optimizer.state[key]):
-                    optimizer.state[key] = saved.restore()
-                if successors.get(key, key) is not key:
-                    optimizer.state[successors[key]] = optimizer.state.pop(key)
+        # If the hook has replaced a layer, each of its parameters gives way to the one that has its name now.
+        heirs: dict[Any, Any] = {old: parameters.get(name, old) for old, name in self._names.items()}
+        for index, (optimizer, groups) in enumerate(zip(self._optimizers, self._groups, strict=True)):
+            for group, members in groups:
+                group["params"] = [heirs.get(parameter, parameter) for parameter in members]
+            added = optimizer.param_groups[len(groups) : most_groups[index] if most_groups else None]
+            added = [group for group in added if not any(one in removed for one in group["params"])]
+            optimizer.param_groups[:] = [*(group for group, _ in groups), *added]
+        for state, saved in self._states:
+            for key, value in saved.items():
+                now = state.pop(key, None)
+                state[heirs.get(key, key)] = now if value.equals(now) else value.restore()
         self._rates.restore()
-
-    def _restore_groups(
-        self, optimizer: Optimizer, index: int, successors: dict[Any, Any], count: Any
-    ) -> None:
-        """A hook may have replaced a layer, so each parameter gives way to the one that has its name now."""
-        groups = self._groups[index]
-        for group, parameters in groups:
-            group["params"][:] = [successors.get(parameter, parameter) for parameter in parameters]
-        added = optimizer.param_groups[len(groups) : count or None]
-        optimizer.param_groups[:] = [*(group for group, _ in groups), *added]

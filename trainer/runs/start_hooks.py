@@ -162,43 +162,58 @@ class StartHooks:
         )
 
     def _call_again(self, name: str, label: str, listener: Callable[[], object], first: FirstCall) -> None:
-        parts, at_stop = self._parts, self._at_stop
-        occasion, before_validation = self._before_validation
-        if name not in _PER_VALIDATION and self._resumed and occasion == self._resumed["validation"]:
-            at_stop = at_stop | before_validation
-        with ExitStack() as stack:
+        parts, configuration = self._parts, self._configuration
+        with ExitStack() as stack:  # It is unwound from the bottom up.
             stack.enter_context(self._in_eval_mode())
-            snapshots = [Snapshot(part) for part in self._stateful]
-            optimizers = OptimizerSnapshot(parts.module, self._configuration)
-            stack.callback(self._after_repeat, name, label, snapshots, optimizers, at_stop)
-            stack.callback(self._configuration.modes.finish)
+            stack.enter_context(self._undoing(name, label, first))
+            stack.callback(configuration.modes.finish)
             stack.enter_context(self._as_first_seen(first))
             stack.enter_context(parts.book.tape.muted())
             stack.enter_context(stateful.preserved(parts.module))
             listener()
 
-    def _after_repeat(
-        self,
-        name: str,
-        label: str,
-        snapshots: list[Snapshot],
-        optimizers: OptimizerSnapshot,
-        at_stop: Digests,
-    ) -> None:
-        """Undo a repeated call. Hooks that start the fit are where users make one-off changes, so say so."""
-        stands = name in _PER_FIT and self._has_new_settings
-        changed = ["the optimizers"] if name in _PER_FIT and optimizers.has_changed() else []
-        for snapshot in snapshots:
-            is_weights = snapshot.part.name == WEIGHTS
-            keeps = stands and is_weights
-            keys = snapshot.changed_keys() if keeps else snapshot.restore(at_stop.get(snapshot.part.name))
-            changed += keys if is_weights and not self._configuration.modes else []
-        if not stands:
-            optimizers.restore(self._groups_at_stop)
-        if changed and stands:
-            self._was_changed_on_purpose = True
+    @contextmanager
+    def _undoing(self, name: str, label: str, first: FirstCall) -> Iterator[None]:
+        """Undo what a repeated call does to restored state. In a fork, changes at the fit's start stand."""
+        module, configuration = self._parts.module, self._configuration
+        stands, at_stop = name in _PER_FIT and self._has_new_settings, self._digests_for(name)
+        snapshots, most_groups = [Snapshot(part) for part in self._stateful], self._most_groups(first)
+        optimizers = OptimizerSnapshot(module, configuration)
+        try:
+            yield
+        finally:
+            changed, parameters = [], set(module.parameters())
+            for snapshot in snapshots:
+                is_weights = snapshot.part.name == WEIGHTS
+                if stands and is_weights:
+                    keys = snapshot.changed_keys()
+                else:
+                    keys = snapshot.restore(at_stop.get(snapshot.part.name))
+                changed += keys if is_weights and not configuration.modes else []
+            if optimizers.has_other_settings():
+                changed.append("the optimizers' settings")
+            if not stands:
+                optimizers.restore(most_groups, removed=parameters - set(module.parameters()))
+            if changed and name in _PER_FIT:  # These hooks are where users make one-off changes.
+                self._report(label, changed, stands)
+
+    def _digests_for(self, name: str) -> Digests:
+        """The state that the stopped run had when it was last in this hook's stage."""
+        occasion, before_validation = self._before_validation
+        if name not in _PER_VALIDATION and self._resumed and occasion == self._resumed["validation"]:
+            return self._at_stop | before_validation
+        return self._at_stop
+
+    def _most_groups(self, first: FirstCall) -> list[int] | None:
+        """New groups stay if they land where they did the first time. If not, the checkpoint adds them."""
+        counts = self._group_counts()
+        is_in_order = all(now == then for now, (then, _) in zip(counts, first.added_groups, strict=False))
+        return self._groups_at_stop if is_in_order else counts
+
+    def _report(self, label: str, changed: list[str], stands: bool) -> None:
+        if stands:
             self._say(f"{label} changed {_some(changed)}. That stands, since this run has new settings.")
-        elif changed and name in _PER_FIT:
+        else:
             self._say(
                 f"{label} ran again and changed {_some(changed)}, which was undone to keep the resume exact. "
                 "To make a change at a resume, make it in a new callback or between two calls of fit."
