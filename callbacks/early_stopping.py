@@ -3,20 +3,33 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Callable, Mapping
+from enum import Enum
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import torch
+from torch import Tensor
 
-from treadle.callback import Callback
 from treadle.notices import notice, printable
+from treadle.state import Entry
 
-from .cadence import is_turn
+from .monitoring import MonitoringCallback, acts_at_epoch_end, alias_of
 
 if TYPE_CHECKING:
     from treadle import Module, Trainer
 
 
-class EarlyStopping(Callback):
+class EarlyStoppingReason(Enum):
+    """Why `EarlyStopping` ended a fit. The values are those in Lightning's checkpoints."""
+
+    NOT_STOPPED = 0
+    STOPPING_THRESHOLD = 1
+    DIVERGENCE_THRESHOLD = 2
+    PATIENCE_EXHAUSTED = 3
+    NON_FINITE_METRIC = 4
+
+
+class EarlyStopping(MonitoringCallback):
     """Sets `trainer.should_stop` when a logged value no longer improves. Each value counts once.
 
     Args:
@@ -34,6 +47,10 @@ class EarlyStopping(Callback):
         log_rank_zero_only: Either way only the first process speaks, since all see the same value.
     """
 
+    mode_dict: ClassVar[dict[str, Callable[..., Tensor]]] = {"min": torch.lt, "max": torch.gt}
+    order_dict: ClassVar[dict[str, str]] = {"min": "<", "max": ">"}
+    _check_on_train_epoch_end = alias_of("check_on_train_epoch_end")
+
     def __init__(
         self,
         monitor: str,
@@ -48,12 +65,11 @@ class EarlyStopping(Callback):
         check_on_train_epoch_end: bool | None = None,
         log_rank_zero_only: bool = False,
     ) -> None:
-        if mode not in ("min", "max"):
+        if mode not in self.mode_dict:
             raise ValueError(f"EarlyStopping expected mode='min' or 'max', received {mode!r}.")
         if patience < 0:
             raise ValueError(f"EarlyStopping expected a patience of 0 or more, received {patience!r}.")
         self.monitor = monitor
-        self.min_delta = min_delta
         self.patience = patience
         self.verbose = verbose
         self.mode = mode
@@ -62,7 +78,11 @@ class EarlyStopping(Callback):
         self.stopping_threshold = stopping_threshold
         self.divergence_threshold = divergence_threshold
         self.check_on_train_epoch_end = check_on_train_epoch_end
-        self.best_score = torch.tensor(math.inf if mode == "min" else -math.inf, dtype=torch.float64)
+        self.log_rank_zero_only = log_rank_zero_only
+        direction = 1 if self.monitor_op is torch.gt else -1
+        self.min_delta = direction * min_delta  # Signed, as subclasses of Lightning's class expect it.
+        self.best_score = torch.tensor(-direction * math.inf, dtype=torch.float64)
+        self.stopping_reason = EarlyStoppingReason.NOT_STOPPED
         self.wait_count = 0
         self.stopped_epoch = 0
         self.stopping_reason_message: str | None = None
@@ -73,63 +93,103 @@ class EarlyStopping(Callback):
         """Includes the monitor, so that a run may have several."""
         return f"{type(self).__qualname__}{ {'monitor': self.monitor, 'mode': self.mode} }"
 
+    @property
+    def monitor_op(self) -> Callable[..., Tensor]:
+        """Tells whether its first argument is better than its second."""
+        return self.mode_dict[self.mode]
+
     def state_dict(self) -> dict[str, Any]:
         """The record so far. `patience` is not part of it, so that a resumed run may allow more."""
         names = ("best_score", "wait_count", "stopped_epoch", "stopping_reason_message", "_stamp")
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in names} | {"stopping_reason": self.stopping_reason.value}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take back the record."""
-        vars(self).update(state_dict)
+        vars(self).update(
+            state_dict, stopping_reason=EarlyStoppingReason(state_dict.get("stopping_reason", 0))
+        )
 
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
         """A requeued job that had stopped early stays stopped, unless it now has more patience."""
-        if trainer.continues_last and self.stopping_reason_message:
-            reading = trainer.monitor(self.monitor, strict=False)
-            if self.wait_count >= max(self.patience, 1) or (reading and self._limit_passed(reading.value)):
-                trainer.should_stop = True
-                notice(printable(f"This run had stopped early: {self.stopping_reason_message}"))
-
-    def on_monitor(self, trainer: Trainer, pl_module: Module) -> None:
-        """Judge the value, if it is a fresh one."""
-        if trainer.fast_dev_run or not is_turn(trainer, self.check_on_train_epoch_end):
+        if not (trainer.continues_last and self.stopping_reason_message):
             return
-        reading = trainer.monitor(self.monitor, strict=self.strict)
-        if reading is None or reading.stamp == self._stamp:
+        reading = trainer.monitor(self.monitor, strict=False)
+        is_past_limit = reading is not None and self._limit_passed(_as_tensor(reading.value)) is not None
+        by_own_rule = type(self)._evaluate_stopping_criteria is not EarlyStopping._evaluate_stopping_criteria
+        is_own_rules_stop = by_own_rule and self.stopping_reason is EarlyStoppingReason.NOT_STOPPED
+        if self.wait_count >= max(self.patience, 1) or is_past_limit or is_own_rules_stop:
+            trainer.should_stop = True
+            notice(printable(f"This run had stopped early: {self.stopping_reason_message}"))
+
+    def _act(self, trainer: Trainer, after_validation: bool, is_in_override: bool) -> None:
+        is_its_moment = after_validation != acts_at_epoch_end(trainer, self.check_on_train_epoch_end)
+        if is_its_moment and not self._should_skip_check(trainer):
+            self._run_early_stopping_check(trainer)
+
+    # The methods below have Lightning's names, and can be overridden as they are there.
+
+    def _should_skip_check(self, trainer: Trainer) -> bool:
+        return trainer.state.fn is not Entry.FITTING or trainer.sanity_checking
+
+    def _run_early_stopping_check(self, trainer: Trainer) -> None:
+        """Judge the monitor's value, if it is a fresh one."""
+        if trainer.fast_dev_run:
+            return
+        reading = trainer.monitor(self.monitor, strict=False)
+        if not self._validate_condition_metric(trainer.callback_metrics) or reading is None:
+            trainer.monitor(self.monitor, self.strict)  # An error, if that name can no longer be logged.
+            return
+        if reading.stamp == self._stamp:
             return
         self._stamp = reading.stamp
-        reason = self._limit_passed(reading.value) or self._record(reading.value)
-        if reason:
+        should_stop, message = self._evaluate_stopping_criteria(_as_tensor(reading.value))
+        if should_stop:
             trainer.should_stop = True
             self.stopped_epoch = trainer.current_epoch
-            self.stopping_reason_message = f"{self.monitor} = {reading.value:.6g} {reason}."
-            self._say(f"Stopping early: {self.stopping_reason_message}")
+            self.stopping_reason_message = message or f"{self.monitor} = {reading.value:.6g} ended it."
+        if message and self.verbose:
+            self._log_info(trainer, "Stopping early: " * bool(should_stop) + message, self.log_rank_zero_only)
 
-    def _gain(self, value: float, other: float) -> float:
-        return other - value if self.mode == "min" else value - other
+    def _validate_condition_metric(self, logs: Mapping[str, Tensor]) -> bool:
+        return self.monitor in logs
 
-    def _limit_passed(self, value: float) -> str | None:
-        if self.check_finite and not math.isfinite(value):
-            return "is not finite"
-        if self.stopping_threshold is not None and self._gain(value, self.stopping_threshold) > 0:
-            return f"is better than the stopping threshold, {self.stopping_threshold}"
-        if self.divergence_threshold is not None and self._gain(value, self.divergence_threshold) < 0:
-            return f"is worse than the divergence threshold, {self.divergence_threshold}"
+    def _evaluate_stopping_criteria(self, current: Tensor) -> tuple[bool, str | None]:
+        """Count the value. Returns whether to stop, and a sentence on the stop or the improvement."""
+        if (passed := self._limit_passed(current)) is not None:
+            self.stopping_reason, cause = passed
+        elif self.monitor_op(current - self.min_delta, self.best_score):
+            message = self._improvement_message(current)
+            self.best_score, self.wait_count = current, 0
+            return False, message
+        else:
+            self.wait_count += 1
+            if self.wait_count < self.patience:
+                return False, None
+            self.stopping_reason = EarlyStoppingReason.PATIENCE_EXHAUSTED
+            margin = f" by more than {abs(self.min_delta)}" if self.min_delta else ""
+            cause = f"has not improved on {float(self.best_score):.6g}{margin} in {self.wait_count} checks"
+        return True, f"{self.monitor} = {float(current):.6g} {cause}."
+
+    def _limit_passed(self, value: Tensor) -> tuple[EarlyStoppingReason, str] | None:
+        """The reason to stop at this value whatever the patience, and words for it."""
+        enough, diverged = self.stopping_threshold, self.divergence_threshold
+        if self.check_finite and not value.isfinite():
+            return EarlyStoppingReason.NON_FINITE_METRIC, "is not finite"
+        if enough is not None and self.monitor_op(value, enough):
+            return EarlyStoppingReason.STOPPING_THRESHOLD, f"is better than the stopping threshold, {enough}"
+        if diverged is not None and self.monitor_op(-value, -diverged):
+            cause = f"is worse than the divergence threshold, {diverged}"
+            return EarlyStoppingReason.DIVERGENCE_THRESHOLD, cause
         return None
 
-    def _record(self, value: float) -> str | None:
-        """Count the value. Returns the reason to stop, once patience has run out."""
-        best = float(self.best_score)
-        if self._gain(value, best) > self.min_delta:
-            self.best_score, self.wait_count = torch.tensor(value, dtype=torch.float64), 0
-            self._say(f"{self.monitor} improved to {value:.6g}.")
-            return None
-        self.wait_count += 1
-        if self.wait_count < self.patience:
-            return None
-        margin = f" by more than {self.min_delta}" if self.min_delta else ""
-        return f"has not improved on {best:.6g}{margin} in {self.wait_count} checks"
+    def _improvement_message(self, current: Tensor) -> str:
+        return f"{self.monitor} improved to {float(current):.6g}."
 
-    def _say(self, message: str) -> None:
-        if self.verbose:
+    @staticmethod
+    def _log_info(trainer: Trainer, message: str, log_rank_zero_only: bool) -> None:
+        if trainer.is_global_zero or not log_rank_zero_only:
             notice(printable(message))
+
+
+def _as_tensor(value: float) -> Tensor:
+    return torch.tensor(value, dtype=torch.float64, device="cpu")

@@ -1,11 +1,9 @@
-"""The callback that decides when checkpoints are written, and which are kept."""
+"""The callback that decides when checkpoints are written."""
 
 from __future__ import annotations
 
-import itertools
 import math
 import os
-import string
 import time
 from collections.abc import Mapping
 from datetime import timedelta
@@ -14,24 +12,28 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor
 
-from treadle.callback import Callback
-from treadle.device import own_part
-from treadle.notices import did_you_mean, notice, printable, warn
-from treadle.state import StopReason
+from treadle.callback import called_by_overrides
+from treadle.hooks import overrides
+from treadle.notices import notice, printable, warn
+from treadle.state import Entry, StopReason
 from treadle.storage import files
-from treadle.storage.atomic import ensure_writable
-from treadle.storage.ranking import Ranking
-from treadle.storage.reading import LAST, is_later
+from treadle.storage.folder import CheckpointFolder
+from treadle.storage.ranking import Ranking, Start
 
-from .cadence import is_turn
+from .checkpoint_files import CheckpointFiles
+from .finite import FiniteCheck
+from .monitoring import acts_at_epoch_end, alias_of
 
 if TYPE_CHECKING:
     from treadle import Module, Trainer
 
 _LIMITS = (StopReason.MAX_STEPS, StopReason.MAX_TIME, StopReason.EARLY_STOPPED)
+_TRIGGER_HOOKS = ("on_train_batch_end", "on_validation_end", "on_train_epoch_end")
+_SAVING_METHODS = ("_save_topk_checkpoint", "_save_last_checkpoint", "_save_checkpoint", "_remove_checkpoint")
+_TRAINING_PER_STALL = 10  # Saves by the clock take at most a tenth of the time, however slow they are.
 
 
-class ModelCheckpoint(Callback):
+class ModelCheckpoint(CheckpointFiles):
     """Saves the run as it goes: the best files by a logged value, and `last.ckpt` to resume from.
 
     Args:
@@ -52,12 +54,17 @@ class ModelCheckpoint(Callback):
         save_on_train_epoch_end: Save at the end of the training epoch (`True`) or of each validation
             (`False`). By default the latter, unless validation runs once in every epoch or never.
         enable_version_counter: Add `-v1`, `-v2` and so on to a name, rather than overwrite a file.
+        save_last_interval: Also write `last.ckpt` before it is this much training old, whatever the
+            trigger. `None` writes it only with the other saves and at a stop.
 
     Example:
         >>> best_three = ModelCheckpoint(monitor="val/loss", save_top_k=3)
     """
 
-    CHECKPOINT_EQUALS_CHAR = "="
+    _every_n_train_steps = alias_of("every_n_train_steps")
+    _every_n_epochs = alias_of("every_n_epochs")
+    _train_time_interval = alias_of("train_time_interval")
+    _save_on_train_epoch_end = alias_of("save_on_train_epoch_end")
 
     def __init__(
         self,
@@ -76,10 +83,13 @@ class ModelCheckpoint(Callback):
         every_n_epochs: int | None = None,
         save_on_train_epoch_end: bool | None = None,
         enable_version_counter: bool = True,
+        save_last_interval: timedelta | None = timedelta(minutes=10),
     ) -> None:
+        # Without a monitor, a file's score is its step.
+        super().__init__(Ranking(save_top_k, 1 if monitor and mode == "min" else -1))
         untriggered = every_n_train_steps is None and train_time_interval is None and every_n_epochs is None
         self.dirpath = None if dirpath is None else files.resolve(dirpath)
-        self.filename = filename or "{epoch}-{step}"
+        self.filename = filename or "{epoch}" + self.CHECKPOINT_JOIN_CHAR + "{step}"
         self.monitor = monitor
         self.verbose = verbose
         self.save_last = save_last
@@ -93,39 +103,25 @@ class ModelCheckpoint(Callback):
         self.every_n_epochs = 1 if untriggered else every_n_epochs or 0
         self.save_on_train_epoch_end = save_on_train_epoch_end
         self.enable_version_counter = enable_version_counter
+        self.save_last_interval = save_last_interval
         self._check_arguments()
 
-        self.last_model_path = ""
-        # Without a monitor, a file's score is its step.
-        self._ranking = Ranking(save_top_k, 1 if monitor and mode == "min" else -1)
-        self._last_step = math.inf  # The step at which this object last wrote `last.ckpt`.
-        self._named_step = 0  # The step of the latest candidate for a named file.
+        self._given_dirpath = self._chosen_dirpath = self.dirpath
+        self._last_global_step_saved = 0  # The step of the latest candidate for a named file.
         self._stamp: int | None = None  # The monitor's latest value that belongs to earlier weights.
         self._due: int | None = None  # The epoch of a save that waits for the next save point.
         self._awaits_value = False  # A save fell due while the monitor had no fresh value.
         self._loaded_from: str | None = None  # The dirpath in a state that was just loaded.
-        self._clock = 0.0
+        self._finite = FiniteCheck()
+        self._is_batch_end_overridden = False
+        self._timed_save_at = 0.0  # When `train_time_interval` last called for a save.
+        self._updated_at: float | None = None
 
     @property
-    def best_model_path(self) -> str:
-        """The best named file, or the newest without a monitor; empty before the first."""
-        return self._ranking.best
-
-    @property
-    def best_k_models(self) -> dict[str, Tensor]:
-        """The monitor's value for each file that is kept."""
-        scores = self._ranking.scores if self.monitor else {}
-        return {path: torch.tensor(score) for path, score in scores.items()}
-
-    @property
-    def best_model_score(self) -> Tensor | None:
-        """The monitor's value for `best_model_path`."""
-        return self.best_k_models.get(self.best_model_path)
-
-    @property
-    def kth_best_model_path(self) -> str:
-        """The file that the next better one will replace."""
-        return self._ranking.worst
+    def given_dirpath(self) -> str | None:
+        """The folder that the user chose, as an argument or by assignment. `dirpath` is the one in use."""
+        given = self._given_dirpath if self.dirpath == self._chosen_dirpath else self.dirpath
+        return None if given is None else files.resolve(given)
 
     @property
     def state_key(self) -> str:
@@ -135,38 +131,29 @@ class ModelCheckpoint(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         """The ranking, and any save that is due."""
+        ranking = self._ranking
         return {
-            "dirpath": self.dirpath,
-            "best_model_path": self.best_model_path,
-            "best_model_score": self._ranking.scores.get(self.best_model_path) if self.monitor else None,
-            "best_k_models": dict(self._ranking.scores),
-            "retired": self._ranking.retired,
-            "schedule": (self._named_step, self._stamp, self._due, self._awaits_value),
+            "dirpath": None if self.dirpath is None else os.fspath(self.dirpath),
+            "best_model_path": ranking.best,
+            "best_model_score": ranking.scores.get(ranking.best) if self.monitor else None,
+            "best_k_models": dict(ranking.scores),
+            "retired": list(ranking.retired),
+            "inherited": list(ranking.inherited),
+            "schedule": (self._last_global_step_saved, self._stamp, self._due, self._awaits_value),
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take back what `state_dict`, or Lightning's, returned."""
         scores = state_dict["best_k_models"] or {state_dict["best_model_path"]: 0.0}
         self._ranking.scores = {path: float(score) for path, score in scores.items() if path}
-        self._ranking.retired = state_dict.get("retired", [])
+        self._ranking.retired = list(state_dict.get("retired", ()))
+        self._ranking.inherited = list(state_dict.get("inherited", ()))
         self._loaded_from = state_dict["dirpath"]
         if "schedule" in state_dict:
-            self._named_step, self._stamp, self._due, self._awaits_value = state_dict["schedule"]
-
-    def format_checkpoint_name(
-        self, metrics: Mapping[str, Any], filename: str | None = None, ver: int | None = None
-    ) -> str:
-        """The path that the template gives for these values. A name that is missing counts as 0."""
-        text = ""
-        for literal, name, spec, _ in string.Formatter().parse(filename or self.filename):
-            text += literal
-            if name is not None:
-                label = name.replace("/", "_").replace("\\", "_") + self.CHECKPOINT_EQUALS_CHAR
-                text += label * self.auto_insert_metric_name + format(metrics.get(name, 0), spec or "")
-        return os.path.join(self.dirpath or "", f"{text}{'' if ver is None else f'-v{ver}'}.ckpt")
+            self._last_global_step_saved, self._stamp, self._due, self._awaits_value = state_dict["schedule"]
 
     def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
-        """Settle on the folder, and make sure that it can be written."""
+        """Name the folder that the run expects to use. The Trainer settles it before `on_fit_start`."""
         if stage != "fit" or trainer.fast_dev_run:
             return
         if self.save_on_exception and trainer.world_size > 1:
@@ -174,66 +161,218 @@ class ModelCheckpoint(Callback):
                 "save_on_exception needs a single process: the others cannot join a save that one "
                 "starts alone. Use every_n_train_steps or train_time_interval."
             )
-        folder = self.dirpath or files.resolve(os.path.join(trainer.log_dir, "checkpoints"))
-        self.dirpath = trainer.strategy.broadcast(folder)
-        if trainer.is_global_zero:
-            ensure_writable(folder)
+        default = files.resolve(os.path.join(trainer.log_dir, "checkpoints"))
+        self._choose_dirpath(trainer.strategy.broadcast(self.given_dirpath or default))
+        self._folder, self._finite = None, FiniteCheck()
+        self._finite.excuse(pl_module, only_buffers=True)  # As built, before a checkpoint is loaded.
+
+    def begin_fit(self, trainer: Trainer, pl_module: Module, folder: CheckpointFolder, start: Start) -> None:
+        """Take up the folder that the Trainer has locked, and the ranking of the run that is resumed."""
+        self._folder, self._resumed = folder, trainer.ckpt_path and files.resolve(trainer.ckpt_path)
+        self._choose_dirpath(folder.path)
+        if trainer.is_global_zero and self._resumed:
+            self._ranking.carry_over(start, self._loaded_from or "", folder.path, self._resumed)
+        self._ranking = trainer.strategy.broadcast(self._ranking)
+        has_last = start is Start.CONTINUED and self.save_last is not False and folder.holds(folder.last_path)
+        self._last_path = trainer.strategy.broadcast(folder.last_path if has_last else "")
+        self._is_batch_end_overridden = overrides(self, "on_train_batch_end")
+        self._timed_save_at, self._updated_at = time.monotonic(), None
+        self._finite.excuse(pl_module)
 
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
-        """Take over the folder from the run that is resumed, or from another."""
-        if trainer.fast_dev_run:
-            return
-        if trainer.is_global_zero:
-            if self._loaded_from is not None and trainer.ckpt_path is not None:
-                resumed = files.resolve(trainer.ckpt_path)
-                self._ranking.follow(self._loaded_from, self._folder, resumed, trainer.continues_last)
-            self._claim_last(trainer)
-        self._ranking = trainer.strategy.broadcast(self._ranking)
-        self._loaded_from, self._clock = None, time.monotonic()
-        if trainer.global_step == 0:  # It may have served an earlier Trainer.
-            self._named_step, self._stamp = 0, None
+        """Make up for a save that was due when the run stopped."""
+        self._timed_save_at = time.monotonic()
         if self._due is not None:
             trainer.request_save_point()
 
     def on_after_update(self, trainer: Trainer, pl_module: Module) -> None:
         """Ask for a save if the step or the clock calls for one."""
+        if self._folder is None:
+            return
+        now = time.monotonic()
+        if self._updated_at is None:
+            self._finite.excuse(pl_module, only_masks=True)  # A start hook or the first step may set a mask.
+        elif self._is_last_stale_at(self._folder, 2 * now - self._updated_at):  # When the next update ends.
+            self._folder.is_last_due = True
+            trainer.request_save_point()
+        self._updated_at = now
+        if self._is_batch_end_overridden:
+            return
         if self.every_n_train_steps and trainer.global_step % self.every_n_train_steps == 0:
             self._request(trainer)
         elif self.train_time_interval is not None and trainer.is_global_zero and self._time_is_up():
             trainer.request_save_point()
 
-    def on_monitor(self, trainer: Trainer, pl_module: Module) -> None:
+    @called_by_overrides
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        """Save if the step or the clock calls for it. Several processes do so after the batch."""
+        step, every = trainer.global_step, self.every_n_train_steps
+        is_timed = trainer.is_global_zero and self._time_is_up()
+        if is_timed:
+            self._timed_save_at = time.monotonic()
+        if is_timed or (every and step % every == 0 and step != self._last_global_step_saved):
+            self._request(trainer, at_once=trainer.world_size == 1)  # A rank with no batch skips this hook.
+
+    def _act(self, trainer: Trainer, after_validation: bool, is_in_override: bool) -> None:
         """Ask for a save if this validation or epoch calls for one."""
-        fresh = self.monitor is not None and self._fresh_score(trainer) is not None
-        if self._awaits_value and fresh:
-            self._request(trainer)
+        is_fresh = self.monitor is not None and self._fresh_score(trainer) is not None
+        is_its_moment = after_validation != self._should_save_on_train_epoch_end(trainer)
+        monitors_training = is_fresh and not after_validation and self.save_on_train_epoch_end is None
+        if self._awaits_value and is_fresh:
+            self._request(trainer, is_in_override)
         elif not self._is_saving_epoch(trainer):
             self._use_up_score(trainer)
-        elif is_turn(trainer, self.save_on_train_epoch_end):
-            self._request(trainer)
-        elif fresh and not trainer.validating and self.save_on_train_epoch_end is None:
-            self._request(trainer)  # The monitor is one of training's own values.
+        elif is_its_moment or monitors_training:
+            self._request(trainer, is_in_override)
 
     def on_save_point(self, trainer: Trainer, pl_module: Module) -> None:
         """Write what is due."""
-        if self.train_time_interval is not None and trainer.strategy.broadcast(self._time_is_up()):
-            self._due, self._clock = trainer.current_epoch, time.monotonic()
-        at_limit = trainer.stop_reason in _LIMITS
-        if at_limit and self._due is None and self.monitor is None and self._is_saving_epoch(trainer):
-            self._due = trainer.current_epoch
-        epoch, self._due = self._due, None
-        if trainer.fast_dev_run or (epoch is None and trainer.stop_reason is None):
+        if self._folder is None:
             return
-        if _has_finite_parameters(trainer, pl_module):
-            self._write(trainer, None if epoch is None else self._admit(trainer, epoch))
+        is_timed = trainer.is_global_zero and not self._is_batch_end_overridden and self._time_is_up()
+        own = trainer.current_epoch if is_timed or self._saves_at_limit(trainer) else self._due
+        wishes = trainer.strategy.gather_objects((own, self._folder.is_last_due))
+        epoch = next((epoch for epoch, _ in wishes if epoch is not None), None)
+        is_last_due = any(is_due for _, is_due in wishes) or trainer.stop_reason is not None
+        self._due, self._folder.is_last_due = None, False
+        if is_timed:
+            self._timed_save_at = time.monotonic()
+        if epoch is not None or is_last_due:
+            self._save(trainer, epoch)
+            self._folder.last_written_at = time.monotonic()  # A save that was refused waits as long again.
 
     def on_exception(self, trainer: Trainer, pl_module: Module, exception: BaseException) -> None:
         """Write the state as the exception found it, beside the good files and in place of none."""
-        began = self._clock and trainer.state.fn == "fit" and trainer.global_step > self._named_step
-        if self.save_on_exception and began:
-            path = self._free_name(trainer, trainer.current_epoch, reusable=[])
-            trainer.save_checkpoint(path, self.save_weights_only)
+        if self._should_save_on_exception(trainer):
+            path = self._free_name(trainer, trainer.callback_metrics | _counters(trainer), reusable=[])
+            self._save_checkpoint(trainer, path)
             notice(f"Saved {printable(path)} after {type(exception).__name__}.")
+
+    def _should_save_on_exception(self, trainer: Trainer) -> bool:
+        has_news = self._folder is not None and trainer.global_step > self._last_global_step_saved
+        return self.save_on_exception and has_news and not self._should_skip_saving_checkpoint(trainer)
+
+    def _should_skip_saving_checkpoint(self, trainer: Trainer) -> bool:
+        return trainer.fast_dev_run or trainer.state.fn is not Entry.FITTING or trainer.sanity_checking
+
+    def _should_save_on_train_epoch_end(self, trainer: Trainer) -> bool:
+        return acts_at_epoch_end(trainer, self.save_on_train_epoch_end)
+
+    def _monitor_candidates(self, trainer: Trainer) -> dict[str, Tensor]:
+        """The values for the file's name. The monitor is among them only if it measured these weights."""
+        values = trainer.callback_metrics
+        if self.monitor is not None:
+            values.pop(self.monitor, None)
+            if (score := self._fresh_score(trainer)) is not None:
+                values[self.monitor] = torch.tensor(score, dtype=_dtype_of(score), device="cpu")
+        return values | _counters(trainer)
+
+    def _save_topk_checkpoint(self, trainer: Trainer, monitor_candidates: dict[str, Tensor]) -> None:
+        """Rank the present weights, write their file if it is to be kept, and delete what that replaces."""
+        if self._is_healthy(trainer) and (path := self._rank(trainer, monitor_candidates)):
+            self._save_checkpoint(trainer, path)
+            for old in self._ranking.retired:
+                self._remove_checkpoint(trainer, old)
+
+    def _save_last_checkpoint(self, trainer: Trainer, monitor_candidates: dict[str, Tensor]) -> None:
+        """Write `last.ckpt`."""
+        if self.save_last is not False and self._is_healthy(trainer):
+            self._save_checkpoint(trainer, self._claimed_folder.last_path)
+
+    def _request(self, trainer: Trainer, at_once: bool = False) -> None:
+        """Have a named file saved: at the next save point, or now for an override that may then use it."""
+        if not at_once:
+            self._due = trainer.current_epoch
+        elif not self._should_skip_saving_checkpoint(trainer):
+            self._save_topk_checkpoint(trainer, self._monitor_candidates(trainer))
+            self._claimed_folder.is_last_due = True  # A resume is exact only from a save point.
+            if trainer.stop_reason is not None:  # No other will come.
+                self._save(trainer, None)
+        trainer.request_save_point()
+
+    def _save(self, trainer: Trainer, epoch: int | None) -> None:
+        """Write `last.ckpt`, and a named file if one fell due in an `epoch`."""
+        if self._should_skip_saving_checkpoint(trainer):
+            return
+        values = self._monitor_candidates(trainer)
+        if epoch is not None:
+            values["epoch"] = torch.tensor(epoch, device="cpu")  # A resume may have gone on to the next.
+        if any(map(self._is_overridden, _SAVING_METHODS)):
+            if epoch is not None:
+                self._save_topk_checkpoint(trainer, values)
+            self._save_last_checkpoint(trainer, values)
+        elif self._is_healthy(trainer):
+            self._write_in_background(trainer, None if epoch is None else self._rank(trainer, values))
+
+    def _rank(self, trainer: Trainer, values: Mapping[str, Tensor]) -> str | None:
+        """The path for the present weights, if they are new, have been scored and are to be kept."""
+        if self.save_top_k == 0 or trainer.global_step == self._last_global_step_saved:
+            return None
+        score = values.get(self.monitor or "step")
+        self._awaits_value = score is None and not self.every_n_epochs
+        if score is None:
+            trainer.monitor(str(self.monitor))  # An error, if that name can no longer be logged.
+            return None
+        self._use_up_score(trainer)
+        self._last_global_step_saved = trainer.global_step
+        return self._add_to_ranking(trainer, torch.as_tensor(score), values)
+
+    def _is_healthy(self, trainer: Trainer) -> bool:
+        """Whether no process's weights are spoilt. It warns if some are."""
+        found = trainer.strategy.gather_objects(self._finite.spoilt(trainer.module))
+        spoilt = [name for names in found for name in names]
+        if spoilt and trainer.is_global_zero:
+            warn(
+                f"No checkpoint was written at step {trainer.global_step}, since {spoilt[0]} was finite "
+                "and no longer is. The earlier checkpoints stay."
+            )
+        return not spoilt
+
+    def _is_last_stale_at(self, folder: CheckpointFolder, moment: float) -> bool:
+        """Whether a save that began at this moment would come too late for `save_last_interval`."""
+        if self.save_last_interval is None or self.save_last is False or folder.writer is None:
+            return False
+        age = moment - folder.last_written_at
+        if age + folder.writer.seconds_of_last_save < self.save_last_interval.total_seconds():
+            return False
+        is_affordable = age >= _TRAINING_PER_STALL * folder.stall_seconds
+        return is_affordable and not folder.is_being_written(folder.last_path)
+
+    def _saves_at_limit(self, trainer: Trainer) -> bool:
+        """A run that a limit stops within an epoch gets a named file too, unless a subclass decides that."""
+        if trainer.stop_reason not in _LIMITS or self._due is not None or self.monitor is not None:
+            return False
+        return self._is_saving_epoch(trainer) and not any(overrides(self, name) for name in _TRIGGER_HOOKS)
+
+    def _time_is_up(self) -> bool:
+        seconds = math.inf if self.train_time_interval is None else self.train_time_interval.total_seconds()
+        return time.monotonic() - self._timed_save_at >= seconds
+
+    def _is_saving_epoch(self, trainer: Trainer) -> bool:
+        return self.every_n_epochs > 0 and (trainer.current_epoch + 1) % self.every_n_epochs == 0
+
+    def _fresh_score(self, trainer: Trainer) -> float | None:
+        """The monitor's value, unless it was measured on earlier weights."""
+        if self.monitor in (None, "step", "epoch"):
+            return trainer.current_epoch if self.monitor == "epoch" else trainer.global_step
+        # An override of `_monitor_candidates` may compute a monitor that is never logged.
+        reading = trainer.monitor(self.monitor, strict=not self._is_overridden("_monitor_candidates"))
+        return None if reading is None or reading.stamp == self._stamp else reading.value
+
+    def _use_up_score(self, trainer: Trainer) -> None:
+        if self.monitor is not None and (reading := trainer.monitor(self.monitor, strict=False)):
+            self._stamp = reading.stamp
+
+    def _choose_dirpath(self, folder: str) -> None:
+        self._given_dirpath = self.given_dirpath
+        self.dirpath = self._chosen_dirpath = folder
+
+    def _is_overridden(self, name: str) -> bool:
+        """Whether a subclass, an assignment or a patch has replaced one of this class's methods."""
+        method = getattr(self, name)
+        return getattr(method, "__func__", method) is not _OWN_METHODS[name]
 
     def _check_arguments(self) -> None:
         triggers = [self.every_n_train_steps, self.every_n_epochs, self.train_time_interval is not None]
@@ -244,8 +383,9 @@ class ModelCheckpoint(Callback):
         for name, least in (("save_top_k", -1), ("every_n_train_steps", 0), ("every_n_epochs", 0)):
             if not isinstance(value := getattr(self, name), int) or value < least:
                 raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-        if not isinstance(self.train_time_interval, timedelta | None):
-            raise TypeError(f"train_time_interval must be a timedelta, not {self.train_time_interval!r}.")
+        for name in ("train_time_interval", "save_last_interval"):
+            if not isinstance(value := getattr(self, name), timedelta | None):
+                raise TypeError(f"{name} must be a timedelta, not {value!r}.")
         if sum(map(bool, triggers)) > 1:
             raise ValueError(
                 "Give only one of every_n_train_steps, every_n_epochs and train_time_interval. "
@@ -257,129 +397,27 @@ class ModelCheckpoint(Callback):
                 "To keep the newest files, pass monitor='step', mode='max'."
             )
         try:
-            is_last = os.path.basename(self.format_checkpoint_name({})) == LAST
+            is_last = os.path.basename(CheckpointFiles.format_checkpoint_name(self, {})) == self.last_name()
         except ValueError as error:
             raise ValueError(f"filename={self.filename!r} is not a valid template: {error}.") from error
         if is_last and self.save_last is not False:
-            raise ValueError(f"{LAST} is written anyway: choose another filename, or pass save_top_k=0.")
-
-    def _request(self, trainer: Trainer) -> None:
-        self._due = trainer.current_epoch  # At an epoch's end, the save point lies in the next one.
-        trainer.request_save_point()
-
-    def _time_is_up(self) -> bool:
-        interval = self.train_time_interval
-        return interval is not None and time.monotonic() - self._clock >= interval.total_seconds()
-
-    def _is_saving_epoch(self, trainer: Trainer) -> bool:
-        return self.every_n_epochs > 0 and (trainer.current_epoch + 1) % self.every_n_epochs == 0
-
-    def _fresh_score(self, trainer: Trainer, epoch: int = 0) -> float | None:
-        """The monitor's value, unless it was measured on earlier weights."""
-        if self.monitor in (None, "step", "epoch"):
-            return epoch if self.monitor == "epoch" else trainer.global_step
-        reading = trainer.monitor(self.monitor)
-        return None if reading is None or reading.stamp == self._stamp else reading.value
-
-    def _use_up_score(self, trainer: Trainer) -> None:
-        if self.monitor is not None and (reading := trainer.monitor(self.monitor, strict=False)):
-            self._stamp = reading.stamp
-
-    def _admit(self, trainer: Trainer, epoch: int) -> str | None:
-        """Rank the present weights, and return their file's path if they are to be kept."""
-        if self.save_top_k == 0 or trainer.global_step == self._named_step:
-            return None
-        score = self._fresh_score(trainer, epoch)
-        self._awaits_value = score is None and not self.every_n_epochs
-        if score is None:
-            return None
-        self._use_up_score(trainer)
-        self._named_step = trainer.global_step
-        ranking = self._ranking
-        if self.monitor and not ranking.admits(score):
-            self._say(trainer, f"{self.monitor} is {score:.5g}, not among the best {self.save_top_k}")
-            return None
-        own = [path for path in ranking.outgoing if files.is_inside(path, self._folder)]
-        path: str = trainer.strategy.broadcast(self._free_name(trainer, epoch, own + ranking.retired))
-        resumed = trainer.ckpt_path and files.resolve(trainer.ckpt_path)
-        ranking.add(path, score)
-        ranking.retired = [old for old in own if old not in (path, resumed)]
-        self._say(trainer, f"saving {path}" + (f" ({self.monitor} is {score:.5g})" if self.monitor else ""))
-        return path
-
-    def _free_name(self, trainer: Trainer, epoch: int, reusable: list[str]) -> str:
-        values = {**trainer.callback_metrics, "epoch": epoch, "step": trainer.global_step}
-        for _, name, *_ in string.Formatter().parse(self.filename):
-            if name and name not in values and (hint := did_you_mean(name, values)):
-                warn(
-                    f"ModelCheckpoint's filename has {name!r}, which has not been logged "
-                    f"and counts as 0.{hint}"
-                )
-        versions = itertools.chain([None], itertools.count(1))
-        paths = (self.format_checkpoint_name(values, ver=version) for version in versions)
-        if not self.enable_version_counter:
-            return next(paths)
-        kept = self._ranking.scores  # The newest of them may not be on disk yet.
-        return next(path for path in paths if path in reusable or not (path in kept or files.exists(path)))
-
-    def _write(self, trainer: Trainer, named: str | None) -> None:
-        last = [] if self.save_last is False else [os.path.join(self._folder, LAST)]
-        self.last_model_path, self._last_step = "".join(last), trainer.global_step
-        paths = [named, *last] if named else last
-        replaces = self._ranking.retired if named else []
-        if named and self.save_weights_only:
-            trainer.save_checkpoint(paths.pop(0), True, replaces=[] if last else replaces, background=True)
-        if paths:
-            trainer.save_checkpoint(paths[0], copies=paths[1:], replaces=replaces, background=True)
-        if trainer.is_global_zero:
-            for logger in trainer.loggers:
-                logger.after_save_checkpoint(self)
-
-    def _claim_last(self, trainer: Trainer) -> None:
-        """Set aside a `last.ckpt` that this run does not continue, rather than overwrite it."""
-        last = os.path.join(self._folder, LAST)
-        if self.save_last is False or not files.exists(last):
-            return
-        resumes_last = os.path.basename(trainer.ckpt_path or "") == LAST and (
-            files.resolve(trainer.ckpt_path or "") == last
-            or (self._loaded_from == self._folder and not is_later(last, trainer.global_step))
-        )
-        if resumes_last or (not trainer.ckpt_path and trainer.global_step >= self._last_step):
-            self.last_model_path, self._last_step = last, trainer.global_step
-        elif self.enable_version_counter:
-            names = (self.format_checkpoint_name({}, "last", version) for version in itertools.count(1))
-            aside = next(name for name in names if not files.exists(name))
-            files.move(last, aside)
-            notice(printable(f"This run does not continue {last}, which is now {os.path.basename(aside)}."))
-
-    def _say(self, trainer: Trainer, text: str) -> None:
-        if self.verbose:
-            notice(printable(f"Step {trainer.global_step}: {text}."))
-
-    @property
-    def _folder(self) -> str:
-        assert self.dirpath is not None, "setup settles it"
-        return self.dirpath
+            raise ValueError(
+                f"{self.last_name()} is written anyway: choose another filename, or pass save_top_k=0."
+            )
+        if "{" in self.CHECKPOINT_NAME_LAST:
+            raise ValueError(
+                f"CHECKPOINT_NAME_LAST={self.CHECKPOINT_NAME_LAST!r} is a template, but a run has one such "
+                "file, which each save replaces. Give it a fixed name."
+            )
 
 
-@torch.no_grad()
-def _has_finite_parameters(trainer: Trainer, module: Module) -> bool:
-    """Whether every process's trainable parameters are finite. It warns if they are not."""
-    shards = {
-        name: own_part(parameter)
-        for name, parameter in module.named_parameters()
-        if parameter.requires_grad and not torch.nn.parameter.is_lazy(parameter)
-    }
-    # A sum is the quickest pass over a tensor, but it can overflow, so it only picks the suspects.
-    sums = [shard.sum() for shard in shards.values()]
-    suspects = [
-        name for name, total in zip(shards, sums, strict=True) if not math.isfinite(abs(total.item()))
-    ]
-    mine = [name for name in suspects if not shards[name].isfinite().all()]
-    broken = [name for names in trainer.strategy.gather_objects(mine) for name in names]
-    if broken and trainer.is_global_zero:
-        warn(
-            f"No checkpoint was written at step {trainer.global_step}, since the parameter {broken[0]} "
-            "is not finite. The earlier checkpoints stay."
-        )
-    return not broken
+_OWN_METHODS = {name: getattr(ModelCheckpoint, name) for name in (*_SAVING_METHODS, "_monitor_candidates")}
+
+
+def _counters(trainer: Trainer) -> dict[str, Tensor]:
+    counts = {"epoch": trainer.current_epoch, "step": trainer.global_step}
+    return {name: torch.tensor(count, device="cpu") for name, count in counts.items()}
+
+
+def _dtype_of(number: float) -> torch.dtype:
+    return torch.float64 if isinstance(number, float) else torch.int64

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from typing import IO
 
-from treadle.storage.files import filesystem, is_url, make_folder, open_file, read_bytes
+from treadle.storage.files import filesystem, is_transient, is_url, make_folder, open_file, read_bytes
 
 from . import sender
 
@@ -50,7 +50,7 @@ class Writes:
             return
         if self._sender is None:
             store = "/".join(url.split("/")[:3])
-            self._sender = sender.Sender(store, _run_first, may_pass=lambda error: True, batch=1)
+            self._sender = sender.Sender(store, _run_first, may_pass=is_transient, batch=1)
             self._sender.has_answered = True  # The run's folder was claimed there.
         if self._sender.backlog("log upload").count(operation) < 2:
             self._sender.submit("log upload", operation)

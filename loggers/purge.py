@@ -12,7 +12,7 @@ from collections import defaultdict
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
-from treadle.storage.files import filesystem, is_url, list_names
+from treadle.storage.files import filesystem, is_url, list_names, without_caches
 
 from . import files
 from .events import Position, file_header, read_records, record
@@ -50,7 +50,7 @@ def _roll_back_folder(folder: str, names: list[str], kept: dict[str, int], purge
     """Cut each file in `kept` to its size there, after writing a purge file for what is cut."""
     urls = {name: os.path.join(folder, name) for name in names}
     purges = [name for name in names if name.endswith(PURGE_SUFFIX)]
-    cuts = {name: size for name, size in kept.items() if filesystem(urls[name]).size(urls[name]) > size}
+    cuts = {name: size for name, size in kept.items() if _size_of(urls[name]) > size}
     if not cuts:
         return
     # A purge file from after the checkpoint may hold copies of what is cut, so the new one replaces it.
@@ -85,3 +85,8 @@ def _shorten(url: str, size: int) -> None:
         files.replace(url, files.read(url)[:size] if size else b"")
     else:
         os.truncate(url, size)
+
+
+def _size_of(url: str) -> int:
+    url = without_caches(url)
+    return int(filesystem(url).size(url))

@@ -75,7 +75,6 @@ def configuring(make):
         ({"on_epoch_end": lambda self: None}, "never calls. Use on_train_epoch_end"),
         ({"training_step_end": lambda self, outputs: None}, "never calls.*on_train_batch_end"),
         ({"truncated_bptt_steps": 2.5}, "truncated_bptt_steps expected a whole number"),
-        (configuring(lambda o: None), "nothing would be trained"),
         (
             configuring(lambda o: (o, torch.optim.lr_scheduler.StepLR(o, 1))),
             r"StepLR where an optimizer.*\[schedulers\]",

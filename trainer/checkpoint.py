@@ -1,21 +1,21 @@
 """A checkpoint's content: gathering it from a run's parts, and giving it back to them."""
 
-import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from treadle.loggers import Logger
 
 from .callback import Callback
 from .datamodule import DataModule
-from .hyperparameters import checkpoint_entries, differences
+from .hyperparameters import checkpoint_entries
 from .notices import notice
 from .optimization.configuration import Configuration
-from .optimization.loading import load_optimizers
 from .optimization.saving import optimizer_entries
 from .parts import Parts
 from .storage import portable
-from .storage.reading import FORMAT, FORMAT_KEY, LAST, CheckpointError
+from .storage.placeholders import call_load_hook, require, restore
+from .storage.reading import FORMAT, FORMAT_KEY, RUN_KEY
+from .storage.training_weights import keeping_weights_as_read
 
 Checkpoint = dict[str, Any]
 
@@ -37,11 +37,14 @@ class Checkpointing:
             twins = sum(key.partition("#")[0] == callback.state_key for key in self._callbacks)
             self._callbacks[callback.state_key + (f"#{twins}" if twins else "")] = callback
 
-    def gather(self, configuration: Configuration | None, place: dict[str, Any] | None) -> Checkpoint:
+    def gather(
+        self, configuration: Configuration | None, place: dict[str, Any] | None, run_record: str | None
+    ) -> Checkpoint:
         """The checkpoint, whole on the first process. Without a `configuration` it holds only weights."""
         progress, strategy = self._parts.progress, self._strategy
         checkpoint = {
             FORMAT_KEY: FORMAT,
+            **({RUN_KEY: run_record} if run_record else {}),  # Near the start, where it is quick to read.
             "epoch": progress.epoch,
             "global_step": progress.global_step,
             "state_dict": strategy.model_state(self._module),
@@ -79,56 +82,36 @@ class Checkpointing:
                 left.remove(found)
                 logger.load_state_dict(found[1])
 
-    def check_same_experiment(self, checkpoint: Checkpoint, path: str) -> None:
-        """Refuse a `last.ckpt` that was found, not named, and belongs to other hyperparameters."""
-        lines = differences(self._module, checkpoint)
-        lines += differences(self._datamodule, checkpoint, "datamodule_") if self._datamodule else []
-        if lines:
-            raise CheckpointError(
-                path,
-                f"it is the newest {LAST} but belongs to another experiment ({'; '.join(lines)}). "
-                "Use another default_root_dir, leave ckpt_path out to start afresh, "
-                "or name the file to resume it anyway.",
-            )
-
     def load_model(self, checkpoint: Checkpoint, path: str, is_fit: bool) -> None:
         """Load the weights and the DataModule; in a fit, also the callbacks."""
-        used = [key for key in checkpoint if "hyper_parameters" not in key and "hparams" not in key]
-        _require_classes(checkpoint, path, used if is_fit else ["state_dict", "datamodule"])
-        if self._datamodule is not None:
-            state = checkpoint.get("datamodule", checkpoint.get(type(self._datamodule).__qualname__))
+        if is_fit:
+            require(checkpoint.get("loop"), "checkpoint['loop']", path)
+        if (datamodule := self._datamodule) is not None:
+            state = checkpoint.get("datamodule", checkpoint.get(type(datamodule).__qualname__))
             if state:
-                self._datamodule.load_state_dict(state)
-        self._parts.hooks.on_load_checkpoint(checkpoint)
+                datamodule.load_state_dict(
+                    restore(state, datamodule.state_dict, "checkpoint['datamodule']", path)
+                )
+        with keeping_weights_as_read(checkpoint):
+            call_load_hook(self._parts.hooks.on_load_checkpoint, checkpoint, path)
+        weights = restore(checkpoint["state_dict"], self._module.state_dict, "checkpoint['state_dict']", path)
         try:
-            self._strategy.load_model_state(
-                self._module, checkpoint["state_dict"], self._module.strict_loading
-            )
+            self._strategy.load_model_state(self._module, weights, self._module.strict_loading)
         except RuntimeError as error:
             error.add_note(
                 f"While loading {path}. To allow missing or extra keys, set module.strict_loading = False."
             )
             raise
         if is_fit:
-            self._load_callbacks(checkpoint.get("callbacks", {}))
+            self._load_callbacks(checkpoint.get("callbacks", {}), path)
 
-    def _load_callbacks(self, states: dict[str, Any]) -> None:
+    def _load_callbacks(self, states: dict[str, Any], path: str) -> None:
         for key, state in states.items():
             if key in self._callbacks:
-                self._callbacks[key].load_state_dict(state)
+                callback, name = self._callbacks[key], f"checkpoint['callbacks'][{key!r}]"
+                callback.load_state_dict(restore(state, callback.state_dict, name, path))
             else:
                 notice(f"This run has no callback {key}, so its state in the checkpoint is not used.")
-
-    def load_optimizers(
-        self, checkpoint: Checkpoint, path: str, configuration: Configuration, again: bool
-    ) -> None:
-        """See `optimization.loading.load_optimizers`."""
-        load_optimizers(self._parts, checkpoint, path, configuration, again)
-
-
-def is_last_file(path: str) -> bool:
-    """Whether this is a run's newest state, so that nothing in its log comes after it but a lost stretch."""
-    return os.path.basename(path) == LAST
 
 
 def announce_resume(checkpoint: Checkpoint, path: str) -> None:
@@ -138,10 +121,3 @@ def announce_resume(checkpoint: Checkpoint, path: str) -> None:
         notice(f"Resuming from {path}, at {place}.")
     else:
         notice(f"{path} holds only weights, so training starts from them at step 0.")
-
-
-def _require_classes(checkpoint: Checkpoint, path: str, keys: Iterable[str]) -> None:
-    if missing := sorted({name for key in keys for name in portable.unavailable(checkpoint.get(key))}):
-        raise CheckpointError(
-            path, f"it holds values of {', '.join(missing)}, which is not defined here. Import that first."
-        )

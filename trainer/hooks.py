@@ -74,6 +74,8 @@ class Hooks:
         owners: list[object] = [*self._callbacks, self._module]
         if name == "on_load_checkpoint":
             owners = [self._module, *self._callbacks]
+        if name == "on_train_epoch_end":
+            owners = [owner for owner in owners if not _hears_epoch_end_last(owner)]
         if name in ("setup", "teardown", "on_exception", "on_save_checkpoint", "on_load_checkpoint"):
             owners.insert(0, self._datamodule)
         hook = Hook(self._bind(owner, name) for owner in owners if overrides(owner, name))
@@ -86,6 +88,12 @@ class Hooks:
         names["reader"] = stage.step_name.replace("step", "epoch_end")
         return StageHooks(**{event: getattr(self, name, Hook()) for event, name in names.items()})
 
+    def last_of_epoch_end(self) -> Hook:
+        """`on_train_epoch_end` of the callbacks that act on a monitor, which the module's hook may log."""
+        name = "on_train_epoch_end"
+        owners = [one for one in self._callbacks if _hears_epoch_end_last(one) and overrides(one, name)]
+        return Hook(self._bind(owner, name) for owner in owners)
+
     def of_data(self, name: str) -> Hook:
         """A data hook: the DataModule's if it has one, or else the module's."""
         owners = [owner for owner in (self._datamodule, self._module) if overrides(owner, name)]
@@ -96,3 +104,7 @@ class Hooks:
         if isinstance(owner, Callback):
             method = partial(method, self._trainer, self._module)
         return self._profiler.wrap(f"{type(owner).__name__}.{name}", method) if self._profiler else method
+
+
+def _hears_epoch_end_last(owner: object) -> bool:
+    return getattr(owner, "_hears_epoch_end_last", False)

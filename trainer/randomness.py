@@ -18,6 +18,7 @@ from .notices import notice
 RandomState = dict[str, Any]
 HOST_STREAMS = ("torch", "numpy", "random")
 _TWISTER = struct.Struct("625I")
+_last_seed: int | None = None
 
 
 def seed_everything(seed: int | None = None, workers: bool = False, verbose: bool = True) -> int:
@@ -28,6 +29,7 @@ def seed_everything(seed: int | None = None, workers: bool = False, verbose: boo
         workers: Either way, loader workers get streams of their own that follow from the seed.
         verbose: Print the seed.
     """
+    global _last_seed
     seed = int(os.environ.get("PL_GLOBAL_SEED", 0) if seed is None else seed)
     if not 0 <= seed < 2**32:
         raise ValueError(f"seed_everything expected a seed from 0 to 2**32 - 1, received {seed}.")
@@ -36,7 +38,24 @@ def seed_everything(seed: int | None = None, workers: bool = False, verbose: boo
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
+    _last_seed = seed
     return seed
+
+
+def last_seed() -> int | None:
+    """The seed that `seed_everything` was last given outside a run. It is part of an experiment."""
+    return _last_seed
+
+
+@contextmanager
+def last_seed_kept() -> Iterator[None]:
+    """A run goes on inside. A hook that seeds each epoch must not change the next run's identity."""
+    global _last_seed
+    before = _last_seed
+    try:
+        yield
+    finally:
+        _last_seed = before
 
 
 def derive_seed(*sources: object) -> int:

@@ -205,6 +205,7 @@ class Trainer(TrainerView):
             assembly.make_loggers(logger, root_dir),
             root_dir,
             enable_autolog_hparams,
+            self.arguments,
             is_dry=bool(fast_dev_run),
         )
         self._is_running, chosen.saver = False, self._save
@@ -227,7 +228,8 @@ class Trainer(TrainerView):
             train_dataloaders: Any iterable of batches, a list or mapping of loaders, or a DataModule.
             val_dataloaders: The same for validation.
             datamodule: In place of the loaders.
-            ckpt_path: What to resume: a path, `"best"`, or `"last"`, which starts afresh if there is none.
+            ckpt_path: `"last"` continues this experiment's newest run, or starts one. A path, or `"best"`,
+                starts a new run from that checkpoint.
             weights_only: Pass `False` to load a checkpoint that needs to run code, if you trust it.
         """
         run = self._begin(
@@ -333,13 +335,14 @@ class Trainer(TrainerView):
     ) -> None:
         run, fit, writer = self._started(), self._fit, self._equipment.writer
         fit = fit if fit is not None and fit.module is run.module else None
+        record = fit.lineage.record.to_json(self.global_step, fit.module, fit.datamodule) if fit else None
         background = background and self._is_running
         with fit.optimization.modes.saving() if fit and fit.optimization else nullcontext():
             if weights_only or fit is None or fit.continuation is None:
-                checkpoint = run.checkpointing.gather(None, None)
+                checkpoint = run.checkpointing.gather(None, None, record)
             else:
                 place, attached = attachments.take_out(fit.continuation.place())
-                checkpoint = fit.checkpointing.gather(fit.continuation.configuration, place)
+                checkpoint = fit.checkpointing.gather(fit.continuation.configuration, place, record)
                 checkpoint[attachments.KEY] = writer.relay.gather(attached, self.strategy)
             self.strategy.write_checkpoint(writer, checkpoint, paths, replaces, background)
         if not self._is_running:
@@ -366,8 +369,10 @@ class Trainer(TrainerView):
                 ckpt_path = "best"
         run = self._begin(EvaluationRun, Entry(stage.value), model, datamodule, {stage.data_name: loaders})
         is_new = self._run is None or self._run.module is not run.module
+        if self._fit is not None and self._fit.module is run.module:  # Training may have changed its hparams.
+            run.experiment = self._fit.lineage.record.experiment
         with self._running(run), stopping_on_signals(run), run:
-            run.prepare(stage, ckpt_path, weights_only)
+            run.prepare(stage, ckpt_path, weights_only, self.run_record)
             if is_new:
                 run.log_hyperparameters()
             return run.evaluate(stage, keep, verbose)
@@ -405,6 +410,10 @@ class Trainer(TrainerView):
             yield
         finally:
             self._is_running = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the settings, callbacks, loggers and counters, but not the loaders or the module."""
+        return vars(self) | {"_run": None, "_fit": None, "_is_running": False}
 
     def _compile(self, mode: bool | str) -> None:
         from .compile import compiled  # It brings in torch's compiler.

@@ -62,6 +62,9 @@ IDLE_HOOKS = {
     "BasePredictionWriter": {"setup"},
     "DeviceStatsMonitor": {"on_train_batch_start", "on_validation_batch_start", "on_test_batch_start"},
     "ThroughputMonitor": {"setup"},
+    "EarlyStopping": {"setup"},
+    "ModelCheckpoint": {"on_train_end", "every_n_epochs"},  # The second is a plain attribute here.
+    **{name: {"state_dict", "load_state_dict"} for name in ("WeightAveraging", "EMAWeightAveraging")},
 }
 BUILT_INS = [
     *[(loggers, name) for name in loggers.__all__],
@@ -69,7 +72,6 @@ BUILT_INS = [
         (callbacks, name)
         for name in callbacks.__all__
         if name not in ("Callback", "PredictionWriter", "TerminateOnNaN")
-        and not name.endswith(("ModelCheckpoint", "EarlyStopping", "WeightAveraging"))
     ],
 ]
 

@@ -203,7 +203,7 @@ def test_another_runs_files_are_not_overwritten():
     fit(ModelCheckpoint("run", "model"), max_epochs=2)
     fit(ModelCheckpoint("run", "model"), max_epochs=1)
     steps = {name: step_in(f"run/{name}") for name in names()}
-    assert steps == {"model.ckpt": 8, "last-v1.ckpt": 8, "model-v1.ckpt": 4, "last.ckpt": 4}
+    assert steps == {"model.ckpt": 8, "last.ckpt": 8, "model-v1.ckpt": 4, "last-v1.ckpt": 4}
 
 
 def test_two_callbacks_share_a_folder_and_a_resume():

@@ -55,7 +55,7 @@ def test_last_looks_in_the_default_folder_too():
         return [ModelCheckpoint("rarely", every_n_train_steps=99, save_last=False), ModelCheckpoint()]
 
     job(callbacks=savers())
-    assert len(job(callbacks=savers()).last_epoch) == 0
+    assert job(net(training_step=lambda *_: 1 / 0), callbacks=savers()).global_step == 5
 
 
 def test_a_save_from_an_epoch_end_hook_resumes_with_its_later_listeners():

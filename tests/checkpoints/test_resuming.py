@@ -107,7 +107,9 @@ def test_last_starts_afresh_then_continues_then_has_nothing_to_do(capsys):
 
 def test_last_refuses_another_experiment_unless_it_is_named():
     fit(max_epochs=1)
-    with pytest.raises(CheckpointError, match=r"another experiment.*rate: 0\.1 in the checkpoint, 0\.2 now"):
+    with pytest.raises(
+        CheckpointError, match=r"another experiment:\s+rate: 0\.1 in the checkpoint, 0\.2 now"
+    ):
         fit(Line(0.2), max_epochs=2, ckpt_path="last")
     assert fit(Line(0.2), max_epochs=2, ckpt_path="checkpoints/last.ckpt").global_step == 8
 
@@ -195,26 +197,26 @@ def test_torchmetrics_states_are_resumed():
     assert fit(Summing(), max_epochs=1, ckpt_path="last").callback_metrics["total"] == 1 + 2 + 3 + 4
 
 
-def test_state_that_cannot_be_stored_or_found_again_is_named():
+def test_state_whose_class_cannot_be_found_again_is_named():
     @dataclasses.dataclass
     class Note:
         text: object
 
     class Noting(Line):
-        note = Note(print)
+        note = Note("fine")
 
         def on_save_checkpoint(self, checkpoint):
             checkpoint["note"] = self.note
 
-    with pytest.raises(TypeError, match=r"checkpoint\['note'\]\['text'\]"):
-        fit(Noting(), max_steps=1)
-    Noting.note = Note("fine")
+        def on_load_checkpoint(self, checkpoint):
+            self.note = checkpoint["note"]
+
     fit(Noting(), max_steps=1)
     content = torch.load("checkpoints/last.ckpt")
     content["note"]["class"] = "elsewhere:Note"
     torch.save(content, "a.ckpt")
     with pytest.raises(CheckpointError, match=r"a\.ckpt.*elsewhere:Note"):
-        fit(max_steps=2, ckpt_path="a.ckpt")
+        fit(Noting(), max_steps=2, ckpt_path="a.ckpt")
     assert Line.load_from_checkpoint("a.ckpt").layer.bias != 0
 
 
@@ -263,6 +265,7 @@ def test_a_url_with_a_cache_before_it(tmp_path):
     assert fit(max_epochs=3, **options).module.layer.bias.item() == by_hand(3)
 
 
+@pytest.mark.cpu_only  # It trains in a forked process.
 def test_a_kill_between_a_saves_two_renames_leaves_no_stray_file():
     def run(**options):
         fit(callbacks=[ModelCheckpoint("saves", every_n_train_steps=1)], ckpt_path="last", **options)

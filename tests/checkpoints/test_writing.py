@@ -7,8 +7,9 @@ import fsspec
 import pytest
 import torch
 
+from treadle.storage import files
 from treadle.storage.atomic import ensure_writable, publish, remove_abandoned
-from treadle.storage.reading import find_last, read_checkpoint
+from treadle.storage.reading import read_checkpoint
 from treadle.storage.writer import Writer
 
 
@@ -47,12 +48,12 @@ def test_a_link_is_replaced_and_its_target_kept():
 
 
 def test_the_newest_last_is_found(folder):
-    assert find_last([folder]) is None
+    assert not list(files.find(folder, "last.ckpt"))
     for run in ("b", "c", "a"):
         Writer().write(state(0), [f"{folder}/{run}/checkpoints/last.ckpt", f"{folder}/{run}/other.ckpt"])
         if "://" not in folder:
             os.utime(f"{folder}/{run}/checkpoints/last.ckpt", (0, "bca".index(run)))
-    assert find_last([folder]) == f"{folder}/a/checkpoints/last.ckpt"
+    assert max(files.find(folder, "last.ckpt"))[1] == f"{folder}/a/checkpoints/last.ckpt"
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -118,7 +118,7 @@ def _built(value: Any) -> Any:
 def _trainer(plan: Plan, defaults: Defaults) -> Trainer:
     arguments = defaults.trainer_objects | plan.trainer.kwargs
     groups = [plan.trainer.kwargs.get("callbacks") or [], defaults.trainer_objects.get("callbacks") or []]
-    arguments["callbacks"] = [*chain(*map(_listed, groups)), ConfigRecord(plan.text)]
+    arguments["callbacks"] = [*chain(*map(_listed, groups)), ConfigRecord(plan.text, plan.tree)]
     trainer: Trainer = replace(plan.trainer, kwargs=arguments)()
     return trainer
 

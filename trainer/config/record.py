@@ -2,56 +2,53 @@
 
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..callback import Callback
 from ..module import Module
-from ..notices import printable
+from ..runs.identity import Settings
 from ..state import Entry
 from ..storage import files
 from ..storage.atomic import publish
 from ..trainer import Trainer
-from .tree import ConfigError, dotted, scalars
-from .yaml_io import read_yaml
+from .identity import experiment_settings
+from .tree import Tree
 
 CHECKPOINT_KEY = "treadle_config"
 
-_LIMITS = ("max_epochs", "min_epochs", "max_steps", "min_steps", "max_time")
-_PRESENTATION = ("default_root_dir", "enable_progress_bar", "enable_model_summary")
-_TRAINING = ("seed_everything", "model", "optimizer", "lr_scheduler")
-
 
 class ConfigRecord(Callback):
-    """Saves the config as `config.yaml` and in each checkpoint, and keeps `"last"` to the same experiment."""
+    """Saves the config as `config.yaml` and in each checkpoint, and tells which experiment it describes.
 
-    def __init__(self, text: str) -> None:
+    Args:
+        text: The config as it is saved, with references to the environment left as they were written.
+        resolved: The config with all references resolved.
+    """
+
+    def __init__(self, text: str, resolved: Tree) -> None:
         self.text = text
+        self._settings = experiment_settings(text, resolved)
         self._replaces: str | None = None
+
+    def experiment_settings(self, checkpoint: Mapping[str, Any] | None = None) -> Settings:
+        """See `ConfigSource`."""
+        if checkpoint is None:
+            return self._settings
+        if CHECKPOINT_KEY not in checkpoint:
+            return {}
+        stored = experiment_settings(checkpoint[CHECKPOINT_KEY], None)
+        for part, values in stored.items():  # Such a file does not tell what the environment held.
+            values |= {key: self._settings[part].get(key, "") for key in values if "${" in values[key]}
+        return stored
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Module, checkpoint: dict[str, Any]) -> None:
         """Add the config, so that the checkpoint is enough to evaluate it."""
         checkpoint[CHECKPOINT_KEY] = self._text_for(trainer)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: Module, checkpoint: dict[str, Any]) -> None:
-        """Refuse to continue a run whose config differs in more than its limits."""
-        if not trainer.continues_last or CHECKPOINT_KEY not in checkpoint:
-            return
-        fitting = trainer.state.fn is Entry.FITTING
-        sections = (*_TRAINING, "data", "trainer") if fitting else _TRAINING  # Evaluation may use other data.
-        then, now = _values(checkpoint[CHECKPOINT_KEY], sections), _values(self.text, sections)
-        changes = [
-            f"  {key}: {then.get(key, '(absent)')} in the checkpoint, {now.get(key, '(absent)')} now"
-            for key in then | now
-            if key not in then or key not in now or repr(then[key]) != repr(now[key])
-        ]
-        if changes:
-            heading = f"The last checkpoint, {trainer.ckpt_path}, is of another experiment:"
-            remedy = (
-                "Give this one its own trainer.default_root_dir, or pass that file as ckpt_path to use it."
-            )
-            raise ConfigError("\n".join(map(printable, [heading, *changes, remedy])))
-        self._replaces = checkpoint[CHECKPOINT_KEY] if fitting else None
+        """Note the config that the checkpoint's run saved. A fit that continues that run replaces it."""
+        self._replaces = checkpoint.get(CHECKPOINT_KEY)
 
     def on_fit_start(self, trainer: Trainer, pl_module: Module) -> None:
         """Write the file, now that the run is sure to start and its folder is known."""
@@ -61,7 +58,9 @@ class ConfigRecord(Callback):
         # The folder may hold the user's own config.yaml, or that of the run which is being evaluated.
         for path in numbered_paths(trainer.log_dir, "config.yaml"):
             found = _content(path)
-            if found is None or (self._replaces and found == self._replaces.encode()):
+            if found is None or (
+                trainer.continues_last and self._replaces and found == self._replaces.encode()
+            ):
                 publish(lambda file: file.write(content), [path])
             elif found != content:
                 continue
@@ -95,12 +94,3 @@ def _content(path: str) -> bytes | None:
         return None
     with files.open_file(path, "rb") as file:
         return file.read()
-
-
-def _values(text: str, sections: tuple[str, ...]) -> dict[str, Any]:
-    """The values that make a run the experiment that it is, by their dotted keys."""
-    return {
-        dotted(path): scalar.value
-        for path, scalar in scalars(read_yaml(text, "the checkpoint's config"))
-        if path[0] in sections and not (path[0] == "trainer" and path[1] in _LIMITS + _PRESENTATION)
-    }

@@ -30,6 +30,9 @@ class Epoch:
             _Ending(hooks.reader, "result", takes_result=True),
             _Ending(hooks.epoch_end, "epoch", takes_result=False),
             _Ending(parts.hooks.on_epoch_result, "epoch", takes_result=True),
+            _Ending(
+                parts.hooks.last_of_epoch_end() if self.stage is Stage.TRAINING else Hook(), "epoch", False
+            ),
         )
         has_reader = hooks.reader or parts.hooks.on_epoch_result or parts.state.fn is not Entry.FITTING
         keep = settings.keep if keep is None else keep

@@ -37,6 +37,7 @@ class Equipment:
     loggers: list[Logger]
     root_dir: str
     logs_hyperparameters: bool
+    arguments: Mapping[str, Any]  # What the Trainer's constructor was given.
     is_dry: bool  # A `fast_dev_run`, whose loggers write nothing.
     compiled: Callable[[Call, Updates, Stage, Parts], tuple[Call, Updates]] | None = None
     state: TrainerState = field(default_factory=TrainerState)

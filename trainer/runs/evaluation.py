@@ -1,5 +1,6 @@
 """One call of `validate`, `test` or `predict`."""
 
+import os
 from typing import Any
 
 from treadle.callbacks.tables import print_metrics
@@ -9,21 +10,42 @@ from ..notices import notice
 from ..results import EpochResult
 from ..state import Stage
 from ..storage import files
+from .finding import RunFinder
+from .identity import RunRecord
 from .run import Run
 
 
 class EvaluationRun(Run):
     """One epoch of one stage."""
 
-    def prepare(self, stage: Stage, ckpt_path: files.PathLike | None, weights_only: bool | None) -> None:
-        """Check the step and the data before anything is written, then set up and load the weights."""
+    def prepare(
+        self,
+        stage: Stage,
+        ckpt_path: files.PathLike | None,
+        weights_only: bool | None,
+        own_run: RunRecord | None,
+    ) -> None:
+        """Check the step and the data before anything is written, then set up and load the weights.
+
+        `own_run` is the run that this Trainer has trained, which `"best"` and `"last"` prefer.
+        """
         self.step(stage)
         self.source(stage.data_name)
-        checkpoint = self.read(ckpt_path, weights_only)
+        checkpoint = self.read(self._locate(ckpt_path, weights_only, own_run), weights_only)
         if checkpoint is not None:
             notice(f"Using the weights in {self.ckpt_path}.")
         self.open_logs()
+        self.start_reporting()
         self.set_up(checkpoint)
+
+    def _locate(
+        self, ckpt_path: files.PathLike | None, weights_only: bool | None, own_run: RunRecord | None
+    ) -> str | None:
+        if ckpt_path not in ("last", "best"):
+            return None if ckpt_path is None else os.fspath(ckpt_path)
+        finder = RunFinder(self.equipment, self.experiment, own_run, weights_only is not False)
+        find, strategy = finder.last if ckpt_path == "last" else finder.best, self.equipment.strategy
+        return strategy.broadcast(find() if strategy.is_global_zero else None)
 
     def evaluate(self, stage: Stage, keep: bool | None, verbose: bool) -> EpochResult[Any]:
         """Run the epoch, up to and including `teardown`."""

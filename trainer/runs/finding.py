@@ -1,52 +1,213 @@
-"""The file that `ckpt_path` means."""
+"""Finding this experiment's run among those in a folder, for `ckpt_path="last"` and `"best"`."""
 
 import os
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
 
 from treadle.callbacks import ModelCheckpoint
+from treadle.loggers.folder import FolderLogger
 
-from ..checkpoint import Checkpoint
-from ..notices import notice
-from ..state import Entry
+from ..notices import notice, printable
 from ..storage import files
-from ..storage.reading import LAST, find_last, is_later, read_checkpoint
+from ..storage.lock import is_locked
+from ..storage.reading import CheckpointError, read_checkpoint
 from .equipment import Equipment
+from .identity import ExperimentKey, RunRecord
+
+_MOST_RUNS_LISTED = 3
 
 
-def find_checkpoint(ckpt_path: files.PathLike, equipment: Equipment) -> str | None:
-    """The file that `ckpt_path` means, or `None` if a fit is to start afresh."""
-    if ckpt_path not in ("last", "best"):
-        return os.fspath(ckpt_path)
-    savers = [callback for callback in equipment.callbacks if isinstance(callback, ModelCheckpoint)]
-    if ckpt_path == "best" and savers and savers[0].best_model_path:
-        return savers[0].best_model_path
-    folders = [saver.dirpath for saver in savers if saver.dirpath]
-    if not folders or any(not saver.dirpath and saver.save_last is not False for saver in savers):
-        folders += [equipment.root_dir, *filter(None, (logger.root_dir for logger in equipment.loggers))]
-    last = find_last(folders)
-    if last is None and ckpt_path == "last" and equipment.state.fn is Entry.FITTING:
-        notice(f"There is no {LAST} under {folders[0]}, so training starts afresh.")
+class SavedRun(NamedTuple):
+    """A run's `last.ckpt`, and the record that it holds."""
+
+    path: str
+    record: RunRecord
+
+
+class RunFinder:
+    """Looks through the folders that a Trainer writes to. Only rank 0 uses it.
+
+    Args:
+        equipment: The Trainer's callbacks, loggers and root folder.
+        experiment: The experiment whose run is wanted.
+        own_run: The run that this Trainer has trained, if any. It comes before others of its experiment.
+        weights_only: Whether a file of an earlier format is read without running code.
+    """
+
+    def __init__(
+        self, equipment: Equipment, experiment: ExperimentKey, own_run: RunRecord | None, weights_only: bool
+    ) -> None:
+        self._equipment, self._experiment, self._weights_only = equipment, experiment, weights_only
+        self._savers = [one for one in equipment.callbacks if isinstance(one, ModelCheckpoint)]
+        self._own_run = own_run
+        self._unreadable: list[CheckpointError] = []
+
+    def run_to_continue(self) -> SavedRun | None:
+        """The run that `fit(ckpt_path="last")` continues, or `None` if it starts afresh."""
+        if run := self._newest(self._experiment):
+            return run
+        self._raise_if_unreadable()
+        # Jobs of a sweep that start together find each other's runs, which is no sign of a mistake.
+        others = [run for run in self._runs if self._is_in_own_folder(run) and not _is_live(run)]
+        if others:
+            raise self._other_experiments_error("last", others, self._experiment)
+        notice(f"This experiment has no checkpoint under {self._folders[0]}, so training starts afresh.")
         return None
-    found = _best_beside(last, savers) if last and ckpt_path == "best" else last
-    if found is None:
+
+    def run_of_job(self, job: str) -> SavedRun | None:
+        """The run that a SLURM job trained before it was requeued."""
+        runs = [run for run in self._runs if run.record.job == job]
+        # The job may choose its seed anew at each start, and is still the same job.
+        experiment = self._experiment.without("seed")
+        return max(
+            (run for run in runs if not run.record.differences(experiment)), key=_saved_at, default=None
+        )
+
+    def last(self, alias: str = "last") -> str:
+        """The `last.ckpt` that holds this experiment's weights. Its data may be other than the run's."""
+        wanted = self._experiment.of_weights()
+        run = self._newest(wanted, prefer=self._experiment)
+        if run is not None:
+            return run.path
+        self._raise_if_unreadable()
+        if self._runs:
+            raise self._other_experiments_error(alias, self._runs, wanted)
         raise FileNotFoundError(
-            f'ckpt_path="{ckpt_path}" found no checkpoint under {folders[0]}. Give a path, or fit first, '
+            f'ckpt_path="{alias}" found no checkpoint under {self._folders[0]}. Give a path, or fit first, '
             "with a ModelCheckpoint that does not have save_last=False."
         )
-    return found
+
+    def best(self) -> str:
+        """The best checkpoint of the run that `last` finds."""
+        is_own = self._own_run_matches(self._experiment.of_weights())
+        if is_own and self._savers and (own := self._savers[0].best_model_path):
+            return own
+        last = self.last("best")
+        states = read_checkpoint(last, "meta", self._weights_only).get("callbacks", {})
+        keys = [saver.state_key for saver in self._savers[:1] if saver.state_key in states] or list(states)
+        for state in (states[key] for key in keys if states[key].get("best_model_path")):
+            best, folder = state["best_model_path"], state["dirpath"]
+            moved = [os.path.dirname(last) + best.removeprefix(folder)] * files.is_inside(best, folder)
+            if found := next(filter(files.exists, [*moved, best]), None):
+                return str(found)
+            raise FileNotFoundError(
+                f'ckpt_path="best" means {best}, which is gone. Give a path, or use ckpt_path="last".'
+            )
+        raise FileNotFoundError(
+            f'ckpt_path="best" found the run of {last}, which has kept no other checkpoint. '
+            'Use ckpt_path="last".'
+        )
+
+    def runs_in(self, folder: str) -> list[SavedRun]:
+        """The runs whose `last.ckpt`, or `last-v1.ckpt` and so on, lies directly in `folder`."""
+        return [run for run in self._read([folder]) if os.path.dirname(run.path) == folder]
+
+    def _newest(self, wanted: ExperimentKey, prefer: ExperimentKey | None = None) -> SavedRun | None:
+        """The newest run that matches `wanted`. It is an error if runs of several experiments do."""
+        own = [run for run in self._runs if self._own_run and run.record.id == self._own_run.id]
+        if own and self._own_run_matches(wanted):
+            return max(own, key=_saved_at)
+        runs = [run for run in self._runs if not run.record.differences(wanted)]
+        runs = [run for run in runs if self._is_in_own_folder(run)] or runs
+        runs = [run for run in runs if run.record.experiment.classes[:1] == wanted.classes[:1]] or runs
+        runs = [run for run in runs if not run.record.differences(prefer or wanted)] or runs
+        if not runs:
+            return None
+        newest = max(runs, key=_saved_at)
+        for other in runs:
+            if lines := other.record.differences(newest.record.experiment):
+                names = ", ".join(dict.fromkeys(line.partition(":")[0] for line in lines))
+                raise CheckpointError(
+                    newest.path,
+                    f"it may not be the run that is meant. {other.path} fits this module too, and differs "
+                    f"in {names}. Use the seed, data and config of the one that you mean, or give its path.",
+                )
+        for error in self._unreadable:
+            notice(f"Passing over a file, which may be a newer run's. {error}")
+        return newest
+
+    def _own_run_matches(self, wanted: ExperimentKey) -> bool:
+        """A script may well set another seed between its fit and its test."""
+        return self._own_run is not None and not self._own_run.differences(wanted.without("seed"))
+
+    @cached_property
+    def _runs(self) -> list[SavedRun]:
+        return list(self._read(self._folders))
+
+    def _read(self, folders: Iterable[str]) -> Iterator[SavedRun]:
+        namers = self._savers or [ModelCheckpoint()]
+        found = {
+            path: modified
+            for folder in dict.fromkeys(folders)
+            for pattern in {f"{namer.CHECKPOINT_NAME_LAST}*{namer.FILE_EXTENSION}" for namer in namers}
+            for modified, path in files.find(folder, pattern)
+            if any(namer.is_last_file(path) for namer in namers)
+        }
+        for path, modified in found.items():
+            try:
+                record = RunRecord.of_file(path, self._equipment.callbacks, self._weights_only)
+            except CheckpointError as error:
+                self._unreadable.append(error)
+            except FileNotFoundError:  # Someone has deleted that run since it was listed.
+                continue
+            else:
+                yield SavedRun(path, record if record.saved_at else replace(record, saved_at=modified))
+
+    @cached_property
+    def _folders(self) -> list[str]:
+        """Where to look: in each `dirpath` that was given, and under the root if a callback has none."""
+        equipment, folders = self._equipment, self._given_dirpaths
+        if self._uses_default_folder:
+            folders = [*folders, equipment.root_dir, *(logger.root_dir or "" for logger in equipment.loggers)]
+        return [files.resolve(folder) for folder in folders if folder]
+
+    @property
+    def _given_dirpaths(self) -> list[str]:
+        return [saver.given_dirpath for saver in self._savers if saver.given_dirpath]
+
+    @property
+    def _uses_default_folder(self) -> bool:
+        savers = [saver for saver in self._savers if saver.save_last is not False]
+        return not self._given_dirpaths or any(saver.given_dirpath is None for saver in savers)
+
+    def _is_in_own_folder(self, run: SavedRun) -> bool:
+        """Whether the run lies where this Trainer's would: under its logger's name, or in its version."""
+        folders, default = self._given_dirpaths, self._equipment.root_dir
+        if self._uses_default_folder:
+            for logger in self._equipment.loggers[:1]:
+                if isinstance(logger, FolderLogger):
+                    default = logger.root_dir if logger.given_version is None else logger.version_dir
+            folders = [*folders, files.resolve(default)]
+        return any(files.is_inside(run.path, folder) for folder in folders)
+
+    def _raise_if_unreadable(self) -> None:
+        """A file that cannot be read may be this experiment's, so it must not be taken for none."""
+        if self._unreadable:
+            raise self._unreadable[0]
+
+    def _other_experiments_error(
+        self, alias: str, others: list[SavedRun], wanted: ExperimentKey
+    ) -> CheckpointError:
+        nearest = sorted(others, key=lambda run: (len(run.record.differences(wanted)), -run.record.saved_at))
+        lines = [f'ckpt_path="{alias}" found no run of this experiment under {self._folders[0]}.']
+        for run in nearest[:_MOST_RUNS_LISTED]:
+            lines += [f"{run.path} belongs to another experiment:"]
+            lines += [f"  {difference}" for difference in run.record.differences(wanted)]
+        if len(nearest) > _MOST_RUNS_LISTED:
+            lines += [f"{len(nearest) - _MOST_RUNS_LISTED} more runs differ as much or more."]
+        lines += [
+            "To train this experiment afresh, leave ckpt_path out or give it its own default_root_dir. "
+            "To use another experiment's checkpoint, pass its path as ckpt_path."
+        ]
+        return CheckpointError("\n".join(map(printable, lines)))
 
 
-def _best_beside(last: str, savers: list[ModelCheckpoint]) -> str | None:
-    """The best file of the run that wrote `last`, whose folder may have moved since."""
-    states = read_checkpoint(last, map_location="meta").get("callbacks", {})
-    keys = [saver.state_key for saver in savers[:1] if saver.state_key in states] or list(states)
-    for state in (states[key] for key in keys if states[key].get("best_model_path")):
-        moved = os.path.dirname(last) + state["best_model_path"].removeprefix(state["dirpath"])
-        return next(filter(files.exists, (moved, state["best_model_path"])), None)
-    return None
+def _saved_at(run: SavedRun) -> float:
+    """By the time in the file, which copying a folder does not change."""
+    return run.record.saved_at
 
 
-def is_outdated_copy(checkpoint: Checkpoint, path: str) -> bool:
-    """Whether the run that wrote this `last.ckpt` went on after it was copied."""
-    states = [state for state in checkpoint.get("callbacks", {}).values() if "best_k_models" in state]
-    lasts = {os.path.join(state["dirpath"], LAST) for state in states if state["dirpath"]}
-    return files.resolve(path) not in lasts and any(is_later(one, checkpoint["global_step"]) for one in lasts)
+def _is_live(run: SavedRun) -> bool:
+    return is_locked(os.path.dirname(run.path))

@@ -11,7 +11,7 @@ import torch
 from treadle.callbacks import ModelCheckpoint
 
 from .. import randomness
-from ..checkpoint import announce_resume, is_last_file
+from ..checkpoint import announce_resume
 from ..data.iterables import StatefulStream
 from ..data.source import Source
 from ..distributed.strategy import move_state
@@ -22,6 +22,7 @@ from ..loops.resume import Place
 from ..loops.sanity import check_sanity
 from ..notices import notice, warn
 from ..optimization.base import Optimization
+from ..optimization.changes import changed_settings
 from ..optimization.choose import choose_optimization
 from ..optimization.configuration import Configuration, read_configuration
 from ..optimization.loading import load_optimizers
@@ -29,8 +30,9 @@ from ..results import FitResult
 from ..results.types import FrozenMetrics
 from ..state import Stage, StopReason
 from ..storage import files
+from ..storage.ranking import Start
 from .continuation import Continuation
-from .finding import is_outdated_copy
+from .lineage import Lineage
 from .origin import Origin
 from .run import Run
 from .snapshot import Digests
@@ -40,6 +42,8 @@ from .start_hooks import StartHooks, digests_in
 class FitRun(Run):
     """A fit. Afterwards it holds the place from which another call goes on."""
 
+    lineage: Lineage
+    """Set by `find_origin`."""
     optimization: Optimization | None = None
     """Set once `configure_optimizers` has run."""
     continuation: Continuation | None = None
@@ -55,31 +59,32 @@ class FitRun(Run):
             raise TypeError(
                 f"Trainer.fit needs {type(self.module).__name__}.configure_optimizers. Define it."
             )
-        checkpoint, path = self.read(ckpt_path, weights_only), str(self.ckpt_path)
+        earlier_run = earlier.lineage.record if earlier else None
+        lineage = self.lineage = Lineage(
+            self.equipment, self.experiment, earlier_run, weights_only is not False, self._cleanup
+        )
+        continuation = earlier.continuation if earlier else None
+        checkpoint = self.read(lineage.locate(ckpt_path, goes_on=continuation is not None), weights_only)
         if checkpoint is None:
-            origin = (
-                earlier.continuation.origin(earlier.sources) if earlier and earlier.continuation else Origin()
-            )
+            origin = continuation.origin(earlier.sources) if earlier and continuation else Origin()
             origin.check_trainable(self.module)
             return origin
+        path = str(self.ckpt_path)
         if self.equipment.is_dry:  # From the saved place, its few batches would be over already.
             notice(f"fast_dev_run takes only the weights in {path}.")
-            self.continues_last = False
             checkpoint.pop("optimizer_states", None)
             return Origin(checkpoint=checkpoint)
-        if self.continues_last:
-            self.checkpointing.check_same_experiment(checkpoint, path)
         announce_resume(checkpoint, path)
-        origin = Origin.of_checkpoint(checkpoint, path, self.parts.strategy)
-        if origin.logs and not self.continues_last and is_outdated_copy(checkpoint, path):
-            origin.logs = ()
-        return origin
+        lineage.start_from(path, checkpoint)
+        self.continues_last = lineage.was_found
+        return Origin.of_checkpoint(checkpoint, self.parts.strategy)
 
     def train(self, origin: Origin) -> None:
         """Fit, up to and including `teardown`."""
         in_file = digests_in(origin.checkpoint) if origin.checkpoint and origin.place else {}
         setup_random = self._set_up_from(origin)
         optimization = self.optimization = self._make_optimization(origin)
+        self._settle_lineage(origin, optimization.configuration)
         self._load_optimizers(origin, optimization.configuration)
         start_hooks = self._make_start_hooks(origin, optimization.configuration, in_file)
         self.hooks.on_fit_start()
@@ -116,15 +121,32 @@ class FitRun(Run):
         place, self._earlier_sources = origin.place, origin.sources
         self.source("train")
         self.parts.progress.become(origin.progress_during_setup)
-        self.checkpointing.continue_logs(origin.logs)
-        self.equipment.reset_callbacks(is_fresh=not origin.is_resumed)
-        self.open_logs()
+        self.equipment.reset_callbacks(is_fresh=origin.configuration is None)
+        if self.lineage.start is not None:
+            self._open_logs_from(origin)
+        self.start_reporting()
         setup_random = self.set_up(origin.checkpoint, place and place["setup_random"])
         for name in ("train", "val"):
             saved = place and place[f"{name}_data"]
             if saved and self.has_data(name) and self.parts.settings.data.limits[name]:
                 self.source(name).load_origin(saved)
         return setup_random
+
+    def _open_logs_from(self, origin: Origin) -> None:
+        self.checkpointing.continue_logs(self.lineage.logs or origin.logs)
+        self.lineage.lock_logs()
+        self.open_logs()
+
+    def _settle_lineage(self, origin: Origin, configuration: Configuration) -> None:
+        """Decide for good whether this fit continues a run or forks it, and take its folders."""
+        lineage, checkpoint = self.lineage, origin.checkpoint if origin.has_optimizer_states else None
+        was_undecided = lineage.start is None
+        lineage.settle(checkpoint is not None and bool(changed_settings(checkpoint, configuration)))
+        if was_undecided:
+            self._open_logs_from(origin)
+            self.continues_last = lineage.start is Start.CONTINUED
+        origin.has_new_settings = lineage.start is Start.FORKED_WITH_CHANGES
+        lineage.claim_folders(self._trainer, self.module, origin.progress.global_step)
 
     def _make_optimization(self, origin: Origin) -> Optimization:
         module, configuration = self.module, origin.configuration
@@ -140,8 +162,9 @@ class FitRun(Run):
         if origin.rates is not None:
             origin.rates.restore()
         if origin.checkpoint is not None and origin.has_optimizer_states:
+            path, is_same_run = str(self.ckpt_path), self.lineage.was_found
             is_complete = load_optimizers(
-                self.parts, origin.checkpoint, str(self.ckpt_path), configuration, again, self.continues_last
+                self.parts, origin.checkpoint, path, configuration, again, is_same_run
             )
             self._loads_again = not is_complete
 
@@ -244,7 +267,12 @@ class FitRun(Run):
         loop, hooks = self.continuation.loop, self.hooks
         if loop.validation is not None and not loop.course.has_validated:
             return True
-        has_epoch_hooks = hooks.training_epoch_end or hooks.on_train_epoch_end or hooks.on_epoch_result
+        has_epoch_hooks = (
+            hooks.training_epoch_end
+            or hooks.on_train_epoch_end
+            or hooks.on_epoch_result
+            or hooks.last_of_epoch_end()
+        )
         return not self.parts.progress.total_batches or (not loop.course.history and bool(has_epoch_hooks))
 
     def result(self, saver: ModelCheckpoint | None) -> FitResult[Any, Any]:
@@ -252,7 +280,7 @@ class FitRun(Run):
         reason = self.parts.state.stop_reason
         assert self.continuation is not None and reason is not None
         loop = self.continuation.loop
-        resumed_last = self.ckpt_path if self.ckpt_path and is_last_file(self.ckpt_path) else None
+        resumed_last = self.ckpt_path if saver and saver.is_last_file(self.ckpt_path or "") else None
         return FitResult(
             stop_reason=reason,
             global_step=self.parts.progress.global_step,

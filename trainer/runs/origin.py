@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from ..checkpoint import Checkpoint, is_last_file
+from ..checkpoint import Checkpoint
 from ..data.source import Source
 from ..distributed.strategy import Strategy
 from ..loops.course import Action
@@ -43,9 +43,9 @@ class Origin:
     """Whether this is a fork whose settings differ from its parent's."""
 
     @classmethod
-    def of_checkpoint(cls, checkpoint: Checkpoint, path: str, strategy: Strategy) -> "Origin":
+    def of_checkpoint(cls, checkpoint: Checkpoint, strategy: Strategy) -> "Origin":
         """Lightning's checkpoints have counters but no place, and one of weights alone has neither."""
-        origin = cls(checkpoint=checkpoint, logs=checkpoint.get("loggers", ()) if is_last_file(path) else ())
+        origin = cls(checkpoint=checkpoint)
         if places := checkpoint.get("loop"):
             origin.world_size = len(places)
             place = origin.place = places[strategy.global_rank if len(places) == strategy.world_size else 0]

@@ -29,11 +29,11 @@ from ..optimization.base import Updates
 from ..parts import Parts
 from ..profilers import Profiler
 from ..state import Entry, Stage
-from ..storage import attachments, files
+from ..storage import attachments
 from ..storage.reading import read_checkpoint
 from .attaching import attached, torch_switches
 from .equipment import Equipment
-from .finding import find_checkpoint
+from .identity import ExperimentKey
 
 
 class Run:
@@ -67,6 +67,7 @@ class Run:
         self.optimizers: Sequence[torch.optim.Optimizer] = ()
         self.ckpt_path: str | None = None
         self.continues_last = False
+        self.experiment = ExperimentKey.of_run(module, datamodule, equipment.callbacks, equipment.arguments)
         self._cleanup = ExitStack()
         self._status = "success"
         self._is_borrowed = "_record" in vars(module)  # This run was started from a hook of another.
@@ -78,6 +79,7 @@ class Run:
         with ExitStack() as cleanup:
             cleanup.enter_context(self.equipment.strategy.connected())
             cleanup.enter_context(throttled_warnings())
+            cleanup.enter_context(randomness.last_seed_kept())
             cleanup.enter_context(torch_switches(self.equipment.settings.torch))
             cleanup.enter_context(self._attach())
             self._cleanup = cleanup.pop_all()
@@ -116,34 +118,35 @@ class Run:
         callbacks = self.equipment.callbacks
         return attached(self._trainer, self.parts, self.datamodule, callbacks, self._is_borrowed)
 
-    def read(self, ckpt_path: files.PathLike | None, weights_only: bool | None) -> Checkpoint | None:
-        """The checkpoint that `ckpt_path` means. The first process finds it, and all read it."""
-        if ckpt_path is None:
+    def read(self, path: str | None, weights_only: bool | None) -> Checkpoint | None:
+        """Read the checkpoint that this run starts from, on every process."""
+        self.ckpt_path = path
+        if path is None:
             return None
-        strategy = self.equipment.strategy
-        found = find_checkpoint(ckpt_path, self.equipment) if strategy.is_global_zero else None
-        self.ckpt_path = strategy.broadcast(found)
-        if self.ckpt_path is None:
-            return None
-        self.continues_last = ckpt_path == "last"
-        checkpoint = read_checkpoint(self.ckpt_path, "cpu", weights_only is not False, strategy.device_mesh)
-        return attachments.put_back(checkpoint, self.ckpt_path)
+        checkpoint = read_checkpoint(
+            path, "cpu", weights_only is not False, self.equipment.strategy.device_mesh
+        )
+        return attachments.put_back(checkpoint, path)
+
+    def start_reporting(self) -> None:
+        """Start the profiler, and have it, the checkpoint writer and the loggers end with the run."""
+        equipment = self.equipment
+        for logger in equipment.writing_loggers:
+            # The first runs last, for a subclass whose `finalize` leaves the run open.
+            self._cleanup.callback(lambda logger: logger._finish_writing(self._status), logger)
+            self._cleanup.callback(lambda logger: logger.finalize(self._status), logger)
+        self._cleanup.callback(equipment.writer.close)
+        equipment.profiler.start(equipment.log_dir, str(equipment.state.fn), equipment.strategy.global_rank)
+        self._cleanup.callback(equipment.profiler.stop)
 
     def open_logs(self) -> None:
-        """Claim the log folders, and start the profiler."""
-        equipment, strategy = self.equipment, self.equipment.strategy
-        writes = bool(equipment.writing_loggers)
-        identities = strategy.broadcast([logger.open() if writes else {} for logger in equipment.loggers])
-        for logger, identity in zip(equipment.loggers, identities, strict=True):
-            if writes:
-                # The first runs last, for a subclass whose `finalize` leaves the run open.
-                self._cleanup.callback(lambda logger: logger._finish_writing(self._status), logger)
-                self._cleanup.callback(lambda logger: logger.finalize(self._status), logger)
-            else:
+        """Claim the log folders on rank 0, and tell the other ranks which they are."""
+        equipment, writes = self.equipment, bool(self.equipment.writing_loggers)
+        opened = [logger.open() if writes else {} for logger in equipment.loggers]
+        for logger, identity in zip(equipment.loggers, equipment.strategy.broadcast(opened), strict=True):
+            if not writes:
                 logger.follow(identity)
-        self._cleanup.callback(equipment.writer.close)
-        equipment.profiler.start(equipment.log_dir, str(equipment.state.fn), strategy.global_rank)
-        self._cleanup.callback(equipment.profiler.stop)
+        equipment.profiler.log_dir = equipment.log_dir
 
     def set_up(
         self, checkpoint: Checkpoint | None, random: randomness.RandomState | None = None
@@ -175,6 +178,8 @@ class Run:
     def log_hyperparameters(self) -> None:
         """Give the loggers the module's and the DataModule's hyperparameters."""
         equipment = self.equipment
+        if not equipment.writing_loggers:
+            return
         values = logged_hyperparameters(self.datamodule) if self.datamodule else {}
         values |= logged_hyperparameters(self.module)
         for logger in equipment.writing_loggers:

@@ -3,9 +3,22 @@
 import math
 import os
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from . import files
 from .atomic import half_published
+
+
+class Start(Enum):
+    """How a fit relates to the runs before it."""
+
+    FRESH = auto()
+    CONTINUED = auto()
+    """It is the same run, and owns that run's files."""
+    FORKED = auto()
+    """It is a new run from another's checkpoint, with the same settings. The parent's scores still count."""
+    FORKED_WITH_CHANGES = auto()
+    """The same with other settings, so that none of the parent's files is this run's best."""
 
 
 @dataclass
@@ -21,6 +34,7 @@ class Ranking:
     sign: int
     scores: dict[str, float] = field(default_factory=dict)  # Oldest first, which is how ties are settled.
     retired: list[str] = field(default_factory=list)  # What the latest save deletes.
+    inherited: list[str] = field(default_factory=list)  # The parent's files: ranked, and never deleted.
 
     @property
     def best(self) -> str:
@@ -48,14 +62,14 @@ class Ranking:
             self.scores.pop(old, None)
         self.scores[path] = score
 
-    def follow(self, before: str, folder: str, resumed: str, is_newest: bool) -> None:
-        """Find the files again, which were in the folder `before`. That may have been moved or copied.
+    def carry_over(self, start: Start, before: str, folder: str, resumed: str) -> None:
+        """Make a ranking that was loaded from a checkpoint fit for the run that now begins.
 
         Args:
-            before: The folder of the run that made this ranking.
+            start: How this run relates to the one that made the ranking.
+            before: That run's folder, which may since have been moved or copied.
             folder: This run's folder.
             resumed: The checkpoint that held the ranking.
-            is_newest: Whether that run saved nothing later, so that no name has been used again.
         """
         homes = [before, os.path.dirname(resumed)]
         if files.is_inside(resumed, folder):
@@ -65,12 +79,14 @@ class Ranking:
             moved = [home + path.removeprefix(before) for home in homes if files.is_inside(path, before)]
             return next(filter(files.exists, moved or [path]), None)
 
-        found = {now: score for path, score in self.scores.items() if (now := locate(path))}
-        if is_newest and len(found) == len(self.scores):
+        scores = {} if start is Start.FORKED_WITH_CHANGES else self.scores
+        now = {path: found for path in scores if (found := locate(path))}
+        if start is Start.CONTINUED and len(now) == len(scores):  # Finish what a killed save had begun.
             for path in [*filter(None, map(locate, self.retired)), *half_published(folder)]:
-                if files.is_inside(path, folder) and path not in (*found, resumed):
+                if files.is_inside(path, folder) and path not in (*now.values(), resumed):
                     files.remove(path)
-        self.scores, self.retired = found, []
+        self.inherited = [now[path] for path in now if start is not Start.CONTINUED or path in self.inherited]
+        self.scores, self.retired = {now[path]: scores[path] for path in now}, []
 
     def _badness(self, score: float) -> float:
         return math.inf if math.isnan(score) else self.sign * score

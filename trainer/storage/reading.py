@@ -5,7 +5,6 @@ import pickle
 import re
 import zipfile
 from argparse import Namespace
-from collections.abc import Iterable
 from pathlib import PosixPath
 from typing import IO, Any
 
@@ -19,22 +18,8 @@ from .portable import decode
 
 FORMAT = 2
 FORMAT_KEY = "treadle_format"
+RUN_KEY = "treadle_run"
 SHARDS_KEY = "treadle_shards"
-LAST = "last.ckpt"
-
-
-def find_last(folders: Iterable[files.PathLike]) -> str | None:
-    """The newest `last.ckpt` beneath any of the folders."""
-    found = [file for folder in set(map(files.resolve, folders)) for file in files.find(folder, LAST)]
-    return max(found)[1] if found else None
-
-
-def is_later(path: str, step: int) -> bool:
-    """Whether there is a readable checkpoint here that was saved after `step`."""
-    try:
-        return files.exists(path) and read_checkpoint(path, "meta").get("global_step", 0) > step
-    except CheckpointError:
-        return False
 
 
 def read_checkpoint(

@@ -15,6 +15,7 @@ class Base:
     _equipment: Equipment
     _run: Run | None = None  # The latest, which may still be under way.
     _fit: FitRun | None = None
+    _is_running = False
 
     def _started(self) -> Run:
         if self._run is None:

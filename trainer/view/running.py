@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ..metrics.logbook import Reading
 from ..results import BatchResult
-from ..state import Request, Stage, StopReason, TrainerState
+from ..runs.identity import RunRecord
+from ..state import Entry, Request, Stage, StopReason, TrainerState
 from .base import Base
 
 
@@ -72,9 +73,16 @@ class RunView(Base):
         return bool(feeds) and self._equipment.progress.batch_idx == feeds[0].last_position
 
     @property
+    def _stage(self) -> Stage | None:
+        """The running stage. Before and after its epochs, a run is in that of its entry point."""
+        if self.state.stage is not None or not self._is_running:
+            return self.state.stage
+        return Stage.TRAINING if self.state.fn is Entry.FITTING else Stage(str(self.state.fn))
+
+    @property
     def training(self) -> bool:
-        """Whether training is the running stage."""
-        return self.state.stage is Stage.TRAINING
+        """Whether training is the running stage, or a fit is being set up."""
+        return self._stage is Stage.TRAINING
 
     @property
     def sanity_checking(self) -> bool:
@@ -84,17 +92,17 @@ class RunView(Base):
     @property
     def validating(self) -> bool:
         """Whether validation is the running stage."""
-        return self.state.stage is Stage.VALIDATING
+        return self._stage is Stage.VALIDATING
 
     @property
     def testing(self) -> bool:
         """Whether testing is the running stage."""
-        return self.state.stage is Stage.TESTING
+        return self._stage is Stage.TESTING
 
     @property
     def predicting(self) -> bool:
         """Whether prediction is the running stage."""
-        return self.state.stage is Stage.PREDICTING
+        return self._stage is Stage.PREDICTING
 
     @property
     def evaluating(self) -> bool:
@@ -118,8 +126,13 @@ class RunView(Base):
 
     @property
     def continues_last(self) -> bool:
-        """Whether that file was found by `ckpt_path="last"`."""
+        """Whether a fit goes on with the run that wrote that file, as opposed to forking it."""
         return self._run is not None and self._run.continues_last
+
+    @property
+    def run_record(self) -> RunRecord | None:
+        """The latest fit's identity: its `id`, and for a fork its `parent_path` and `parent_id`."""
+        return self._fit.lineage.record if self._fit else None
 
     # What has been logged and collected.
 
