@@ -71,6 +71,12 @@ class Hooks:
         """Bind a hook when it is first used. From then on it is a plain attribute."""
         if name.startswith("_") or not (hasattr(Callback, name) or hasattr(Module, name)):
             raise AttributeError(name)
+        hook = Hook(self._bind(owner, name) for owner in self.owners_of(name))
+        setattr(self, name, hook)
+        return hook
+
+    def owners_of(self, name: str) -> list[object]:
+        """The objects that listen to a hook, in the order in which they are called."""
         owners: list[object] = [*self._callbacks, self._module]
         if name == "on_load_checkpoint":
             owners = [self._module, *self._callbacks]
@@ -78,9 +84,7 @@ class Hooks:
             owners = [owner for owner in owners if not _hears_epoch_end_last(owner)]
         if name in ("setup", "teardown", "on_exception", "on_save_checkpoint", "on_load_checkpoint"):
             owners.insert(0, self._datamodule)
-        hook = Hook(self._bind(owner, name) for owner in owners if overrides(owner, name))
-        setattr(self, name, hook)
-        return hook
+        return [owner for owner in owners if overrides(owner, name)]
 
     def of_stage(self, stage: Stage) -> StageHooks:
         """A stage's hooks. One that the stage does not have, such as training's `model_eval`, is empty."""

@@ -18,7 +18,7 @@ from ..callback import Callback
 from ..data.memory import generator_states, restore_generators
 from ..data.source import Source
 from ..datamodule import DataModule
-from ..hooks import Hook, overrides
+from ..hooks import Hook
 from ..metrics import stateful
 from ..notices import notice
 from ..optimization.configuration import Configuration
@@ -94,7 +94,7 @@ class StartHooks:
         self._leftovers, self._earlier = Leftovers(), Leftovers()
         self._wrapped: set[str] = set()
         for name in (*_PER_FIT, *_PER_EPOCH, *_PER_VALIDATION, *_AFTER_STOP):
-            self._wrap(name, [owner for owner in (*callbacks, parts.module) if overrides(owner, name)])
+            self._wrap(name, parts.hooks.owners_of(name))
 
     def _wrap(self, name: str, owners: list[Any]) -> None:
         listeners, labels = list(getattr(self._parts.hooks, name)), []
