@@ -1,12 +1,14 @@
 """Adam and AdamW run torch's fused kernel where that is sure to be right, and nowhere else."""
 
 import copy
+import functools
+import sys
 
 import pytest
 import torch
 from torch import nn
-from torch.optim import SGD, Adam, AdamW
-from toys import Net, assert_equal, by_hand, loader, net, trainer
+from torch.optim import SGD, Adam, AdamW, Optimizer
+from toys import Net, assert_close, assert_equal, by_hand, listener, loader, net, trainer
 
 from treadle import torch_private
 from treadle.optimization.stepping import Stepper
@@ -158,3 +160,68 @@ def test_it_notices_what_changes_between_steps(change):
         return parameter, optimizer.state[parameter]
 
     torch.testing.assert_close(run(lambda o: Stepper(o).step), run(lambda o: o.step))
+
+
+@pytest.mark.parametrize("name", ["exp_avg", "exp_avg_sq"])
+@pytest.mark.parametrize("relay", [lambda t: t.t().contiguous().t(), torch.Tensor.t, torch.ones_like])
+def test_it_notices_a_moment_whose_data_is_replaced(name, relay):
+    def run(make_step):
+        torch.manual_seed(0)
+        parameter = nn.Parameter(torch.randn(4, 4))
+        optimizer = Adam([parameter], lr=0.1)
+        step = make_step(optimizer)
+        for index in range(4):
+            parameter.grad = torch.randn(4, 4)
+            if index == 2:
+                optimizer.state[parameter][name].data = relay(optimizer.state[parameter][name])
+            step()
+        return parameter
+
+    torch.testing.assert_close(run(lambda o: Stepper(o).step), run(lambda o: o.step))
+
+
+@pytest.mark.parametrize("from_batch", [None, 2])
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (Adam, "step"),
+        (Adam, "_init_group"),
+        (sys.modules["torch.optim.adam"], "adam"),
+        (Optimizer, "zero_grad"),
+        (torch.Tensor, "backward"),
+        (torch.autograd, "backward"),
+        ("the optimizer", "step"),
+        ("the optimizer", "zero_grad"),
+    ],
+)
+def test_a_patch_of_torch_is_called(owner, name, from_batch, monkeypatch):
+    model, calls = Net(), []
+    optimizer = Adam(model.parameters())
+    model.configure_optimizers = lambda: optimizer
+
+    def patch():
+        original = getattr(Adam if isinstance(owner, str) else owner, name)
+
+        @functools.wraps(original)
+        def counted(*args, **kwargs):
+            calls.append(name)
+            return original(*[optimizer] * isinstance(owner, str), *args, **kwargs)
+
+        monkeypatch.setattr(optimizer if isinstance(owner, str) else owner, name, counted)
+
+    if from_batch is None:
+        patch()
+    patching = listener(on_train_batch_start=lambda _, batch, index: (index == from_batch and patch()) or None)
+    trainer(callbacks=[patching]).fit(model, loader())
+    assert len(calls) == 5 - (from_batch or 0)
+    assert_close(model, by_hand(expected := Net(), loader(), Adam(expected.parameters())))
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_parameter_that_is_listed_twice_gets_torchs_two_updates():
+    def configure(self):
+        return Adam([*self.parameters(), self.layers[0].bias])
+
+    model = net(configure_optimizers=configure)
+    trainer().fit(model, loader())
+    assert_equal(model, by_hand(net(configure_optimizers=configure), loader()))

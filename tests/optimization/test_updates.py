@@ -231,3 +231,32 @@ def test_reentrant_checkpointing_with_an_optimizer_for_each_loss():
 
     recomputed = fitted(lambda layer, x: torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=True))
     assert_equal(recomputed, fitted(lambda layer, x: layer(x)))
+
+
+@pytest.mark.parametrize("stage", ["training_step", "validation_step"])
+def test_weights_that_a_step_swaps_are_seen_under_autocast(stage):
+    seen = []
+
+    def step(self, batch, batch_idx):
+        with torch.no_grad():
+            own = self.layers(batch[0])
+            self.layers[3].bias.data.add_(64)
+            seen.append((self.layers(batch[0]) - own).mean().item())
+            self.layers[3].bias.data.sub_(64)
+        return self.loss(batch)
+
+    trainer(precision="bf16-mixed").fit(net(**{stage: step}), batches(4), batches(4))
+    assert seen == [pytest.approx(64, abs=1)]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"accumulate_grad_batches": 2, "gradient_clip_val": 1.0}, {"precision": "16-mixed"}]
+)
+def test_without_an_optimizer_the_steps_run_and_the_fit_resumes(options):
+    model, first = net(configure_optimizers=lambda self: None), trainer(**options)
+    with pytest.warns(treadle.TreadleWarning, match="updates no weights"):
+        steps = first.fit(model, loader()).global_step
+        first.save_checkpoint("run.ckpt")
+        run = trainer(max_epochs=2, **options).fit(model, loader(), ckpt_path="run.ckpt")
+    assert (len(run.last_epoch), run.global_step) == (5, 2 * steps)
+    assert_equal(model, Net())
