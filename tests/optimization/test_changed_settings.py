@@ -300,3 +300,26 @@ def test_changed_settings_lists_what_differs():
     for model, expected in ((Model(), []), (Model(weight_decay=0.5), ["weight_decay 0 -> 0.5"])):
         configuration = read_configuration(model.configure_optimizers(), True)
         assert changed_settings(read_checkpoint("run.ckpt"), configuration) == expected
+
+
+def test_a_second_fit_after_a_fork_that_added_a_scheduler():
+    whole = fork(Model(), Model(SCHEDULERS["linear"]))
+    model, fitting = Model(SCHEDULERS["linear"]), trainer(max_steps=9)
+    fitting.fit(model, DATA, ckpt_path="base.ckpt")
+    fitting.max_steps = 12
+    fitting.fit(model, DATA)
+    assert model.rates == whole.rates
+
+
+def test_last_keeps_what_a_hook_set_in_a_file_without_the_record(caplog, monkeypatch):
+    def run(steps):
+        model = Model(hook=halve_once)
+        fitting = trainer(max_steps=steps, enable_checkpointing=True)
+        return model, fitting.fit(model, DATA, ckpt_path="last").last_checkpoint
+
+    monkeypatch.setattr(log, "propagate", True)
+    content = torch.load(path := run(6)[1], weights_only=True)
+    del content["optimizer_settings"]
+    torch.save(content, path)
+    assert_equal(run(12)[0], fit(Model(hook=halve_once), 12))
+    assert "lr is 0.05 in the file and 0.1 in configure_optimizers" in caplog.text

@@ -211,7 +211,7 @@ def test_a_patch_of_torch_is_called(owner, name, from_batch, monkeypatch):
 
     if from_batch is None:
         patch()
-    patching = listener(on_train_batch_start=lambda _, batch, index: (index == from_batch and patch()) or None)
+    patching = listener(on_train_batch_start=lambda _, batch, index: patch() if index == from_batch else None)
     trainer(callbacks=[patching]).fit(model, loader())
     assert len(calls) == 5 - (from_batch or 0)
     assert_close(model, by_hand(expected := Net(), loader(), Adam(expected.parameters())))

@@ -11,7 +11,7 @@ DATA = batches(*[2] * 5)
 OPTIMIZERS = {
     "adamw": partial(schedulefree.AdamWScheduleFree, lr=0.05),
     "reference": partial(schedulefree.AdamWScheduleFreeReference, lr=0.05),
-    "wrapper": lambda parameters: schedulefree.ScheduleFreeWrapper(torch.optim.RMSprop(parameters)),
+    "wrapper": lambda parameters: schedulefree.ScheduleFreeWrapper(torch.optim.SGD(parameters, 0.1)),
 }
 
 

@@ -206,14 +206,14 @@ class Wandering:
 
 
 class Plain:
-    """No base class, and a state that holds the optimizer."""
+    """No base class, and a state that holds the optimizer and its group."""
 
     def __init__(self, optimizer, model):
-        self.optimizer, self.steps = optimizer, 0
+        self.optimizer, self.steps, self.group = optimizer, 0, optimizer.param_groups[0]
 
     def step(self):
         self.steps += 1
-        self.optimizer.param_groups[0]["lr"] = 0.05 / self.steps
+        self.group["lr"] = 0.05 / self.steps
 
     def state_dict(self):
         return vars(self)

@@ -14,7 +14,7 @@ from ..notices import describe, warn
 from ..parts import Parts
 from ..torch_private import run_backward, version_of
 from .base import Optimization
-from .configuration import Configuration
+from .configuration import Configuration, SavedOrder
 from .scheduling import Scheduling
 from .stepping import Stepper, parameters_of
 from .window import Window
@@ -263,6 +263,12 @@ class AutomaticOptimization(Optimization):
         for window, saved in zip(self.windows, state["windows"], strict=True):
             self._hand_shared_to(window)
             window.load_state_dict(saved if with_gradients else None)
+
+    def _reorder(self, state: dict[str, Any], order: SavedOrder) -> None:
+        origins = map(order.schedulers.get, range(len(self.configuration.schedulers)))
+        state["clocks"] = [None if origin is None else state["clocks"][origin] for origin in origins]
+        if not order.has_same_parameters:
+            state["windows"] = [None] * len(self.windows)
 
 
 def _version(stepper: Stepper) -> object:

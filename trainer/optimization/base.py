@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from ..device import own_part
 from ..parts import Parts
-from .configuration import Configuration
+from .configuration import Configuration, SavedOrder
 from .stepping import Stepper, parameters_of
 
 
@@ -121,8 +121,14 @@ class Optimization(Updates):
 
     def load_state_dict(self, state: dict[str, Any], with_gradients: bool) -> None:
         """Take back what `state_dict` returned."""
+        if (order := self.configuration.saved_order) is not None:
+            self.configuration.saved_order = None
+            self._reorder(state, order)
         if self._scaler is not None and state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
+
+    def _reorder(self, state: dict[str, Any], order: SavedOrder) -> None:
+        """Change a checkpoint's state, in place, to suit this run's schedulers and parameters."""
 
 
 def restore_gradients(parameters: list[Tensor], gradients: list[Tensor | None]) -> None:

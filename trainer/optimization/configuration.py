@@ -40,6 +40,15 @@ class SchedulerConfig:
 
 
 @dataclass
+class SavedOrder:
+    """How the lists in a checkpoint's loop state line up with this run's schedulers and parameters."""
+
+    schedulers: dict[int, int] = field(default_factory=dict)
+    """The index that a scheduler had in the checkpoint. A new scheduler has none."""
+    has_same_parameters: bool = True
+
+
+@dataclass
 class Resumed:
     """What a fit takes from its checkpoint, with the changed settings applied."""
 
@@ -47,8 +56,6 @@ class Resumed:
     """For each optimizer."""
     schedulers: dict[int, Any] = field(default_factory=dict)
     """Each scheduler's state, by its index."""
-    scheduler_origins: dict[int, int] = field(default_factory=dict)
-    """The index that a scheduler had in the checkpoint. A new scheduler has none."""
     fresh: set[int] = field(default_factory=set)
     """The optimizers whose class has changed, so that the saved state is not theirs."""
     regrouped: set[int] = field(default_factory=set)
@@ -71,6 +78,8 @@ class Configuration:
         }
         """The settings as they were returned, before training or a checkpoint changed anything."""
         self.resumed: Resumed | None = None
+        self.saved_order: SavedOrder | None = None
+        """Set from loading a checkpoint's optimizers until its loop state has been brought into line."""
 
     def _settings_of(self, config: SchedulerConfig) -> SchedulerSettings:
         owner = owner_of(config.scheduler, self.optimizers)

@@ -1,5 +1,6 @@
 """Giving optimizers and schedulers the state that a checkpoint holds."""
 
+import operator
 from functools import partial
 from typing import Any
 
@@ -12,10 +13,10 @@ from ..storage.errors import CheckpointError
 from ..storage.placeholders import restore
 from ..torch_private import note_stepped
 from .changes import Changes, compare, settings_of
-from .configuration import Configuration, Resumed
+from .configuration import Configuration, Resumed, SavedOrder
 from .merging import Snapshot, apply_changes
 from .optimizer_state import load_optimizer, save_optimizer, saved_options
-from .options import write_options
+from .options import without, write_options
 from .wrappers import layers_of, parameters_of
 
 Names = list[list[str | None]]
@@ -49,6 +50,8 @@ def load_optimizers(
     resumed, is_complete = configuration.resumed, True
     for index, optimizer in enumerate(configuration.optimizers):
         names, options = _saved_names(checkpoint, index), resumed.options[index]
+        if again:  # The weights may have been converted since, and the mode belongs with them.
+            options = without(options, configuration.modes.flags)
         if again and index not in resumed.regrouped:
             _add_missing_parameters(parts, optimizer, names)
         is_complete &= index in resumed.regrouped or sum(map(len, names)) <= len(parameters_of(optimizer))
@@ -77,7 +80,7 @@ def _resolve(
             f"{len(configuration.optimizers)}. To start from its weights alone, use load_from_checkpoint.",
         )
     old, doubts = settings_of(checkpoint, configuration, same_run)
-    resumed, lines = Resumed(), []
+    resumed, order, lines = Resumed(), SavedOrder(), []
     for index, changes in enumerate(compare(old, checkpoint, configuration)):
         kept = {i: match[0] for i, match in changes.schedulers.items() if match is not None}
         optimizer = configuration.optimizers[index]
@@ -105,8 +108,11 @@ def _resolve(
                 resumed.regrouped.add(index)
         resumed.options.append(values.options)
         resumed.schedulers |= values.schedulers
-        resumed.scheduler_origins |= kept
+        order.schedulers |= kept
+        heirs = _heirs(parts, optimizer, _saved_names(checkpoint, index))
+        order.has_same_parameters &= all(map(operator.is_, heirs, parameters_of(optimizer)))
         lines += changes.lines
+    configuration.saved_order = order if checkpoint.get("loop") else None
     if lines:
         notice(f"Applying the optimizer settings that differ from the checkpoint's: {'; '.join(lines)}.")
     if doubts:

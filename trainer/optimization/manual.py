@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from ..device import own_part
 from ..parts import Parts
 from .base import Optimization, restore_gradients
-from .configuration import Configuration
+from .configuration import Configuration, SavedOrder
 from .stepping import Stepper, parameters_of
 
 
@@ -89,6 +89,10 @@ class ManualOptimization(Optimization):
         super().load_state_dict(state, with_gradients)
         if with_gradients:
             restore_gradients(self._all_parameters(), state["gradients"])
+
+    def _reorder(self, state: dict[str, Any], order: SavedOrder) -> None:
+        if not order.has_same_parameters:
+            state["gradients"] = []
 
     def end_split(self) -> None:
         """Adjust the loss scale, once the optimizers that share a backward pass have stepped."""

@@ -42,7 +42,7 @@ class OptimizerModes:
     def eval(self) -> None:
         """Give the parameters their evaluation weights."""
         for optimizer in self._optimizers:
-            optimizer.eval()
+            self._leave_training(optimizer, {})
 
     @contextmanager
     def saving(self) -> Iterator[None]:

@@ -73,7 +73,8 @@ def load_optimizer(
 
     def load(target: Optimizer, saved: Any) -> None:
         if _is_standard(saved):
-            saved = _renumbered(saved, target, parameters)
+            trains_copies = set(parameters_of(target)).isdisjoint(parameters_of(optimizer))
+            saved = _renumbered(saved, target, [*parameters_of(target)] if trains_copies else parameters)
         parts.strategy.load_optimizer_state(parts.module, target, saved)
 
     write_options(optimizer, options)
@@ -125,8 +126,6 @@ def _renumbered(saved: dict[str, Any], target: Optimizer, parameters: list[Tenso
     old_numbers = [number for group in saved["param_groups"] for number in group["params"]]
     numbers = {parameter: number for number, parameter in enumerate(parameters_of(target))}
     heirs = dict(zip(old_numbers, parameters, strict=False))
-    if not any(parameter in numbers for parameter in parameters):  # It trains copies of the parameters.
-        heirs = dict(zip(old_numbers, numbers, strict=False)) if len(numbers) == len(old_numbers) else {}
     known = set(old_numbers)
     state = {key: value for key, value in saved["state"].items() if key not in known}
     for number, heir in heirs.items():

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .scheduler_state import SCALARS, same_sequence
+from .scheduler_state import same_sequence
 from .wrappers import layers_of
 
 Options = dict[str, Any]
@@ -43,10 +43,19 @@ def write_options(optimizer: Optimizer, options: list[LayerOptions]) -> None:
         set_options(getattr(layer, "__dict__", {}), saved["attributes"])
 
 
+def without(options: list[LayerOptions], keys: set[str]) -> list[LayerOptions]:
+    """The options, less these keys."""
+
+    def kept(table: Options) -> Options:
+        return {key: value for key, value in table.items() if key not in keys}
+
+    return [{"groups": [*map(kept, one["groups"])], "attributes": kept(one["attributes"])} for one in options]
+
+
 def options_of(group: Mapping[str, Any]) -> Options:
     """A copy of a parameter group's options. Functions are left out, since each run makes them again."""
     skipped = ("params", *IMPLEMENTATION)
-    return _copied({key: value for key, value in group.items() if key not in skipped and not callable(value)})
+    return {key: _copied(value) for key, value in group.items() if key not in skipped and not callable(value)}
 
 
 def set_options(table: Options, values: Options) -> None:
@@ -65,8 +74,7 @@ def same(first: Any, second: Any) -> bool:
         return len(first) == len(second) and all(map(same, first, second))
     if isinstance(first, float) and isinstance(second, float) and math.isnan(first):
         return math.isnan(second)
-    has_no_equality = type(first).__eq__ is object.__eq__ and not isinstance(first, SCALARS)
-    return type(first) is type(second) if has_no_equality else bool(first == second)
+    return first is second or bool(first == second)
 
 
 def is_sequence(value: object) -> bool:

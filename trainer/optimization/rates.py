@@ -1,7 +1,7 @@
 """Learning rates and the other options of optimizers, with their schedulers, as they stand at one moment."""
 
 from .configuration import Configuration
-from .options import LayerOptions, read_options, same, write_options
+from .options import LayerOptions, read_options, same, without, write_options
 
 
 class Rates:
@@ -26,11 +26,5 @@ class Rates:
 
     def _restorable(self, options: list[LayerOptions]) -> list[LayerOptions]:
         """Less what belongs with the weights: an optimizer's train or eval mode, and a wrapper's state."""
-        flags = self._configuration.modes.flags
-        return [
-            {
-                "groups": [{key: group[key] for key in group.keys() - flags} for group in layer["groups"]],
-                "attributes": {},
-            }
-            for layer in options
-        ]
+        groups = (layer["groups"] for layer in without(options, self._configuration.modes.flags))
+        return [{"groups": own, "attributes": {}} for own in groups]

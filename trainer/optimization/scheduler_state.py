@@ -26,7 +26,15 @@ REFERENCE = "treadle_reference"
 
 SCALARS = (type(None), bool, int, float, complex, str)
 _DATA = (bytes, set, frozenset, range, deque, Enum, PurePath, np.generic, np.ndarray, torch.dtype)
-_SAVED_ELSEWHERE = (nn.Module, nn.Parameter, DataLoader, Dataset)
+# The dicts and lists that get this far are the optimizer's parameter groups.
+_SAVED_ELSEWHERE = (
+    nn.Module,
+    nn.Parameter,
+    DataLoader,
+    Dataset,
+    dict,
+    list,
+)
 _PACKAGES_WITHOUT_STATE = {"treadle", "logging", "omegaconf", "threading", "io", "_io"}
 _MAX_DEPTH = 3  # Of objects without `state_dict`, whose attributes might lead anywhere.
 _ABSENT = object()
@@ -38,7 +46,9 @@ class SchedulerState:
     def __init__(self, scheduler: Any) -> None:
         self.scheduler = scheduler
         self._objects: dict[str, Any] = {"": scheduler}
-        self._paths = {id(scheduler): ""}
+        groups = scheduler.optimizer.param_groups  # A scheduler may hold these, and must not get copies.
+        self._objects |= {"groups": groups} | {f"group {index}": one for index, one in enumerate(groups)}
+        self._paths = {id(value): path for path, value in self._objects.items()}
         self._is_registering = True
         self.capture()
         self._is_registering = False
@@ -58,6 +68,8 @@ class SchedulerState:
             return copy.deepcopy(value)
         if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
             return value.detach().clone()
+        if id(value) in self._paths or _comes_from_stateless_package(value):
+            return self._encode_object(value, path, seen, depth)
         if isinstance(value, dict):
             encoded = copy.copy(value)
             for key, child in value.items():
@@ -133,10 +145,13 @@ def _is_only_referred_to(value: object) -> bool:
     """Functions, and the parts of a run that have no state or that a checkpoint holds elsewhere."""
     if inspect.isroutine(value) or inspect.ismodule(value) or isinstance(value, type | partial):
         return True
-    packages = {cls.__module__.partition(".")[0] for cls in type(value).__mro__}
-    if isinstance(value, _SAVED_ELSEWHERE) or packages & _PACKAGES_WITHOUT_STATE:
+    if isinstance(value, _SAVED_ELSEWHERE) or _comes_from_stateless_package(value):
         return True
     return is_optimizer(value) and not hasattr(value, "get_last_lr") and hasattr(value, "zero_grad")
+
+
+def _comes_from_stateless_package(value: object) -> bool:
+    return any(cls.__module__.partition(".")[0] in _PACKAGES_WITHOUT_STATE for cls in type(value).__mro__)
 
 
 def _state_of(value: Any) -> Any:

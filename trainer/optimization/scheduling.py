@@ -1,7 +1,7 @@
 """When learning-rate schedulers advance."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import torch
@@ -29,7 +29,6 @@ class Scheduling:
         advance: Callable[[Any, Any], None],
     ) -> None:
         self._book, self._advance, self._steppers = book, advance, steppers
-        self._configuration = configuration
         self._entries = [
             (config, steppers[settings["optimizer"]], _Clock())
             for config, settings in zip(
@@ -83,12 +82,10 @@ class Scheduling:
         """How far each scheduler's clock has come."""
         return [(clock.updates, clock.advanced_at, clock.stamp) for _, _, clock in self._entries]
 
-    def load_state_dict(self, state: list[tuple[int, int, int]]) -> None:
-        """Take back what `state_dict` returned."""
-        resumed = self._configuration.resumed
-        for index, (_, _, clock) in enumerate(self._entries):
-            if (origin := resumed.scheduler_origins.get(index) if resumed else index) is not None:
-                clock.updates, clock.advanced_at, clock.stamp = state[origin]
+    def load_state_dict(self, state: list[tuple[int, int, int] | None]) -> None:
+        """Take back what `state_dict` returned. A scheduler that is new has `None`, and starts from zero."""
+        for (_, _, clock), saved in zip(self._entries, state, strict=True):
+            clock.updates, clock.advanced_at, clock.stamp = saved or astuple(_Clock())
 
 
 def _is_its_epoch(config: SchedulerConfig, epoch: int) -> bool:
