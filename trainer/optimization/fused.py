@@ -20,6 +20,7 @@ _PLAIN_TYPES = (
     torch.nn.Parameter,
 )  # Not sharded or quantized, whose memory is not theirs to describe.
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+_address, _stride = Tensor.data_ptr, Tensor.stride
 _options = itemgetter("fused", "foreach", "capturable", "differentiable", "amsgrad")
 
 
@@ -39,6 +40,7 @@ class FusedAdam:
         self._checked: list[object] = []
         self._groups: list[_Tensors] | None = None
         self._moments: list[Tensor] = []
+        self._matrices: list[Tensor] = []  # The moments that can be laid out anew in the same memory.
 
     def step(self) -> bool:
         """Update the parameters if the kernel can, and return whether it did."""
@@ -52,6 +54,7 @@ class FusedAdam:
             if all(_is_fusable(optimizer, group) for group in optimizer.param_groups):
                 self._groups = [_tensors_of(optimizer, group) for group in optimizer.param_groups]
                 self._moments = [tensor for group in self._groups for tensor in chain(*group.moments)]
+                self._matrices = [tensor for tensor in self._moments if tensor.ndim > 1]
             else:
                 self.step_aside()
             self._checked = self._fingerprint()
@@ -68,7 +71,7 @@ class FusedAdam:
             if self._groups and not (group["fused"] or group["capturable"]):
                 for state in filter(None, map(self._optimizer.state.get, group["params"])):
                     state["step"] = torch.as_tensor(state["step"], device="cpu")
-        self._groups, self._checked, self._moments = None, [], []
+        self._groups, self._checked, self._moments, self._matrices = None, [], [], []
 
     def _fingerprint(self) -> list[object]:
         marks: list[object] = []
@@ -80,8 +83,8 @@ class FusedAdam:
                 marks += id(parameter), parameter.data_ptr(), parameter.stride(), layout
         states = [state.values() for state in self._optimizer.state.values() if isinstance(state, dict)]
         marks += map(id, chain.from_iterable(states))
-        marks += map(Tensor.data_ptr, self._moments)  # Assigning to `.data` keeps a tensor's `id`.
-        marks += map(Tensor.stride, self._moments)
+        marks += map(_address, self._moments)  # Assigning to `.data` keeps a tensor's `id`.
+        marks += map(_stride, self._matrices)
         return marks
 
 
