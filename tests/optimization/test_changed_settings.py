@@ -323,3 +323,14 @@ def test_last_keeps_what_a_hook_set_in_a_file_without_the_record(caplog, monkeyp
     torch.save(content, path)
     assert_equal(run(12)[0], fit(Model(hook=halve_once), 12))
     assert "lr is 0.05 in the file and 0.1 in configure_optimizers" in caplog.text
+
+
+def test_a_schedule_of_transformers_resumes_and_can_be_lengthened(lines):
+    schedule = pytest.importorskip("transformers.optimization").get_cosine_schedule_with_warmup
+
+    def make(steps):
+        return Model(partial(schedule, num_warmup_steps=8, num_training_steps=steps))
+
+    assert fork(make(20), make(20)).rates == by_hand(make(20))[6:] and not lines
+    assert fork(make(20), make(30)).rates == by_hand(make(30))[6:]
+    assert "num_training_steps 20 -> 30" in lines[0]

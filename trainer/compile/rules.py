@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from ..torch_private import is_step_plain
+from ..torch_private import is_adam_plain, is_step_plain
 from .private import each
 
 Group = dict[str, Any]
@@ -22,6 +22,8 @@ _sgd_settings = itemgetter("lr", "momentum", "weight_decay")
 def form_of(optimizer: Optimizer) -> list[tuple[Any, ...]] | None:
     """What decides the operations of the optimizer's update; `None` if only its own `step` can do it."""
     if type(optimizer) not in (Adam, AdamW, SGD) or not is_step_plain(optimizer):
+        return None
+    if type(optimizer) is not SGD and not is_adam_plain(optimizer):
         return None
     form = []
     for group in optimizer.param_groups:

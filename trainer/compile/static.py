@@ -18,7 +18,8 @@ from ..loops.steps import Arguments, Call
 from ..notices import notice
 from ..optimization.automatic import AutomaticOptimization
 from ..optimization.base import Updates
-from ..optimization.stepping import Stepper, parameters_of
+from ..optimization.stepping import Stepper
+from ..optimization.wrappers import parameters_of
 from ..parts import Parts
 from ..torch_private import is_dense, note_stepped, version_of
 from . import private
@@ -130,9 +131,10 @@ def _kind(leaf: Any) -> Hashable:
 def _step(stepper: Stepper, loss: Tensor) -> None:
     """An optimizer's own step, on the gradients that the replay has left."""
     version = version_of(parameters_of(stepper.optimizer))
+    has_moved_unseen = stepper.watch_weights()
 
     def closure() -> Tensor:
-        if version != version_of(parameters_of(stepper.optimizer)):
+        if version != version_of(parameters_of(stepper.optimizer)) or has_moved_unseen():
             raise _needs_closure(stepper)
         return loss
 

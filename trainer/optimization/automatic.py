@@ -16,8 +16,9 @@ from ..torch_private import run_backward, version_of
 from .base import Optimization
 from .configuration import Configuration, SavedOrder
 from .scheduling import Scheduling
-from .stepping import Stepper, parameters_of
+from .stepping import Stepper
 from .window import Window
+from .wrappers import parameters_of
 
 
 def loss_of(output: Any) -> Tensor | None:

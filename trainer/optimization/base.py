@@ -10,7 +10,8 @@ from torch.optim import Optimizer
 from ..device import own_part
 from ..parts import Parts
 from .configuration import Configuration, SavedOrder
-from .stepping import Stepper, parameters_of
+from .stepping import Stepper
+from .wrappers import parameters_of
 
 
 class Updates:

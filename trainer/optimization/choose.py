@@ -8,7 +8,7 @@ from .automatic import AutomaticOptimization
 from .base import Optimization
 from .configuration import Configuration
 from .manual import ManualOptimization
-from .stepping import parameters_of
+from .wrappers import parameters_of
 
 
 def choose_optimization(

@@ -11,7 +11,8 @@ from ..device import own_part
 from ..parts import Parts
 from .base import Optimization, restore_gradients
 from .configuration import Configuration, SavedOrder
-from .stepping import Stepper, parameters_of
+from .stepping import Stepper
+from .wrappers import parameters_of
 
 
 class ManualOptimization(Optimization):

@@ -11,8 +11,7 @@ from torch.optim import LBFGS, Adam, AdamW, Optimizer
 from .. import torch_private
 from ..device import own_part
 from .fused import FusedAdam
-from .wrappers import layers_of
-from .wrappers import parameters_of as parameters_of
+from .wrappers import layers_of, parameters_of
 
 _WATCHED_UPDATES = 10
 _WATCHED_ELEMENTS = 64

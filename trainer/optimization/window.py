@@ -9,7 +9,8 @@ from torch.autograd.graph import Node
 from ..device import own_part
 from ..distributed.strategy import Strategy, Weight
 from .base import restore_gradients
-from .stepping import Stepper, parameters_of
+from .stepping import Stepper
+from .wrappers import parameters_of
 
 
 class Window:
