@@ -35,6 +35,25 @@ def test_a_datamodule_from_datasets_serves_every_entry_point():
     assert (len(running.validate()), len(running.test()), len(running.predict().cat())) == (3, 3, 5)
 
 
+def test_from_datasets_gives_the_constructor_the_loader_options_that_it_takes():
+    class Sized(treadle.DataModule):
+        def __init__(self, batch_size, note):
+            self.given = batch_size, note
+
+    class Open(treadle.DataModule):
+        def __init__(self, **options):
+            self.given = options
+
+    assert Sized.from_datasets(dataset(8), batch_size=4, note="a").given == (4, "a")
+    assert Open.from_datasets(dataset(8), batch_size=4).given == {"batch_size": 4, "num_workers": 0}
+
+
+def test_from_datasets_makes_a_loader_of_each_dataset_at_any_depth():
+    data = treadle.DataModule.from_datasets({"a": [dataset(8), dataset(4)], "b": dataset(2)}, batch_size=2)
+    loaders = data.train_dataloader()
+    assert [len(one) for one in (*loaders["a"], loaders["b"])] == [4, 2, 1]
+
+
 def test_the_modules_callbacks_replace_the_trainers_of_the_same_type():
     own = treadle.callbacks.EarlyStopping("val", patience=9)
     model = Net()
@@ -106,8 +125,8 @@ def test_what_hooks_can_read_of_the_trainer():
 
 def test_freeze_and_unfreeze():
     model = Net()
-    model.freeze()
+    assert model.freeze() is model
     assert not (model.training or any(parameter.requires_grad for parameter in model.parameters()))
-    model.unfreeze()
+    assert model.unfreeze() is model
     assert model.training
     assert all(parameter.requires_grad for parameter in model.parameters())

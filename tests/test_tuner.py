@@ -1,6 +1,7 @@
 import math
 import os
 import random
+import threading
 
 import numpy as np
 import pytest
@@ -44,6 +45,35 @@ def test_the_curve_is_that_of_a_hand_written_sweep(module, accumulate):
     tuner = Tuner(make_trainer(accumulate_grad_batches=accumulate))
     sweep = tuner.lr_find(module(), data, min_lr=1e-4, max_lr=0.1, num_training=20)
     assert (sweep.lrs, sweep.losses) == (pytest.approx(rates), pytest.approx(raw, rel=1e-5))
+
+
+class Awkward(Line):
+    """What `copy.deepcopy` refuses, or copies wrongly."""
+
+    def __init__(self):
+        super().__init__(net=lambda: nn.utils.weight_norm(nn.Linear(3, 1)))
+        self.lock, self.numbers = threading.Lock(), (number for number in range(3))
+        self.kept = [self.net(torch.ones(3))]
+        self.call = lambda x: self.net(x)
+
+    def loss(self, batch):
+        return nn.functional.mse_loss(self.call(batch[0]), batch[1])
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_a_module_that_cannot_be_deep_copied_is_swept_and_left_as_it_was():
+    twin, data, raw = Awkward(), batches(), []
+    optimizer = twin.configure_optimizers()
+    for step, rate in enumerate(np.geomspace(1e-4, 0.1, 20)):
+        optimizer.param_groups[0]["lr"] = rate
+        optimizer.zero_grad()
+        (loss := twin.loss(data[step % 4])).backward()
+        optimizer.step()
+        raw.append(loss.item())
+    sweep = Tuner(make_trainer()).lr_find(model := Awkward(), data, min_lr=1e-4, max_lr=0.1, num_training=20)
+    assert sweep.losses == pytest.approx(raw, rel=1e-5)
+    assert_same(model.state_dict(), Awkward().state_dict())
+    assert all(parameter.grad is None for parameter in model.parameters())
 
 
 def test_the_suggestion_is_set_and_trains_well():

@@ -288,9 +288,10 @@ class Module(Hyperparameters, DataHooks, EventHooks, nn.Module):
         return self.trainer.strategy.all_gather(data, group, sync_grads)
 
     def print(self, *args: Any, **kwargs: Any) -> None:
-        """`print`, on the first process only."""
+        """`print`, on the first process only, and through the progress bar if there is one."""
         if self.global_rank == 0:
-            print(*args, **kwargs)
+            bar: Any = self._trainer.progress_bar_callback if self._trainer else None
+            (bar.print if bar and bar.is_enabled else print)(*args, **kwargs)
 
     @property
     def trainer(self) -> Trainer:

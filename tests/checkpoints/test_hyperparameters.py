@@ -1,15 +1,18 @@
 import dataclasses
 import enum
+import runpy
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from omegaconf import DictConfig, ListConfig, OmegaConf
 from torch import nn
 
 import treadle
-from treadle.hyperparameters import checkpoint_entries, differences, logged_hyperparameters
+from treadle.hyperparameters import identifying_values, logged_hyperparameters
 from treadle.storage.reading import CheckpointError
 
 
@@ -99,12 +102,6 @@ def test_names_choose_arguments_and_a_wrong_one_is_an_error():
 
 
 def test_one_namespace_goes_back_to_the_argument_that_held_it():
-    class Configured(Net):
-        def __init__(self, options):
-            treadle.Module.__init__(self)
-            self.save_hyperparameters(options)
-            self.layer = nn.Linear(1, options.width)
-
     loaded = Configured.load_from_checkpoint(saved(Configured(Namespace(width=3, rate=1))), rate=2)
     assert loaded.hparams == {"width": 3, "rate": 2}
 
@@ -147,18 +144,158 @@ def test_a_datamodule_gets_its_arguments_and_state_back():
     assert (loaded.hparams, loaded.mean) == ({"size": 7}, 0.5)
 
 
-def test_differences_lists_changes_but_not_those_that_the_run_made_itself():
-    def build(**changes):
-        return Net(
-            **{"activation": nn.Tanh(), "sizes": [1], "fill": float("nan"), "w": torch.ones(2)} | changes
-        )
+class Passing(Net):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
 
+
+class Fixing(Net):
+    def __init__(self, *args, extra=1, **kwargs):
+        super().__init__(*args, activation="fixed", **kwargs)
+
+
+class FixingByPosition(Net):
+    def __init__(self, **kwargs):
+        super().__init__(3, **kwargs)
+
+
+class OnlyPositional(Net):
+    def __init__(self, extra, /, *args):
+        super().__init__(*args)
+
+
+class Configured(Net):
+    def __init__(self, cfg):
+        treadle.Module.__init__(self)
+        self.save_hyperparameters(cfg)
+        self.layer = nn.Linear(1, cfg.width)
+
+
+class PassingConfig(Configured):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+
+
+class RenamingConfig(Configured):
+    def __init__(self, options):
+        super().__init__(options)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: Passing(3, "relu", note=1),
+        lambda: Fixing(3, extra=2),
+        lambda: FixingByPosition(activation="relu"),
+        lambda: OnlyPositional("x", 3, "relu"),
+        lambda: PassingConfig(Namespace(width=3)),
+        lambda: RenamingConfig(OmegaConf.create({"width": 3})),
+    ],
+)
+def test_a_subclass_that_passes_its_arguments_on_is_built_again(build):
     module = build()
-    module.hparams.sizes.append(2)
-    assert module.hparams_initial.sizes == [1]
-    checkpoint = checkpoint_entries(module)
-    assert differences(build(), checkpoint) == differences(module, checkpoint) == []
-    assert differences(build(width=3, new=1), checkpoint) == [
-        "width: 2 in the checkpoint, 3 now",
-        "new: '(absent)' in the checkpoint, 1 now",
-    ]
+    loaded = type(module).load_from_checkpoint(saved(module))
+    assert loaded.hparams == module.hparams
+    assert loaded.layer.weight.equal(module.layer.weight)
+
+
+def test_an_argument_that_a_subclass_fixes_cannot_be_overridden_in_silence():
+    with pytest.raises(TypeError, match="multiple values for keyword argument 'activation'"):
+        Fixing.load_from_checkpoint(saved(Fixing(3)), activation="other")
+
+
+@pytest.fixture
+def resolver_calls():
+    calls = []
+    OmegaConf.register_resolver("counted", lambda: calls.append(1) or 5)
+    yield calls
+    OmegaConf.clear_resolver("counted")
+
+
+WRITTEN = {"width": 3, "same": "${width}", "later": "???", "lost": "${nowhere}", "sizes": [1, "${counted:}"]}
+
+
+@pytest.mark.parametrize("build", [Configured, lambda cfg: Net(cfg=cfg), lambda cfg: Net(cfg=[{"a": cfg}])])
+def test_a_config_comes_back_as_it_was_written_and_no_resolver_runs(build, resolver_calls):
+    config = OmegaConf.create(WRITTEN)
+    OmegaConf.set_struct(config, True)
+    OmegaConf.set_readonly(config, True)
+    module = build(config)
+    hparams = type(module).load_from_checkpoint(saved(module)).hparams
+    back = hparams if build is Configured else hparams.cfg
+    back = back[0]["a"] if isinstance(back, list) else back
+    assert isinstance(back, DictConfig) and OmegaConf.to_container(back) == WRITTEN
+    assert OmegaConf.is_struct(back) and OmegaConf.is_readonly(back) and back.same == 3
+    assert resolver_calls == []
+
+
+def test_a_part_of_a_config_keeps_what_it_refers_to_and_nothing_else():
+    shared = {"train": {"width": "${base}", "key": "s3cret"}, "base": 3}
+    whole = OmegaConf.create(shared | {"model": {"width": "${train.width}", "sizes": ["${...base}"]}})
+    loaded = Configured.load_from_checkpoint(saved(Configured(whole.model)), note="new")
+    assert (loaded.hparams.width, loaded.hparams.sizes, loaded.hparams.note) == (3, [3], "new")
+    assert b"s3cret" not in Path("a.ckpt").read_bytes()
+    sizes = Net.load_from_checkpoint(saved(Net(sizes=whole.model.sizes))).hparams.sizes
+    assert isinstance(sizes, ListConfig) and sizes[0] == 3
+
+
+def test_loggers_receive_a_configs_values(resolver_calls):
+    expected = WRITTEN | {"same": 3, "sizes": [1, 5]}
+    assert logged_hyperparameters(Configured(OmegaConf.create(WRITTEN))) == expected
+    assert logged_hyperparameters(Net(cfg=OmegaConf.create(WRITTEN)))["cfg"] == expected
+
+
+def test_a_hyperparameter_can_be_dropped_again():
+    module = Configured(OmegaConf.create({"width": 3, "key": "s3cret"}))
+    module.remove_ignored_hparams(["key"])
+    assert isinstance(module.hparams, DictConfig) and module.hparams == module.hparams_initial == {"width": 3}
+
+
+def test_a_tensor_that_autograd_computed_can_be_a_hyperparameter():
+    scale = torch.ones(2, requires_grad=True) * 2
+    assert Net.load_from_checkpoint(saved(Net(scale=scale))).hparams_initial.scale.tolist() == [2, 2]
+
+
+class Vocabulary:
+    def __init__(self, *words):
+        self.words = list(words)
+
+
+@pytest.mark.parametrize(
+    ("one", "same", "other"),
+    [
+        (1, 1.0, 1.5),
+        ((1, 2), [1, 2], [2, 1]),
+        ({"a", "b"}, {"b", "a"}, {"a"}),
+        (nn.ReLU, nn.ReLU, nn.GELU),
+        (partial(torch.optim.SGD, lr=1), partial(torch.optim.SGD, lr=1), partial(torch.optim.SGD, lr=2)),
+        (nn.Linear(2, 3), nn.Linear(2, 3).eval(), nn.Linear(2, 3, bias=False)),
+        (torch.ones(9), torch.ones(9), torch.ones(9).index_fill(0, torch.tensor(8), 2)),
+        (list(range(5000)), tuple(range(5000)), [0, 2, *range(2, 5000)]),
+        (Vocabulary("a"), Vocabulary("a"), Vocabulary("b")),
+        ({"lr": 1}, Namespace(lr=1), {"lr": 2}),
+        (OmegaConf.create({"a": 1, "m": {"lr": "${a}"}}).m, {"lr": 1}, {"lr": "${a}"}),
+    ],
+)
+def test_identifying_values_tell_settings_apart_and_nothing_else(one, same, other):
+    first, second, third = (identifying_values(Net(setting=value)) for value in (one, same, other))
+    assert first == second != third
+
+
+def test_identifying_values_are_those_that_the_constructor_received():
+    module = Net(words=Vocabulary("a"), augment=Augment())
+    before = identifying_values(module)
+    module.hparams.words.words.append("b")
+    module.hparams.width = 9
+    assert identifying_values(module) == before
+    assert (before["width"], before["augment.crop"]) == ("2", "3")
+
+
+def test_a_function_has_one_name_whether_its_file_is_run_or_imported():
+    Path("script.py").write_text(
+        "from treadle.storage.fingerprint import fingerprints\n"
+        "def gelu(): pass\n"
+        "seen = fingerprints({'f': gelu})\n"
+    )
+    seen = [runpy.run_path("script.py", run_name=name)["seen"] for name in ("__main__", "script")]
+    assert seen == [{"f": "script.gelu"}] * 2

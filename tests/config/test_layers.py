@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from treadle import load_config
+from treadle import CLI, load_config
 from treadle.callbacks import EarlyStopping
 
 
@@ -78,6 +78,49 @@ def test_files_go_in_order_and_overrides_come_last(printed, write):
 def test_another_class_drops_the_arguments_of_the_first(printed):
     assert printed("--optimizer", "Adam")["optimizer"]["init_args"]["lr"] == 0.001
     assert printed("--optimizer", "torch.optim.SGD")["optimizer"]["init_args"]["lr"] == 0.05
+
+
+def test_dropped_arguments_are_named(command):
+    outcome = command("fit", "-c", "base.yaml", "--optimizer", "Adam", "--print_config")
+    assert "Adam replaces SGD, so what was set for that class is dropped: lr." in outcome.err
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--model toy.Line --data toy.Points --optimizer SGD --lr_scheduler StepLR -c flat.yaml",
+        "-c flat.yaml -c classes.yaml",
+        "-c classes.yaml -c flat.yaml",
+        "-c flat.yaml --model.init_args.note plain -c classes.yaml --model.class_path toy.Line",
+    ],
+)
+@pytest.mark.parametrize("model", ["{width: 9}", "{init_args: {width: 9}}"])
+def test_arguments_and_their_class_may_come_in_any_order(words, model, command, write):
+    arguments = "data: {batch_size: 2}\noptimizer: {lr: 0.5}\nlr_scheduler: {step_size: 3, interval: step}"
+    write(f"model: {model}\n{arguments}", "flat.yaml")
+    write("model: toy.Line\ndata: toy.Points\noptimizer: SGD\nlr_scheduler: StepLR", "classes.yaml")
+    outcome = command("fit", *words.split(), "--print_config")
+    assert outcome.err == ""
+    config = yaml.safe_load(outcome.out)
+    expected = {"model": ("width", 9), "data": ("batch_size", 2), "optimizer": ("lr", 0.5)}
+    for section, (name, value) in expected.items():
+        assert config[section]["init_args"][name] == value
+    assert (config["lr_scheduler"]["init_args"]["step_size"], config["lr_scheduler"]["interval"]) == (
+        3,
+        "step",
+    )
+
+
+def test_a_nested_object_keeps_the_arguments_that_came_before_its_class(write):
+    path = write("model: {class_path: toy.Typed, layer: {negative_slope: 0.3}}")
+    assert load_config(path, {"model.layer": "LeakyReLU"}).model.given["layer"].negative_slope == 0.3
+
+
+def test_arguments_without_a_class_go_to_the_class_that_replaces_a_scripts_default(write):
+    path = write("model: {width: 9}")
+    line = type(load_config("base.yaml").model)
+    model = CLI(line, args=["-c", path, "--model", "toy.Wide"], run=False).model
+    assert (type(model).__name__, model.width) == ("Wide", 9)
 
 
 def test_a_section_may_be_a_file_beside_the_one_that_names_it(printed, write):

@@ -1,7 +1,5 @@
 """Encoding the checkpoints of one Trainer."""
 
-import functools
-import inspect
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -44,9 +42,10 @@ class CheckpointEncoder(Encoder):
         return pickled
 
     def stored_object(self, value: Any, place: Place, record: dict[str, Any]) -> None:
-        """Print what a load will need, once for each type of object under each key or hyperparameter."""
+        """Print what a load will need, once for each hyperparameter and each type under any other key."""
         is_hyperparameter = place[1] in _HYPERPARAMETER_KEYS
-        topic = (*place[1 : 3 if is_hyperparameter else 2], record["name"], "problem" in record)
+        key = place[1:3] if is_hyperparameter else (place[1], record["name"])
+        topic = (*key, "problem" in record)
         if "plain" in record or topic in self._announced:
             return
         self._announced.add(topic)
@@ -67,11 +66,11 @@ def _about_hyperparameter(place: Place, record: dict[str, Any]) -> str:
 
 def _consequence(value: Any, place: Place, record: dict[str, Any]) -> str | None:
     is_restored = place[1] in _RESTORED_KEYS
-    is_code = inspect.isroutine(value) or isinstance(value, type | functools.partial)
+    is_code = pickling.is_code(value) and not record.get("arrays")
     if "state" in record or (is_restored and is_code):
         return None
     if "problem" in record:
-        return f"which cannot be pickled ({record['problem']}) and is left out. Give it a state_dict method."
+        return f"which cannot be pickled ({record['problem']}) and is left out of checkpoints."
     condition = "" if is_restored else " if on_load_checkpoint reads it"
     return f"which is stored as a pickle. A resume will need weights_only=False{condition}."
 

@@ -4,6 +4,8 @@ The checkpoint stores those like any others. So they are copied at the moment of
 `map_location`, and are written once if the model's `state_dict` holds them too.
 """
 
+import functools
+import inspect
 import io
 import pickle
 from dataclasses import dataclass
@@ -47,6 +49,11 @@ def as_tensor(file: io.BytesIO) -> Tensor:
 def as_file(data: Tensor) -> io.BytesIO:
     """Undo `as_tensor`."""
     return io.BytesIO(data.cpu().numpy().tobytes())
+
+
+def is_code(value: Any) -> bool:
+    """Whether `value` is a function, class or partial, which the script of a resume defines again."""
+    return inspect.isroutine(value) or isinstance(value, type | functools.partial)
 
 
 def is_sharded(value: Any) -> bool:

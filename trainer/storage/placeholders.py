@@ -181,7 +181,7 @@ def _take_live(stored: Placeholder, live: Any, place: str) -> Any:
         live.load_state_dict(state)
         return live
     if "problem" in record and not isinstance(stored, StoredState):
-        if not callable(live):
+        if not pickling.is_code(live):
             warn(f"{place} could not be stored in the checkpoint, so it keeps its present value.")
         return live
     return live if _pickles_to(live, record) else stored

@@ -283,8 +283,8 @@ def _is_lossy(kind: str, value: Any) -> bool:
 
 def _name_of(value: Any) -> str:
     if isinstance(value, type | FunctionType | BuiltinFunctionType):
-        return f"the {'class' if isinstance(value, type) else 'function'} {value.__qualname__}"
-    return f"an object of type {type(value).__qualname__}"
+        return f"the {'class' if isinstance(value, type) else 'function'} {value.__name__}"
+    return f"an object of type {type(value).__name__}"
 
 
 def _save_wrapper(tensor: Tensor) -> dict[str, Any]:

@@ -66,7 +66,7 @@ def _open(path: files.PathLike | IO[bytes]) -> IO[bytes]:
     if not files.exists(resolved):
         raise FileNotFoundError(f"There is no checkpoint at {resolved}.")
     if files.is_url(resolved):  # It is read twice, and should be fetched once.
-        return io.BytesIO(files.filesystem(resolved).cat_file(resolved))
+        return io.BytesIO(files.read_bytes(resolved))
     return open(resolved, "rb")
 
 
