@@ -4,7 +4,6 @@ import copy
 import functools
 import weakref
 from collections import deque
-from contextlib import suppress
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType
 from typing import Any, TypeVar
 
@@ -22,29 +21,34 @@ def deep_copy(value: _Value) -> _Value:
     And a closure over a copied object, as in `self.f = lambda x: self.layer(x)`, refers to the copy.
     """
     memo: dict[int, Any] = {}
+    parts = _find_parts(value, memo)
     cells: dict[int, tuple[CellType, CellType]] = {}
-    seen: dict[int, Any] = {}  # Holds each object, so that its id is not used again.
-    pending: list[Any] = [value]
+    for part in parts.values():
+        if isinstance(part, FunctionType) and any(_holds_part(cell, parts) for cell in part.__closure__ or ()):
+            memo[id(part)] = _with_new_cells(part, parts, cells)
+    copied = copy.deepcopy(value, memo)
+    for old, new in cells.values():
+        new.cell_contents = copy.deepcopy(old.cell_contents, memo)
+    return copied
+
+
+def _find_parts(value: Any, memo: dict[int, Any]) -> dict[int, Any]:
+    """Every object that a deep copy reaches, by id. `memo` receives a stand-in for each that it fails on."""
+    parts: dict[int, Any] = {}
+    pending = [value]
     while pending:
         part = pending.pop()
-        if type(part) in _ATOMS or id(part) in seen:
+        if type(part) in _ATOMS or id(part) in parts:
             continue
-        seen[id(part)] = part
+        parts[id(part)] = part
         if isinstance(part, Tensor):
             if not part.is_leaf:
                 memo[id(part)] = part.detach().clone()
-        elif isinstance(part, FunctionType):
-            if part.__closure__:
-                memo[id(part)] = _with_new_cells(part, cells)
         elif (children := _children(part)) is None:
             memo[id(part)] = part
         else:
             pending += children
-    copied = copy.deepcopy(value, memo)
-    for old, new in cells.values():
-        with suppress(ValueError):  # The variable has no value yet.
-            new.cell_contents = _copy_of(old.cell_contents, memo)
-    return copied
+    return parts
 
 
 def _children(value: Any) -> list[Any] | None:
@@ -53,7 +57,7 @@ def _children(value: Any) -> list[Any] | None:
         return list(value)
     if type(value) is dict:
         return [*value, *value.values()]
-    if isinstance(value, type | BuiltinFunctionType | weakref.ref | property):
+    if isinstance(value, type | FunctionType | BuiltinFunctionType | weakref.ref | property):
         return []
     if isinstance(value, MethodType):
         return [value.__self__]
@@ -69,16 +73,24 @@ def _children(value: Any) -> list[Any] | None:
     return [*arguments_and_state, *(item for items in item_iterators if items for item in items)]
 
 
-def _with_new_cells(function: FunctionType, cells: dict[int, tuple[CellType, CellType]]) -> FunctionType:
-    """A copy of a closure whose variables are still empty. `cells` collects each old and new variable."""
-    closure = tuple(cells.setdefault(id(old), (old, CellType()))[1] for old in function.__closure__ or ())
+def _holds_part(cell: CellType, parts: dict[int, Any]) -> bool:
+    """Whether a closure's variable is one of the copied objects, or a method of one."""
+    try:
+        value = cell.cell_contents
+    except ValueError:  # The variable has no value yet.
+        return False
+    owner = value.__self__ if isinstance(value, MethodType) else value
+    return id(owner) in parts and not isinstance(owner, type)
+
+
+def _with_new_cells(
+    function: FunctionType, parts: dict[int, Any], cells: dict[int, tuple[CellType, CellType]]
+) -> FunctionType:
+    """A copy of a closure, with a new and empty variable for each copied object. `cells` collects them."""
+    closure = tuple(
+        cells.setdefault(id(old), (old, CellType()))[1] if _holds_part(old, parts) else old
+        for old in function.__closure__ or ()
+    )
     twin = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, closure)
     twin.__kwdefaults__ = function.__kwdefaults__
     return functools.update_wrapper(twin, function)  # type: ignore[return-value]
-
-
-def _copy_of(value: Any, memo: dict[int, Any]) -> Any:
-    """The copy that was made of `value`, or `value` itself if it is no part of what was copied."""
-    if isinstance(value, MethodType) and id(value.__self__) in memo:
-        return MethodType(value.__func__, memo[id(value.__self__)])
-    return memo.get(id(value), value)

@@ -217,7 +217,7 @@ class _PlainChecker(Encoder):
 
 def _is_ordinary(tensor: Tensor) -> bool:
     """Whether its values can be stored as a plain tensor. Those that wrap other tensors cannot."""
-    if type(tensor) is Tensor or type(tensor) is nn.Parameter or pickling.is_sharded(tensor):
+    if type(tensor) is Tensor or type(tensor) is nn.Parameter:
         return True
     is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
     return not is_wrapper and not nn.parameter.is_lazy(tensor)
@@ -232,8 +232,8 @@ def _take_apart(value: Any) -> tuple[str, Any] | None:
             return "path", str(value)
         case Tensor() if nn.parameter.is_lazy(value):
             return "lazy", isinstance(value, nn.Parameter)
-        case Tensor():
-            return "object", _save_wrapper(value)
+        case Tensor():  # A shard would pass for the whole tensor.
+            return None if pickling.is_sharded(value) else ("object", _save_wrapper(value))
         case np.ndarray() if pickling.is_plain_array(value):
             raw = torch.from_numpy(np.array(value, order="C").reshape(-1).view(np.uint8))
             return "array", (value.dtype.str, value.shape, raw)
