@@ -291,10 +291,7 @@ def _construct(
     if isinstance(stored, placeholders.Placeholder):
         placeholders.require(stored, f"checkpoint['{prefix}hyper_parameters']", source)
     stored = vars(stored) if isinstance(stored, Namespace) else stored
-    missing = _unusable(stored, trusted)
-    for name in set(checkpoint.get(f"{prefix}hparams_left_out", ())) - set(stored):  # Only in format 1.
-        missing[name] = f"{name} was left out when the file was saved."
-    missing = {name: reason for name, reason in missing.items() if name not in overrides}
+    missing = {name: why for name, why in _unusable(stored, trusted).items() if name not in overrides}
 
     parameters = inspect.signature(cls).parameters.values()
     named = [one.name for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]

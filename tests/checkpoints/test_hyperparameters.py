@@ -12,8 +12,8 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from torch import nn
 
 import treadle
-from treadle.hyperparameters import identifying_values, logged_hyperparameters
-from treadle.storage.reading import CheckpointError
+from treadle.hyperparameters import identifying_values, identifying_values_of_format_1, logged_hyperparameters
+from treadle.storage.reading import CheckpointError, read_checkpoint
 
 
 class Norm(enum.Enum):
@@ -299,3 +299,12 @@ def test_a_function_has_one_name_whether_its_file_is_run_or_imported():
     )
     seen = [runpy.run_path("script.py", run_name=name)["seen"] for name in ("__main__", "script")]
     assert seen == [{"f": "script.gelu"}] * 2
+
+
+def test_what_format_1_left_out_is_demanded():
+    checkpoint = torch.load(Path(__file__).with_name("format_1.ckpt"))
+    checkpoint["hparams_left_out"] = ["activation"]
+    torch.save(checkpoint, "old.ckpt")
+    with pytest.raises(CheckpointError, match=r"left out when the file was saved.*activation=\.\.\."):
+        Net.load_from_checkpoint("old.ckpt")
+    assert identifying_values_of_format_1(read_checkpoint("old.ckpt"))[1] == ["activation"]
