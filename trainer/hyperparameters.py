@@ -16,10 +16,9 @@ from .notices import describe, did_you_mean, warn
 from .storage import files, omega, placeholders
 from .storage.copying import deep_copy
 from .storage.fingerprint import fingerprints
-from .storage.portable import AttributeDict, encode, is_plain, unavailable
+from .storage.portable import AttributeDict, is_plain, unavailable
 from .storage.reading import CheckpointError, read_checkpoint
 
-_ABSENT = "(absent)"
 _GIVEN_TWICE = re.compile(r"got multiple values for (?:keyword )?argument '(\w+)'")
 
 
@@ -145,7 +144,6 @@ def checkpoint_entries(owner: Hyperparameters, prefix: str = "") -> dict[str, An
         else dict(saved.current),
         "hparams_name": saved.argument or "kwargs",
         "hparams_positional": saved.positional,
-        "hparams_initial": _storable(saved.initial),
     }
     return {prefix + key: value for key, value in entries.items()}
 
@@ -161,9 +159,13 @@ def logged_hyperparameters(owner: Hyperparameters) -> dict[str, Any]:
 def identifying_values(owner: Hyperparameters) -> dict[str, str]:
     """Each hyperparameter as short text that is the same in every process, under dotted keys.
 
-    The text was made by `save_hyperparameters`, so nothing that training does to a value changes it.
+    The text was made by `save_hyperparameters`, so nothing that training does to an object changes it.
+    Only a number or string that has been assigned to `hparams` since takes the place of the first.
     """
-    return dict(_saved(owner).identity)
+    saved = _saved(owner)
+    now = omega.with_references_resolved(saved.current) if omega.is_config(saved.current) else saved.current
+    plain = {name: value for name, value in now.items() if isinstance(value, int | float | str)}
+    return saved.identity | fingerprints(plain)
 
 
 def identifying_values_of_format_1(
@@ -175,22 +177,11 @@ def identifying_values_of_format_1(
     Keys that are these names, or that start with one and a dot, cannot be compared.
     """
     initial = checkpoint.get(f"{prefix}hparams_initial", {})
+    if omega.is_config(initial):  # From a file of Lightning.
+        return fingerprints(initial), []
     usable = {name: value for name, value in initial.items() if not unavailable(value)}
     left_out = {*checkpoint.get(f"{prefix}hparams_left_out", ()), *initial} - set(usable)
     return fingerprints(usable), sorted(left_out)
-
-
-def differences(owner: Hyperparameters, checkpoint: Mapping[str, Any], prefix: str = "") -> list[str]:
-    """A line for each hyperparameter that is neither what the checkpoint's run began nor ended with."""
-    stored = _storable(checkpoint.get(f"{prefix}hyper_parameters", {}))
-    began = checkpoint.get(f"{prefix}hparams_initial", {})
-    current = _storable(owner.hparams)
-    lines = []
-    for name in stored | current:
-        then, now = stored.get(name, _ABSENT), current.get(name, _ABSENT)
-        if not _same(now, then) and not _same(now, began.get(name, _ABSENT if began else then)):
-            lines.append(f"{name}: {then!r} in the checkpoint, {owner.hparams.get(name, _ABSENT)!r} now")
-    return lines
 
 
 def _saved(owner: Hyperparameters) -> _Saved:
@@ -247,25 +238,9 @@ def _with_configs_resolved(value: Any) -> Any:
     return Namespace(**_with_configs_resolved(vars(value))) if isinstance(value, Namespace) else value
 
 
-def _storable(values: Mapping[str, Any]) -> dict[str, Any]:
-    values = omega.with_references_resolved(values) if omega.is_config(values) else values
-    return {name: value for name, value in values.items() if _is_storable(value)}
-
-
-def _is_storable(value: Any) -> bool:
-    return is_plain(value) and not _holds_class(value)
-
-
 def _holds_class(value: Any) -> bool:
     children = () if omega.is_config(value) else nested.items(value)
     return isinstance(value, type) or any(_holds_class(child) for _, child in children)
-
-
-def _same(first: Any, second: Any) -> bool:
-    if not _is_storable(second):
-        return False
-    first, second = (encode(value, tensor=Tensor.tolist) for value in (first, second))
-    return bool(first == second) or repr(first) == repr(second)  # NaN differs from itself.
 
 
 def _read_yaml(path: files.PathLike) -> dict[str, Any]:

@@ -282,12 +282,13 @@ def test_identifying_values_tell_settings_apart_and_nothing_else(one, same, othe
     assert first == second != third
 
 
-def test_identifying_values_are_those_that_the_constructor_received():
+def test_identifying_values_follow_an_assignment_but_not_an_object_that_changes():
     module = Net(words=Vocabulary("a"), augment=Augment())
     before = identifying_values(module)
     module.hparams.words.words.append("b")
-    module.hparams.width = 9
     assert identifying_values(module) == before
+    module.hparams.width = 9
+    assert identifying_values(module) == before | {"width": "9"}
     assert (before["width"], before["augment.crop"]) == ("2", "3")
 
 

@@ -24,7 +24,7 @@ def deep_copy(value: _Value) -> _Value:
     parts = _find_parts(value, memo)
     cells: dict[int, tuple[CellType, CellType]] = {}
     for part in parts.values():
-        if isinstance(part, FunctionType) and any(_holds_part(cell, parts) for cell in part.__closure__ or ()):
+        if isinstance(part, FunctionType) and any(_holds_part(one, parts) for one in part.__closure__ or ()):
             memo[id(part)] = _with_new_cells(part, parts, cells)
     copied = copy.deepcopy(value, memo)
     for old, new in cells.values():
