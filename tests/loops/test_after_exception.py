@@ -45,8 +45,10 @@ class Failing(Net):
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
 
+WITHIN_UPDATE = ("on_after_backward", "on_before_optimizer_step")
 OTHER_HOOKS = [
-    *("on_train_start", "on_train_batch_start", "on_train_batch_end", "on_after_backward"),
+    *WITHIN_UPDATE,
+    *("on_train_start", "on_train_batch_start", "on_train_batch_end"),
     *("on_validation_start", "on_validation_epoch_start", "on_validation_batch_end"),
     *("on_validation_epoch_end", "on_validation_end"),
 ]
@@ -70,7 +72,7 @@ def fit(module, error=None, **options):
     [
         *(("training_step", call) for call in (1, 7, 13, 15)),
         *(("validation_step", call) for call in (3, 4)),
-        *((hook, 2) for hook in OTHER_HOOKS if hook not in ("on_train_start", "on_after_backward")),
+        *((hook, 2) for hook in OTHER_HOOKS if hook not in ("on_train_start", *WITHIN_UPDATE)),
         ("on_train_start", 1),
         ("on_train_epoch_start", 2),
         ("on_train_epoch_end", 2),
@@ -83,10 +85,12 @@ def test_it_equals_a_fit_without_the_exception(where, call, error):
     assert_equal(module, unbroken)
 
 
-def test_the_gradients_of_a_failed_backward_pass_do_not_count():
-    expected = fit(unbroken := Failing(dropout=0))
-    module = Failing("on_after_backward", 12, dropout=0)
-    assert fit(module, MemoryError) == expected
+@pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
+@pytest.mark.parametrize("where", WITHIN_UPDATE)
+def test_the_gradients_of_a_failed_update_do_not_count(where, precision):
+    expected = fit(unbroken := Failing(dropout=0), precision=precision)
+    module = Failing(where, 12, dropout=0)
+    assert fit(module, MemoryError, precision=precision) == expected
     assert_equal(module, unbroken)
 
 

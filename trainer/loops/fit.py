@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from .. import randomness
 from ..data.feed import Feed
 from ..data.source import Source
@@ -320,6 +322,9 @@ class FitLoop:
         self._feed.restore_rng_before_wait()
         for optimizer in self.optimization.configuration.optimizers:
             self.optimization.untoggle(optimizer)
+        if (scaler := self._parts.precision.scaler) is not None:  # Have it forget an unfinished update.
+            scaler.scale(torch.zeros((), device=self._parts.strategy.root_device))  # It starts lazily.
+            scaler.update(scaler.get_scale())
         if self.epoch is None or not self.epoch.undo_failure():
             return False
         self.optimization.load_state_dict(self.optimization.state_dict(), with_gradients=False)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..callback import Callback
 from ..datamodule import DataModule
 from ..metrics.finding import is_metric
-from .snapshot import digest, is_users
+from .snapshot import digest, is_dense, is_users
 
 Numbers = dict[str, int | float]
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
@@ -63,7 +63,7 @@ class Attributes:
     def small_buffers(self) -> dict[str, Tensor]:
         """Copies of the module's smallest buffers."""
         buffers = self._module.named_buffers()
-        plain = ((name, buffer) for name, buffer in buffers if type(buffer) is Tensor)
+        plain = ((name, buffer) for name, buffer in buffers if is_dense(buffer))
         return {name: buffer.detach().clone() for name, buffer in plain if buffer.numel() <= _SMALL_BUFFER}
 
     def changed_buffers(self, copies: dict[str, Tensor]) -> dict[str, Tensor]:

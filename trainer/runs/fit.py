@@ -174,6 +174,7 @@ class FitRun(Run):
             state = origin.place["start_hooks"]
             if origin.world_size != self.parts.strategy.world_size:  # Digests are of one rank's shards.
                 state = state | {"digests": {}, "before_validation": ((), {})}
+            origin.note_unloaded_weights(self.module)
             hooks.load_state_dict(state, in_file, origin.leftovers, origin.has_new_settings)
         return hooks
 
@@ -219,11 +220,11 @@ class FitRun(Run):
         if self._loads_again or origin.place is None:
             configuration.modes.eval()
             self._load_optimizers(origin, configuration, again=True)
-        start_hooks.finish_resume()
+        start_hooks.finish_resume(origin.unloaded_weights)
         configuration.modes.resume()
         if origin.place is not None:
             place.put_back(origin.place)
-        origin.checkpoint = origin.place = None
+        origin.checkpoint, origin.place, origin.unloaded_weights = None, None, {}
 
     def _point_out_surprises(self) -> None:
         max_steps = self.parts.settings.limits.max_steps

@@ -10,6 +10,7 @@ from ..checkpoint import Checkpoint
 from ..data.source import Source
 from ..distributed.strategy import Strategy
 from ..loops.course import Action
+from ..module import Module
 from ..optimization.configuration import Configuration
 from ..optimization.rates import Rates
 from ..results import EpochResult
@@ -38,6 +39,8 @@ class Origin:
     trainable: frozenset[str] | None = None
     """The parameters that the optimizers were training."""
     sources: dict[str, Source] = field(default_factory=dict)
+    unloaded_weights: dict[str, Any] = field(default_factory=dict)
+    """The checkpoint's weights for which the module had no layer, under `strict_loading = False`."""
     leftovers: Leftovers | None = None
     has_new_settings: bool = False
     """Whether this is a fork whose settings differ from its parent's."""
@@ -71,6 +74,12 @@ class Origin:
             return Progress()
         has_ended_epoch = self.place is not None and self.place["course"]["action"] == Action.NEXT_EPOCH
         return replace(self.progress, epoch=self.progress.epoch + has_ended_epoch)
+
+    def note_unloaded_weights(self, module: Module) -> None:
+        """Fill `unloaded_weights`, once the module has been loaded."""
+        if self.checkpoint is not None and not module.strict_loading:
+            saved, own = self.checkpoint["state_dict"], module.state_dict()
+            self.unloaded_weights = {name: value for name, value in saved.items() if name not in own}
 
     def check_trainable(self, module: nn.Module) -> None:
         """Refuse to go on with optimizers that were made for other parameters."""

@@ -114,7 +114,7 @@ def _load_weights(parts: Parts, state: dict[str, Any]) -> None:
             _remove(module, name, state)
             del current[name]
             continue
-        if _is_plain(value) and _is_plain(state[name]) and value.shape != state[name].shape:
+        if is_dense(value) and is_dense(state[name]) and value.shape != state[name].shape:
             value.data, value.grad = state[name].to(value.device), None
         current[name] = state[name]
     parts.strategy.load_model_state(module, current, strict=False)
@@ -146,8 +146,8 @@ def digest(value: Any) -> int:
 def _sample(leaf: Any) -> object:
     if isinstance(leaf, Tensor):
         leaf = own_part(leaf)
-    if _is_plain(leaf) or (isinstance(leaf, np.ndarray) and leaf.dtype != object):
-        flat = (leaf.detach() if isinstance(leaf, Tensor) else leaf).reshape(-1)
+    if is_dense(leaf) or (isinstance(leaf, np.ndarray) and leaf.dtype != object):
+        flat = (leaf.detach().resolve_conj() if isinstance(leaf, Tensor) else leaf).reshape(-1)
         return tuple(leaf.shape), flat[:: len(flat) // _SAMPLES + 1].tolist()
     if isinstance(leaf, set | frozenset):
         return sorted(map(digest, leaf))
@@ -157,7 +157,7 @@ def _sample(leaf: Any) -> object:
     return leaf if is_simple else type(leaf).__name__
 
 
-def _is_plain(leaf: Any) -> bool:
+def is_dense(leaf: Any) -> bool:
     """Whether this is an ordinary dense tensor that has its values."""
     is_tensor = type(leaf) in (Tensor, nn.Parameter)
     return is_tensor and leaf.layout is torch.strided and not (leaf.is_quantized or leaf.is_meta)
@@ -185,9 +185,9 @@ class _SavedValue:
         copies = iter(self._copies)
 
         def rebuild(tensor: Tensor) -> Tensor:
-            if _is_plain(tensor):
+            if is_dense(tensor):
                 return next(copies).to(tensor.device)
-            if _is_plain(own_part(tensor)):  # It is sharded.
+            if is_dense(own_part(tensor)):  # It is sharded.
                 tensor = tensor.detach().clone()
                 own_part(tensor).copy_(next(copies))
             return tensor
@@ -197,12 +197,12 @@ class _SavedValue:
 
 def _tensors_in(value: Any) -> list[Tensor]:
     local = (own_part(leaf) for leaf in nested.leaves_of(value) if isinstance(leaf, Tensor))
-    return [tensor.detach() for tensor in local if _is_plain(tensor)]
+    return [tensor.detach() for tensor in local if is_dense(tensor)]
 
 
 def _has_same_bits(tensor: Tensor, saved: Tensor) -> bool:
-    first, second = (one.cpu().contiguous().reshape(-1).view(torch.uint8) for one in (tensor, saved))
-    return torch.equal(first, second)
+    first, second = (one.cpu().resolve_conj().resolve_neg().contiguous().view(-1) for one in (tensor, saved))
+    return torch.equal(first.view(torch.uint8), second.view(torch.uint8))
 
 
 class Snapshot:

@@ -133,6 +133,9 @@ class StartHooks:
         else:
             self._calls[label] = first
             self._call_again(name, label, listener, first)
+        if name in _PER_FIT:  # What these set, such as the time at the start, may well differ in a resume.
+            numbers = self._attributes.numbers()
+            self._values_at_start |= {key: numbers[key] for key in numbers.keys() - self._numbers_at_stop}
 
     def _note_training_state(self, occasion: tuple[int, ...]) -> None:
         """A validation's hooks may swap other weights in. Training's start hooks would swap these back."""
@@ -279,8 +282,11 @@ class StartHooks:
             snapshot.forget_unchanged()
         self._leftovers.undo += snapshots
 
-    def finish_resume(self) -> None:
-        """Training's start hooks have run again. Say what is not as it was in the stopped run."""
+    def finish_resume(self, unloaded: Mapping[str, Any]) -> None:
+        """Training's start hooks have run again. Say what is not as it was in the stopped run.
+
+        `unloaded` has the checkpoint's weights for which there was no layer yet. The hooks may have made it.
+        """
         resumed, self._resumed = self._resumed, None
         if resumed is None:
             return
@@ -290,11 +296,15 @@ class StartHooks:
                 while undo:
                     snapshot = undo.pop()
                     snapshot.restore(self._at_stop.get(snapshot.part.name))
+        module = self._parts.module
+        if unloaded:
+            late = {name: unloaded[name] for name in module.state_dict() if name in unloaded}
+            self._parts.strategy.load_model_state(module, late, strict=False)
         restore_generators(self._attributes.generators(), resumed["generators"])
         if resumed["validation"] or self._was_changed_on_purpose or self._has_new_settings:
             return
         if WEIGHTS in self._at_stop and not self._configuration.modes:
-            weights = digests_of(self._parts.module.state_dict())
+            weights = digests_of(module.state_dict())
             if names := [name for name, then in self._at_stop[WEIGHTS].items() if weights.get(name) != then]:
                 self._say(f"The resume is not exact: the stopped run had other values in {_some(names)}.")
         now = self._attributes.values()
