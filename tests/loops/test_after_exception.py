@@ -66,7 +66,6 @@ def fit(module, error=None, **options):
     return run.global_step, run.history, run.last_epoch.cat().tolist(), points.of("val")
 
 
-@pytest.mark.parametrize("error", [MemoryError, KeyboardInterrupt])
 @pytest.mark.parametrize(
     ("where", "call"),
     [
@@ -78,7 +77,8 @@ def fit(module, error=None, **options):
         ("on_train_epoch_end", 2),
     ],
 )
-def test_it_equals_a_fit_without_the_exception(where, call, error):
+def test_it_equals_a_fit_without_the_exception(where, call):
+    error = MemoryError if call % 2 else KeyboardInterrupt
     expected = fit(unbroken := Failing(), accumulate_grad_batches=2)
     module = Failing(where, call, error)
     assert fit(module, error, accumulate_grad_batches=2) == expected

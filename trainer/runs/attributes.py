@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from ..callback import Callback
 from ..datamodule import DataModule
@@ -36,7 +37,10 @@ class Attributes:
 
     def _owners(self) -> dict[str, object]:
         modules = self._module.named_modules(prefix="module")
-        return {name: module for name, module in modules if not is_metric(module)} | self._others
+        plain = {
+            name: one for name, one in modules if not (is_metric(one) or isinstance(one, LazyModuleMixin))
+        }
+        return plain | self._others
 
     def numbers(self) -> Numbers:
         """Every attribute that is an int or a float. Flags are left out: hooks use them to act only once."""
