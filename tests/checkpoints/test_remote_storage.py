@@ -159,7 +159,7 @@ def test_training_goes_on_through_an_outage(s3, options, kept, capsys):
         assert fitting.global_step == 20 and "step=5.ckpt" not in s3.keys()  # noqa: SIM118
         refuse(s3, 3)
 
-    saver = ModelCheckpoint(s3.url, "{step}", every_n_train_steps=1, enable_version_counter=False, **options)
+    saver = ModelCheckpoint(s3.url, "{step}", every_n_train_steps=1, **options)
     watcher, model = listener(on_train_batch_end=after_batch, on_train_end=at_the_end), Net()
     trainer(enable_checkpointing=True, callbacks=[watcher, saver]).fit(model, loader(80))
 
@@ -173,6 +173,26 @@ def test_training_goes_on_through_an_outage(s3, options, kept, capsys):
         torch.testing.assert_close(checkpoint["state_dict"], expected.state_dict(), rtol=0, atol=0)
     said = capsys.readouterr().err
     assert "Retrying for up to 30 minutes" in said and "Waiting until s3://" in said and "Reached" in said
+
+
+def test_a_run_with_all_its_files_in_a_bucket_outlasts_an_outage(s3):
+    def fit(epochs, *callbacks):
+        model = Net()
+        options = {"enable_checkpointing": True, "logger": True, "default_root_dir": s3.url}
+        trainer(**options, callbacks=list(callbacks), max_epochs=epochs).fit(
+            model, loader(), loader(), ckpt_path="last"
+        )
+        return model
+
+    def switch(fitting, *_):
+        s3.status = 503 if 2 <= fitting.global_step < 18 else None
+
+    s3.enable_versioning()
+    fit(4, listener(on_train_batch_end=switch))
+    assert any(request.refused for request in s3.requests)
+    assert_equal(fit(5), by_hand(Net(), loader(), epochs=5))
+    checkpoints = [key.split("/", 1)[1] for key in s3.keys() if key.endswith(".ckpt")]  # noqa: SIM118
+    assert checkpoints == ["version_0/checkpoints/epoch=4-step=25.ckpt", "version_0/checkpoints/last.ckpt"]
 
 
 def test_an_outage_leaves_pythons_rng_alone(s3):

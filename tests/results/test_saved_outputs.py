@@ -78,7 +78,7 @@ def test_outputs_outlast_an_outage(s3):
     def switch(fitting):
         s3.status = 503 if 2 <= fitting.global_step < 9 else None
 
-    fit(s3.url, stop_at=9, on_batch=switch, saving={"enable_version_counter": False})
+    fit(s3.url, stop_at=9, on_batch=switch)
     assert fit(s3.url, ckpt_path="last").seen == EVERYTHING
 
 
@@ -158,6 +158,13 @@ def test_a_fork_leaves_its_parents_files_and_does_not_depend_on_them():
     assert contents("parent") == before
     shutil.rmtree("parent")
     assert fit("fork", ckpt_path="last").seen == EVERYTHING
+
+
+def test_a_run_never_deletes_the_files_of_another_in_its_folder():
+    fit("other", stop_at=5)
+    shutil.copytree(f"other/{attachments.FOLDER}", f"run/{attachments.FOLDER}")  # Its checkpoint is to come.
+    fit("run", saving={"save_top_k": 0}, max_epochs=2, stop_at=STEPS + 1)
+    assert beside("run") == beside("other") != []
 
 
 @pytest.mark.parametrize("damage", [os.remove, lambda path: os.truncate(path, 100)])

@@ -167,9 +167,11 @@ class AttachmentFolders:
         for path in checkpoints:
             self._named_by.pop(path, None)
         for home in homes:
-            if attachments or (home, prefix) not in self._seen:  # A killed run may have left some.
+            if (home, prefix) not in self._seen:  # A killed run may have left files there.
+                remove_abandoned(os.path.join(home, FOLDER))
+            if attachments or (home, prefix) not in self._seen:
                 self._to_sweep.add((home, prefix))
-                self._seen.add((home, prefix))
+            self._seen.add((home, prefix))
         if attachments:
             present = {home: set(files.list_names(os.path.join(home, FOLDER))) for home in homes}
             for name, attachment in attachments.items():
@@ -193,9 +195,8 @@ class AttachmentFolders:
                 files.remove(os.path.join(folder, name))
             if own == unused:
                 self._to_sweep.remove((home, prefix))
-            if names and not files.is_url(folder):
-                remove_abandoned(folder)
-                with suppress(OSError):  # It is not empty.
+            if not files.is_url(folder):
+                with suppress(OSError):  # It is absent, or not empty.
                     os.rmdir(folder)
 
     def _checkpoints_beneath(self, home: str) -> Iterator[str]:
