@@ -395,6 +395,20 @@ def test_a_one_off_change_is_undone_aloud_unless_the_settings_are_new(capsys):
     assert "module.on_train_start changed net.bias. That stands" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("frozen", ["bias", "weight"])
+def test_a_fork_freezes_what_its_own_settings_say(frozen):
+    class Freezes(Plain):
+        def __init__(self, frozen):
+            super().__init__()
+            self.save_hyperparameters()
+
+        def on_train_start(self):
+            self.net.get_parameter(self.hparams.frozen).requires_grad_(False)
+
+    trainer().fit(module := Freezes(frozen), ckpt_path=stopped_file(Freezes("bias")))
+    assert [name for name, one in module.net.named_parameters() if not one.requires_grad] == [frozen]
+
+
 def test_a_new_callbacks_changes_stand():
     class Change(treadle.Callback):
         def on_train_start(self, trainer, module):

@@ -82,7 +82,8 @@ class FitLoop:
             put_back()
             put_back = None
         self.is_running = put_back is None
-        self._hooks.on_train_start()
+        with self.training_side.noting_start_flags():
+            self._hooks.on_train_start()
         course.has_started = True
         self.refuse_early_terminate_epoch()
         if is_mid_epoch:

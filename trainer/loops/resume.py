@@ -56,6 +56,7 @@ class Place:
             "epoch": epoch and epoch.state_dict(),
             "optimization": loop.optimization.state_dict(),
             "training_side": loop.training_side.state_dict(),
+            "start_flags": dict(loop.training_side.start_flags),
             "train_data": loop.source.state_dict(),
             "val_data": validation and validation.source.state_dict(),
             "validation": validation.state_dict() if validation and action is Action.VALIDATE else None,
@@ -102,12 +103,21 @@ class Place:
         epoch.ledger.metrics |= summary["metrics"]
         return epoch
 
-    def load_state_dict(self, state: State, world_size: int) -> State:
-        """Go to a place that was saved by `world_size` processes, and return what `put_back` needs."""
+    def load_state_dict(self, state: State, world_size: int, has_new_settings: bool) -> State:
+        """Go to a place that was saved by `world_size` processes, and return what `put_back` needs.
+
+        A fork that `has_new_settings` leaves it to its own `on_train_start` what is frozen at the start.
+        """
         parts, loop, state = self._parts, self._loop, dict(state)
         loop.course = _course_from(state["course"])
         parts.state.should_stop |= state["should_stop"]
         self._point_out_differences(state)
+        state["has_new_settings"] = has_new_settings
+        if has_new_settings:
+            later = state["training_side"]["flags"].items() - state["start_flags"].items()
+            state["training_side"] = state["training_side"] | {"flags": dict(later)}
+        else:
+            loop.training_side.start_flags = dict(state["start_flags"])
 
         same_processes = world_size == parts.strategy.world_size
         changes = self._load_data(loop.source, state["train_data"], same_processes)
@@ -175,6 +185,8 @@ class Place:
     def put_back(self, state: State) -> None:
         """Undo what `on_train_start` and `on_train_epoch_start` did to the place, as they ran again."""
         loop, data, side = self._loop, state["train_data"], state["training_side"]
+        if state["has_new_settings"]:
+            side = side | {"flags": side["flags"] | loop.training_side.start_flags}
         self._parts.book.tape.settle()
         self._load_values(state)
         stateful.warn_of_lost_states(self._parts.module, state["metrics"])

@@ -20,6 +20,15 @@ class TrainingSide:
         self._module, self._source, self._runner = module, source, runner
         self._flags_at_start = self._flags()
         self._set_aside: dict[str, Any] | None = None
+        self.start_flags: dict[str, bool] = {}
+        """The flags that `on_train_start` has changed."""
+
+    @contextmanager
+    def noting_start_flags(self) -> Iterator[None]:
+        """`on_train_start` runs inside."""
+        before = self._flags()
+        yield
+        self.start_flags |= dict(sorted(self._flags().items() - before.items()))
 
     @contextmanager
     def set_aside(self) -> Iterator[None]:

@@ -200,7 +200,7 @@ class FitRun(Run):
         loop.course.history, loop.last_validation = list(origin.history), origin.last_validation
         loop.refuse_early_terminate_epoch()
         if origin.place is not None:
-            origin.place = place.load_state_dict(origin.place, origin.world_size)
+            origin.place = place.load_state_dict(origin.place, origin.world_size, origin.has_new_settings)
         else:
             if loop.validation is not None and not origin.is_resumed:
                 check_sanity(

@@ -8,7 +8,7 @@ def to_format_2(checkpoint: dict[str, Any]) -> None:
     for state in checkpoint.get("loop", ()):
         state.pop("ends_epoch", None)  # A `terminate_epoch()` before the first epoch, which is now an error.
         state["course"] |= {"has_started": True, "epoch_length": 0}
-        state |= {"platform": {}, "is_within_batch": False, "last_epoch": None}
+        state |= {"platform": {}, "is_within_batch": False, "last_epoch": None, "start_flags": {}}
         state["start_hooks"] = _start_hooks(state)
         if state["validation"]:
             state["validation"]["has_started"] = True
