@@ -58,7 +58,7 @@ def test_batches_equal_torchs(dataset, options):
 
 
 def test_a_plain_dataset_is_not_read_sample_by_sample(monkeypatch):
-    monkeypatch.delattr(TensorDataset, "__getitem__")
+    monkeypatch.setattr(torch, "stack", None)
     assert batches_of(DataLoader(PLAIN, 4), lambda batch: batch[1].tolist()) == [[0, 1, 2, 3], [4, 5]]
 
 

@@ -38,8 +38,8 @@ def test_stop_iteration_from_a_dataset_is_an_error(workers):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("claimed", [0, 4, 40])
-def test_an_iterable_datasets_length_is_a_hint(claimed):
+@pytest.mark.parametrize("claimed", [0, 10, 40])
+def test_an_epoch_ends_with_its_data_at_the_latest(claimed):
     module = Reader()
     trainer = treadle.Trainer(max_epochs=1, accumulate_grad_batches=3, **BARE)
     trainer.fit(module, DataLoader(Misjudged(claimed), 2), [torch.ones(1)])

@@ -1,16 +1,98 @@
 """What can be read off one batch: its size, and its splits along time."""
 
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils.data import default_collate
 
 from .. import nested
 
 
 def leading_size(batch: Any) -> int | None:
     """The leading dimension on which the batch's tensors agree, if they do."""
-    sizes = {leaf.shape[0] for leaf in nested.leaves_of(batch) if getattr(leaf, "ndim", 0)}
+    sizes = {_first_dimension(leaf) for leaf in nested.leaves_of(batch)} - {None}
     return sizes.pop() if len(sizes) == 1 else None
+
+
+def _first_dimension(leaf: Any) -> int | None:
+    if isinstance(leaf, Tensor):
+        return leaf.size(0) if leaf.ndim else None  # A nested tensor has no `shape`.
+    if isinstance(graphs := getattr(leaf, "num_graphs", None), int):
+        return graphs
+    return leaf.shape[0] if getattr(leaf, "ndim", 0) else None
+
+
+@dataclass
+class Counting:
+    """A collate function that returns the batch, the number of items that it was given, and its size."""
+
+    collate: Callable[[Any], Any]
+
+    def __call__(self, items: Any) -> tuple[Any, int, int]:
+        """Collate one batch, in a worker if there are any."""
+        count = len(items) if isinstance(items, list) else 0  # `__getitems__` may return anything.
+        batch = self.collate(items)
+        is_sure = self.collate is default_collate or not count
+        return batch, count, count if is_sure else batch_size(batch, count, items)
+
+
+def batch_size(batch: Any, count: int, items: Any = ()) -> int:
+    """The number of samples in a batch that was collated from `count` items.
+
+    That is `count` if the batch bears it out. Otherwise `collate_fn` dropped items, or they were batches
+    already, and it is the size on which the batch's tensors agree.
+    """
+    first = batch[0] if type(batch) in (tuple, list) and batch else batch
+    if type(first) is dict and first:
+        first = next(iter(first.values()))
+    if type(first) is Tensor and first.ndim and first.size(0) == count:
+        return count
+    containers = list(_containers(batch))
+    lengths = {length for length in map(_samples_listed, containers) if length is not None}
+    leaves = nested.leaves_of(batch)
+    sizes = {_first_dimension(leaf) for leaf in leaves} - {None}
+    if count in sizes or count in lengths or _is_time_first(leaves, count, items):
+        return count
+    agreed = sizes or lengths
+    return (agreed.pop() or 0) if len(agreed) == 1 else count
+
+
+def _containers(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | tuple):
+        yield value
+    if not (isinstance(value, list) and value and isinstance(value[0], int | float | str)):
+        for _, child in nested.items(value):
+            yield from _containers(child)
+
+
+def _samples_listed(container: Any) -> int | None:
+    """The length of a list that seems to hold one entry for each sample, since its entries are alike."""
+    if isinstance(container, PackedSequence):
+        return int(container.batch_sizes[0])
+    kinds = {(type(item), getattr(item, "dtype", None), getattr(item, "ndim", None)) for item in container}
+    return len(container) if len(kinds) == 1 else None
+
+
+def _is_time_first(leaves: list[Any], count: int, items: Any) -> bool:
+    """Whether every tensor has `count` as its second dimension, and that is not one of the items' own."""
+    shapes = _shapes(leaves)
+    if not shapes or any(shape[1:2] != (count,) for shape in shapes):
+        return False
+    of_item = _shapes(nested.leaves_of(next((item for item in items if item is not None), None)))
+    shape = shapes[0]
+    is_stacked = shape[1:] in of_item and shape[0] < count
+    is_joined = any(len(own) == len(shape) and own[1:] == shape[1:] for own in of_item)
+    return not (is_stacked or is_joined)
+
+
+def _shapes(leaves: list[Any]) -> list[tuple[int, ...]]:
+    arrays = [
+        leaf for leaf in leaves if hasattr(type(leaf), "ndim") and not getattr(leaf, "is_nested", False)
+    ]
+    return [tuple(array.shape) for array in arrays if array.ndim]
 
 
 def time_lengths(batch: Any, time_dim: int) -> list[int]:

@@ -5,7 +5,10 @@ from typing import Any
 
 from .. import randomness
 from ..distributed.strategy import Strategy
-from .memory import generator_states, is_same, restore_generators
+from ..notices import warn
+from .attributes import is_same
+from .combined import is_of_kind, kind_of
+from .memory import generator_states, restore_generators
 from .streams import Fetched, Stream
 
 
@@ -23,14 +26,13 @@ class Feed:
         self.stream, self._name = stream, name
         self.position = 0
         """The number of this epoch's batches that have run, on whichever process."""
-        found = strategy.gather_objects((stream.length, stream.is_length_exact))
-        lengths = [math.inf if length is None else length for length, _ in found]
-        self._full_limit = self.limit = self._in_batches(limit, max(lengths))
-        self.length: int | float = min(max(lengths), self.limit)
+        self._strategy, self._given_limit = strategy, limit
+        self.length: int | float = math.inf
         """The batches in an epoch, as far as the loader says."""
-        self.last_position = self.length - 1 if all(exact for _, exact in found) else self.limit - 1
-        if self.last_position < 0:
-            raise self.empty_error(0)
+        self.limit = self.last_position = self._full_limit = self.length
+        self._take_length()
+        self.skipped = 0
+        """How many of this epoch's batches were `None`."""
         self.is_fresh = False
         """Whether the processes have yet to compare their first batches since `open`."""
         self.is_waiting = False
@@ -42,32 +44,58 @@ class Feed:
         self._saved: dict[str, Any] | None = None
         self._bookmark: dict[str, Any] | None = None
 
-    def _in_batches(self, limit: int | float, length: int | float) -> int | float:
+    def measure(self) -> None:
+        """Ask the loader for its length again, between epochs. All ranks must call it."""
+        self.stream.measure()
+        self._take_length()
+
+    def _take_length(self) -> int | float:
+        """Set the limit and the length from the longest of the ranks' loaders, and return its length."""
+        found = self._strategy.gather_objects((self.stream.length, self.stream.is_length_exact))
+        longest = max(math.inf if length is None else length for length, _ in found)
+        self._full_limit = self._in_batches(longest)
+        self.length = min(longest, self._full_limit)
+        self.last_position = (self.length if all(exact for _, exact in found) else self._full_limit) - 1
+        return longest
+
+    def _in_batches(self, length: int | float) -> int | float:
+        limit = self._given_limit
         if isinstance(limit, int) or limit == 1:
             return limit if isinstance(limit, int) else math.inf
-        argument = f"limit_{self._name}_batches={limit}"
         if length == math.inf:
             raise ValueError(
-                f"{argument} is a fraction, but the loader has no length. Give a number of batches."
-            )
-        if int(length * limit) == 0 < length:
-            raise ValueError(
-                f"{argument} of {length} batches is no batch at all. Give at least {1 / length:.3g}."
+                f"limit_{self._name}_batches={limit} is a fraction, but the loader has no length. "
+                "Give a number of batches."
             )
         return int(length * limit)
 
     def open(self, epoch: int, at_most: int | float = math.inf) -> None:
-        """Begin an epoch, or go on from the place that was loaded."""
+        """Begin an epoch, or go on from the position that was loaded. All ranks must call it.
+
+        It comes after the epoch's start hooks, which may have changed the data, and reads the length anew.
+        """
         saved = self._saved
-        self.limit = min(self._full_limit, at_most)
         self.position, self.is_fresh = saved["position"] if saved else 0, self._is_shared
         self._rng_before_wait, self._watched_fetches = None if saved else self._rng_state(), 2
-        self._fetched_at, self.is_waiting = -1, True
+        self._fetched_at, self.skipped, self.is_waiting = -1, 0, True
         try:
             self.stream.open(epoch, saved and saved["stream"])
         finally:
             self.is_waiting = False
         self._saved = self._rng_before_wait = None
+        if self.stream.differences and (saved or self._name == "train"):
+            warn(
+                f"The resume is not exact. The {self._name} loader differs from the stopped run's: "
+                f"{'; '.join(self.stream.differences)}. If that is not meant, make the data the same in each "
+                "run, or give the sampler or dataset a state_dict and a load_state_dict."
+            )
+        length = self._take_length()
+        self.limit = min(self._full_limit, at_most)
+        if self._full_limit == 0 < length and isinstance(self._given_limit, float) and self._given_limit:
+            raise ValueError(
+                f"limit_{self._name}_batches={self._given_limit} of {length} batches is no batch at all. "
+                f"Give at least {1 / length:.3g}."
+            )
 
     def next(self) -> Fetched | None:
         """This process's next batch, or `None` if it has no more."""
@@ -100,6 +128,7 @@ class Feed:
         if self._rng_before_wait is not None:
             randomness.restore(self._rng_before_wait[0])
             restore_generators(self.stream.generators, self._rng_before_wait[1])
+            self.stream.note_rng_rewound()
 
     def close(self, for_good: bool = False) -> None:
         """End the epoch."""
@@ -108,10 +137,15 @@ class Feed:
 
     def bookmark(self, on: bool) -> None:
         """While this is on, a saved place is the present one, as if no later batch had been fetched."""
-        self._bookmark = self._place() if on else None
+        self._bookmark = self._place(is_brief=True) if on else None
 
     def empty_error(self, epoch: int) -> ValueError:
         """The error for an epoch without a batch."""
+        if self.skipped:
+            return ValueError(
+                f"Every batch of the {self._name} loader was None in epoch {epoch}. Check that its "
+                "collate_fn returns the batch."
+            )
         if self.stream.is_one_shot:
             return ValueError(
                 f"The {self._name} data is an iterator that is empty or used up, so epoch {epoch} has no "
@@ -123,12 +157,9 @@ class Feed:
             "has samples, can be iterated more than once and, with drop_last=True, fills at least one batch."
         )
 
-    def _place(self) -> dict[str, Any]:
+    def _place(self, is_brief: bool = False) -> dict[str, Any]:
         is_uncounted = self._fetched_at == self.position
-        return {"position": self.position, "stream": self.stream.place(put_back=is_uncounted)}
-
-    def _signature(self) -> dict[str, Any]:
-        return self.stream.signature() | {"loader's kind": type(self.stream).__name__}
+        return {"position": self.position, "stream": self.stream.place(is_uncounted, is_brief)}
 
     def state_dict(self) -> dict[str, Any]:
         """The loader's state, and its position if an epoch is open.
@@ -136,16 +167,17 @@ class Feed:
         A batch that is being fetched, or that was fetched and not counted, comes again after a resume.
         """
         place = self._bookmark or (self._place() if self.stream.is_open else self._saved)
-        return {"signature": self._signature(), "memory": self.stream.state_dict(), "place": place}
+        return {"kind": kind_of(self.stream), "memory": self.stream.state_dict(), "place": place}
 
     def changes_since(self, state: dict[str, Any]) -> list[str]:
-        """How the loader differs from the one whose state this is."""
-        then, now = state["signature"], self._signature()
-        return [
-            f"the {self._name} {name} was {then.get(name)} and is {now.get(name)}"
-            for name in then | now
-            if then.get(name) != now.get(name)
-        ]
+        """Why the saved position means nothing for this loader, if that is so.
+
+        Training goes on with other sizes, as `open` finds them. An evaluation starts again.
+        """
+        if not is_of_kind(self.stream, state["kind"]):
+            return [f"the {self._name} loader is of another kind, or is made of other loaders"]
+        changes = {} if self._name == "train" else self.stream.other_sizes(state["memory"])
+        return [f"the {self._name} {name} was {then} and is {now}" for name, (then, now) in changes.items()]
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take back what `state_dict` returned. The next `open` goes to the saved place."""

@@ -1,51 +1,34 @@
-"""What a loader's parts remember between epochs: their own generators, counters and orders."""
+"""The state inside a loader: its generators, and its samplers' and datasets' own state."""
 
-import copy
 import random
-from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
-from types import ModuleType
-from typing import Any, Literal
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
-_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
-_LONGEST_SEARCHED = 32  # A list of transforms or datasets, as opposed to one of samples.
-_LONGEST_ORDER = 2**22  # Anything longer is taken for data, which is not worth copying in each epoch.
+from ..storage.copying import deep_copy
+from .attributes import copied, is_same, is_scalar, plain_attributes, restore_attribute
+from .huggingface import is_hf_stream
+from .search import GENERATORS, find_parts, has_state, is_data
 
-
-def find_generators(root: Any, path: str = "", depth: int = 5) -> dict[str, Any]:
-    """The random generators that `root` holds, directly or through a few attributes, by their paths."""
-    cls: type = type(root)
-    kind = _kind_of(cls)
-    if kind == "generator":
-        return {} if root is torch.default_generator else {path: root}
-    if depth == 0:
-        return {}
-    children: Iterable[tuple[Any, Any]] = ()
-    if kind == "sequence":
-        children = enumerate(root) if len(root) <= _LONGEST_SEARCHED else ()
-    elif kind == "object" or (kind == "module" and next(root.parameters(), None) is None):  # A transform.
-        children = getattr(root, "__dict__", {}).items()
-    found: dict[str, Any] = {}
-    for name, child in children:
-        child_type: type = type(child)
-        if _kind_of(child_type) != "other" and name not in ("trainer", "_iterator"):
-            found |= find_generators(child, f"{path}.{name}", depth - 1)
-    return found
+_GLOBAL_GENERATORS = (torch.default_generator, random.random.__self__, np.random.random.__self__)  # type: ignore[attr-defined]
 
 
-@lru_cache(maxsize=1024)
-def _kind_of(cls: type) -> Literal["generator", "sequence", "module", "object", "other"]:
-    if issubclass(cls, _GENERATORS):
-        return "other" if issubclass(cls, random.SystemRandom) else "generator"
-    if issubclass(cls, list | tuple):
-        return "sequence"
-    if issubclass(cls, Tensor | type | ModuleType) or cls.__module__ == "builtins":
-        return "other"
-    return "module" if issubclass(cls, nn.Module) else "object"
+def find_generators(root: Any) -> dict[str, Any]:
+    """The random generators that `root` holds at any depth, other than the global ones, by their paths."""
+    return _generators_among(find_parts(root))
+
+
+def _generators_among(parts: dict[str, Any]) -> dict[str, Any]:
+    return {
+        path: part
+        for path, part in parts.items()
+        if isinstance(part, GENERATORS) and part not in _GLOBAL_GENERATORS
+    }
 
 
 def generator_states(generators: dict[str, Any]) -> dict[str, Any]:
@@ -79,20 +62,60 @@ def _state_of(generator: Any) -> Any:
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
 
+def _generator_for(state: Any) -> Any:
+    """A new generator of the kind that has such a state."""
+    if isinstance(state, Tensor):
+        return torch.Generator()
+    if isinstance(state, dict):
+        return np.random.Generator(getattr(np.random, state["bit_generator"])())
+    return np.random.RandomState() if isinstance(state[0], str) else random.Random()
+
+
 class Memory:
-    """The generators within a loader, and the plain attributes of the objects that set its order."""
+    """Captures and restores the state of a loader's parts.
+
+    The parts that set the order (samplers, iterable datasets, subsets) are asked for their `state_dict`,
+    and their plain attributes are kept too. A map-style dataset is only asked.
+
+    Args:
+        orderers: Parts that are known to set the order. Others are found by searching the loader.
+    """
 
     def __init__(self, loader: object, orderers: Sequence[object]) -> None:
-        self._loader, self._orderers = loader, orderers
+        self._loader, self.known_orderers = loader, orderers
+        self.search()
         self._first_seen = self._attributes()
+        self.has_outlasted_length = False  # So that the user is told once.
 
-    def generators(self) -> dict[str, Any]:
-        """The generators that the loader holds now."""
-        return find_generators(self._loader)
+    def search(self) -> None:
+        """Find the loader's parts again, since hooks and the loader itself may have replaced some."""
+        self.parts = find_parts(self._loader)
+        self.generators = _generators_among(self.parts)
+        known = {id(self._loader), *map(id, self.known_orderers)}
+        data = {path: part for path, part in self.parts.items() if is_data(part) and id(part) not in known}
+        orderers: dict[int | str, Any] = dict(enumerate(self.known_orderers))
+        orderers.update({path: part for path, part in data.items() if _sets_order(part)})
+        self._orderers = {key: part for key, part in orderers.items() if not is_hf_stream(part)}
+        # What has a state of its own also saves and loads that of its parts.
+        owners = tuple(f"{path}." for path, part in self.parts.items() if is_data(part) and has_state(part))
+        asked = {id(part) for path, part in data.items() if not path.startswith(owners)}
+        asked.update(() if "." in owners else known)
+        self._stateful = {
+            key: part for key, part in self._orderers.items() if id(part) in asked and has_state(part)
+        }
+        self._datasets = {
+            path: part
+            for path, part in data.items()
+            if path not in orderers and id(part) in asked and has_state(part)
+        }
 
     def capture(self) -> dict[str, Any]:
-        """A copy of everything, as it is now."""
-        return {"generators": generator_states(self.generators()), "attributes": self._attributes()}
+        """A copy of the generators' and orderers' state, as it is now."""
+        return {
+            "generators": generator_states(self.generators),
+            "attributes": self._attributes(),
+            "states": _states_of(self._stateful),
+        }
 
     def without_constants(self, captured: dict[str, Any]) -> dict[str, Any]:
         """A capture, less the attributes that have never changed: those are the user's settings and data."""
@@ -102,55 +125,83 @@ class Memory:
             for key, value in captured["attributes"].items()
             if not (is_same(value, self._first_seen.get(key)) and is_same(value, now.get(key)))
         }
-        return captured | {"attributes": changed}
+        scalars = {
+            key: value
+            for key, value in captured["attributes"].items()
+            if key[0] in self._stateful and is_scalar(value)
+        }
+        return captured | {"attributes": changed, "scalars": scalars}
 
-    def restore(self, captured: dict[str, Any]) -> None:
-        """Put a capture back."""
-        restore_generators(self.generators(), captured["generators"])
-        for (index, name), value in captured["attributes"].items():
-            if index < len(self._orderers):
-                vars(self._orderers[index])[name] = _copy(value)
+    def restore(self, captured: dict[str, Any], only_scalars: bool = False) -> None:
+        """Put a capture back. With `only_scalars`, lists of indices stay, since the data has changed."""
+        for key in self._stateful.keys() & captured["states"].keys():
+            if not _has_this_state(self._stateful[key], captured["states"][key]):
+                self._load_state(key, captured)
+        for (key, name), value in captured["attributes"].items():
+            if key in self._orderers and (is_scalar(value) or not only_scalars):
+                restore_attribute(self._orderers[key], name, value)
+        self.restore_generators(captured["generators"])
 
-    def _attributes(self) -> dict[tuple[int, str], Any]:
-        return {key: _copy(value) for key, value in self._live_attributes()}
+    def _load_state(self, key: int | str, captured: dict[str, Any]) -> None:
+        """Leave a part as it was at the capture, which `load_state_dict` alone may not.
 
-    def _live_attributes(self) -> Iterator[tuple[tuple[int, str], Any]]:
-        for index, orderer in enumerate(self._orderers):
-            for name, value in getattr(orderer, "__dict__", {}).items():
-                if _is_counter_or_order(value):
-                    yield (index, name), value
+        Many samplers' `load_state_dict` also sets an attribute that makes the next pass skip ahead. After
+        an epoch's end that would skip the whole next one, so such attributes are set back.
+        """
+        part, state = self._stateful[key], captured["states"][key]
+        before = dict(getattr(part, "__dict__", {}))
+        part.load_state_dict(deep_copy(state))
+        for (owner, name), value in (captured.get("scalars", {}) | captured["attributes"]).items():
+            is_set_by_loading = owner == key and vars(part).get(name) is not before.get(name)
+            if is_set_by_loading or (owner == key and (owner, name) in captured["attributes"]):
+                restore_attribute(part, name, value)
+        if not _has_this_state(part, state):
+            part.load_state_dict(deep_copy(state))
+
+    def restore_generators(self, states: dict[str, Any]) -> None:
+        """Restore the generators. One that its owner makes on first use, and has not made yet, is made."""
+        self.search()
+        for path in states.keys() - self.generators.keys():
+            owner, _, name = path.rpartition(".")
+            attributes = getattr(self.parts.get(owner), "__dict__", None)
+            if owner and attributes is not None and getattr(self.parts[owner], name, False) is None:
+                attributes[name] = self.generators[path] = _generator_for(states[path])
+        restore_generators(self.generators, states)
+
+    def dataset_states(self) -> dict[str, Any]:
+        """The `state_dict` of each map-style dataset that has one."""
+        return _states_of(self._datasets)
+
+    def load_dataset_states(self, states: dict[str, Any]) -> None:
+        """Take back what `dataset_states` returned."""
+        for path in self._datasets.keys() & states.keys():
+            self._datasets[path].load_state_dict(deep_copy(states[path]))
+
+    def _attributes(self) -> dict[tuple[int | str, str], Any]:
+        return {key: copied(value) for key, value in self._live_attributes()}
+
+    def _live_attributes(self) -> Iterator[tuple[tuple[int | str, str], Any]]:
+        for key, orderer in self._orderers.items():
+            for name, value in plain_attributes(orderer, not isinstance(orderer, Dataset)).items():
+                yield (key, name), value
 
 
-def _is_counter_or_order(value: Any, most: int = _LONGEST_ORDER) -> bool:
-    if type(value) is np.ndarray:
-        return value.ndim == 1 and value.dtype.kind in "iu" and len(value) <= most
-    if isinstance(value, Tensor):
-        return value.ndim == 1 and value.dtype is torch.int64 and len(value) <= most
-    if type(value) is list and 0 < len(value) <= most:
-        return isinstance(value[0], str) or _is_counter_or_order(value[0], most // len(value))
-    return isinstance(value, int | float)
+def _states_of(parts: dict[Any, Any]) -> dict[Any, Any]:
+    """Each part's `state_dict`. Some need arguments, or work only within a pass, and those are left out."""
+    states = {}
+    for key, part in parts.items():
+        with suppress(AttributeError, TypeError, NotImplementedError, RuntimeError):
+            states[key] = deep_copy(part.state_dict())
+    return states
 
 
-def _copy(value: Any) -> Any:
-    if _is_list_of_lists(value):
-        return list(map(_copy, value))
-    return value.clone() if isinstance(value, Tensor) else copy.copy(value)
+def _has_this_state(part: object, state: Any) -> bool:
+    return is_same(_states_of({"": part}), {"": state})
 
 
-def _is_list_of_lists(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and not isinstance(value[0], int | float | str)
-
-
-def is_same(a: Any, b: Any) -> bool:
-    """Whether two states are equal. They may hold tensors and arrays, for which `==` gives no one answer."""
-    if type(a) is not type(b):
+def _sets_order(part: object) -> bool:
+    """Whether a part is a sampler, an iterable dataset, a subset, or a wrapper around one of those."""
+    cls = type(part)
+    if cls is DataLoader or cls.__module__.startswith("datasets."):
         return False
-    if isinstance(a, Tensor):
-        return a.shape == b.shape and a.device == b.device and torch.equal(a, b)
-    if isinstance(a, np.ndarray):
-        return np.array_equal(a, b)
-    if isinstance(a, dict):
-        return a.keys() == b.keys() and all(is_same(value, b[key]) for key, value in a.items())
-    if isinstance(a, list | tuple) and not {int, float, str, bytes}.issuperset(map(type, a)):
-        return len(a) == len(b) and all(map(is_same, a, b))
-    return bool(a == b)
+    return isinstance(part, IterableDataset | Subset) or not hasattr(cls, "__getitem__")

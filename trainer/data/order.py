@@ -1,7 +1,7 @@
 """The order in which a map-style DataLoader reads its samples."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -20,7 +20,10 @@ from torch.utils.data import (
 
 from ..randomness import RandomState
 from .fetching import Indices, as_sampled
+from .lengths import length_or_none
 from .replay import END, Replayable
+from .search import is_unpatched
+from .signature import digest
 from .streams import Sharing
 
 _TORCH_SAMPLERS = (
@@ -36,13 +39,28 @@ _ROUNDS_PER_DRAW = 64  # Switching to the processes' common random streams is to
 def samplers_of(loader: DataLoader[Any]) -> list[Any]:
     """The sampler that gives the loader its indices, then the one that this batches, if any."""
     outer: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-    return [outer, outer.sampler] if hasattr(outer, "sampler") else [outer]
+    inner = getattr(outer, "sampler", None)
+    return [outer] if inner is None else [outer, inner]
 
 
 def is_torchs_own(samplers: list[Any]) -> bool:
     """Whether the samplers are torch's, which tell their true length and draw only for their first batch."""
     *outer, inner = map(type, samplers)
-    return inner in _TORCH_SAMPLERS and outer in ([], [BatchSampler])
+    is_known = inner in _TORCH_SAMPLERS and outer in ([], [BatchSampler])
+    return is_known and all(is_unpatched(cls, "__iter__", "__len__") for cls in (*outer, inner))
+
+
+def is_plain_batching(sampler: Any) -> bool:
+    """Whether this is torch's BatchSampler, which cuts its sampler's order into pieces of one size."""
+    return type(sampler) is BatchSampler and is_unpatched(BatchSampler, "__iter__")
+
+
+def iterates_as_torch_does(loader: DataLoader[Any]) -> bool:
+    """Whether neither a subclass nor a patch has changed how the loader makes its batches."""
+    cls = type(loader)
+    names = ("__iter__", "_get_iterator", "_index_sampler", "_auto_collation")
+    is_inherited = all(getattr(cls, name, None) is getattr(DataLoader, name, None) for name in names)
+    return is_inherited and is_unpatched(DataLoader, "__iter__")
 
 
 def is_divided(loader: DataLoader[Any]) -> bool:
@@ -83,11 +101,9 @@ class Share:
         return len(range(self.sharing.rank, len(self.batches), self.sharing.size))  # type: ignore[arg-type]
 
 
-def length_of(samplers: list[Any], sharing: Sharing) -> int | None:
-    """This process's batches per epoch, if the samplers say."""
-    if not all(isinstance(sampler, Sized) for sampler in samplers):
-        return None
-    return len(Share(samplers[0], sharing) if sharing.streams else samplers[0])
+def share_of(batches: int | None, sharing: Sharing) -> int | None:
+    """How many of an epoch's batches are this rank's."""
+    return len(range(sharing.rank, batches, sharing.size)) if batches and sharing.streams else batches
 
 
 class Order:
@@ -95,23 +111,33 @@ class Order:
 
     Args:
         samplers: What `samplers_of` returned.
+        batches: What to iterate: the first of the samplers, or a wrapper around it.
         sharing: How the processes divide the batches.
         starts: How often the DataLoader would call `iter` on its sampler, which may draw each time.
         saved: What `place` returned.
     """
 
     def __init__(
-        self, samplers: list[Any], sharing: Sharing, starts: int, saved: dict[str, Any] | None
+        self,
+        samplers: list[Any],
+        batches: Iterable[Any],
+        sharing: Sharing,
+        starts: int,
+        saved: dict[str, Any] | None,
     ) -> None:
         self.unused: deque[Any] = deque(saved["unused"] if saved else ())
-        """Batches that were drawn for workers, and that no step has received."""
+        """Batches that were drawn, and that no step has received."""
+        self.differs = False
+        """Whether the replay ended on other indices than the stopped run had drawn last."""
+        self._latest: Any = None
         self._saved, self._draws_once = saved, is_torchs_own(samplers)
         self._wanted_starts: list[RandomState | None] = saved["starts"] if saved else [None] * starts
         self._starts: list[RandomState] = []
-        self._batches, self._skipped = samplers[0], 0
-        if _can_jump(samplers):
+        self._batches, self._skipped = batches, 0
+        self._rest: Iterator[Any] | None = None
+        if samplers[0] is self._batches and _can_jump(samplers):
             # The last batch that was drawn is drawn again, which makes the permutation.
-            last = min(saved["count"], length_of(samplers, sharing) or 0) - 1 if saved else 0
+            last = min(saved["count"], share_of(length_or_none(batches), sharing) or 0) - 1 if saved else 0
             rounds, size = (_ROUNDS_PER_DRAW, sharing.size) if sharing.streams else (1, 1)
             skipped = self._skipped = max(last, 0) // rounds * rounds
             self._batches = Fresh(lambda: _jump(samplers[0], skipped * size))
@@ -126,25 +152,42 @@ class Order:
 
     def rest(self) -> Iterator[Any]:
         """Go to the saved place now, and return the batches from there on that are not in `unused`."""
-        for _ in self._wanted_starts:
-            self.start()
-        if self._saved:
-            self._drawn.catch_up(self._saved, self._skipped)
-        return self._draw()
+        if self._rest is None:
+            for _ in self._wanted_starts:
+                self.start()
+            if self._saved:
+                self._drawn.catch_up(self._saved, self._see, self._skipped)
+                self.differs = self._saved["latest"] not in (None, self._digest())
+            self._rest = self._draw()
+        return self._rest
+
+    def _see(self, number: int, indices: Any) -> None:
+        if indices is not END:
+            self._latest = indices
+
+    def _digest(self) -> int:
+        return digest(as_sampled(self._latest))
 
     def _draw(self) -> Iterator[Any]:
         draw = self._drawn.next
         while (indices := draw()) is not END:
+            self._latest = indices
             yield indices
 
-    def place(self) -> dict[str, Any]:
-        """Where the order stands."""
-        return self._drawn.place() | {"starts": self._starts, "unused": [*map(as_sampled, self.unused)]}
+    def place(self, is_brief: bool) -> dict[str, Any]:
+        """Where the order stands. Unless it is brief, this includes a digest of the latest indices."""
+        return self._drawn.place() | {
+            "starts": self._starts,
+            "unused": [*map(as_sampled, self.unused)],
+            "latest": None if is_brief else self._digest(),
+        }
 
 
 def _can_jump(samplers: list[Any]) -> bool:
     """Whether this is the order of plain `shuffle=True` or `shuffle=False`, which `_jump` knows."""
     outer, inner = samplers[0], samplers[-1]
+    if not is_torchs_own(samplers):
+        return False
     if type(outer) is BatchSampler and type(inner) is RandomSampler:
         return not inner.replacement and len(inner) == len(inner.data_source)
     return type(outer) is BatchSampler and type(inner) is SequentialSampler

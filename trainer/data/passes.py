@@ -12,7 +12,11 @@ from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataP
 
 from .. import randomness
 from ..torch_private import find_worker_pools, stop_workers
+from .epochs import UNCHANGED, epoch_targets, epochs_for_workers, set_epochs_in_worker
+from .huggingface import forget_loaded_positions
+from .lengths import length_or_none
 from .memory import find_generators, generator_states, reseed, restore_generators
+from .search import find_parts, has_state
 from .workers import (
     StandIn,
     WorkerStart,
@@ -21,11 +25,6 @@ from .workers import (
     share_temporary_folder,
     stop_signals_held,
 )
-
-
-def has_state(value: object) -> bool:
-    """Whether `value` can save and load its own state."""
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
 class Passes:
@@ -38,6 +37,8 @@ class Passes:
         self._count = 0
         self.origin: bytes | None = None  # The generator's state, from which the first workers were seeded.
         self._salt: Tensor | None = None  # In shared memory, to reach persistent workers.
+        self._epochs = torch.zeros(0)  # Likewise: what they must give to `set_epoch`.
+        self._workers_length: int | None = None  # That of the dataset which the workers copied.
         self._own: dict[str, Any] = {}  # The loader's attributes that are replaced until `end`.
 
     @property
@@ -46,12 +47,15 @@ class Passes:
         is_warm = self._has_workers and self._loader.persistent_workers and self._count > 0
         return is_warm and self._iterator is None
 
-    def begin(self, counts: bool = True) -> Iterator[Any]:
+    def begin(self, epoch: int, counts: bool = True) -> Iterator[Any]:
         """A new iterator."""
         self.end()
         share_temporary_folder()  # Any iterable may hide a DataLoader.
         if self._has_workers:
-            self._equip()
+            length = length_or_none(self._loader.dataset)
+            self.end(for_good=length != self._workers_length)  # Persistent workers' copies would be stale.
+            self._workers_length = length
+            self._equip(epoch)
             with stop_signals_held():
                 self._iterator = iter(self._loader)
         else:
@@ -59,7 +63,7 @@ class Passes:
         self._count += counts
         return self._iterator  # type: ignore[no-any-return]
 
-    def _equip(self) -> None:
+    def _equip(self, epoch: int) -> None:
         loader, dataset = self._loader, self._loader.dataset
         changes: dict[str, Any] = {"worker_init_fn": WorkerStart(loader.worker_init_fn)}
         self.origin = self.origin or generator_state(loader)
@@ -70,13 +74,21 @@ class Passes:
         needs_seeds = loader.persistent_workers or has_state(loader)
         if needs_seeds and not isinstance(dataset, IterDataPipe | MapDataPipe):
             self._salt = torch.tensor(0).share_memory_() if self._salt is None else self._salt
+            self._share_epochs(epochs_for_workers(dataset, epoch))
             if isinstance(dataset, IterableDataset):
-                changes["dataset"] = _SeededStream(dataset, self._salt.fill_(self._count * is_warm))
+                number = self._salt.fill_(self._count * is_warm)
+                changes["dataset"] = _SeededStream(dataset, number, self._epochs)
             else:
                 seed = randomness.derive_seed(self.origin, self._count)
-                changes["dataset"] = _SeededSamples(dataset, self._salt.fill_(seed))
+                changes["dataset"] = _SeededSamples(dataset, self._salt.fill_(seed), self._epochs)
         self._own = {name: vars(loader)[name] for name in changes}
         vars(loader).update(changes)
+
+    def _share_epochs(self, epochs: list[int]) -> None:
+        if self._iterator is None:  # New workers copy the dataset as it is now.
+            self._epochs = torch.full((len(epochs),), UNCHANGED).share_memory_()
+        elif len(epochs) == len(self._epochs):
+            self._epochs.copy_(torch.tensor(epochs))
 
     def end(self, for_good: bool = False) -> None:
         """Release the workers that served only this pass; persistent ones only `for_good`."""
@@ -117,12 +129,15 @@ class _SeededSamples(StandIn):
     """A map-style dataset whose random numbers follow from the pass's seed and the batch's indices."""
 
     seed: Tensor
+    epochs: Tensor
 
     def __getitem__(self, index: Any) -> Any:
+        set_epochs_in_worker(self.dataset, self.epochs.tolist())
         seed_worker(randomness.derive_seed(int(self.seed), index))
         return self.dataset[index]
 
     def __getitems__(self, indices: Sequence[Any]) -> Any:
+        set_epochs_in_worker(self.dataset, self.epochs.tolist())
         seed_worker(randomness.derive_seed(int(self.seed), list(indices)))
         get_items = getattr(self.dataset, "__getitems__", None)
         return get_items(indices) if get_items else [self.dataset[index] for index in indices]
@@ -139,19 +154,26 @@ class _SeededStream(StandIn, IterableDataset[Any]):
     """An iterable dataset whose worker's streams follow from the pass's number, and are in its state."""
 
     number: Tensor
+    epochs: Tensor
     _at_first: dict[str, Any] | None = None
     _loaded: dict[str, Any] | None = None
     _is_stateful: bool = False
 
     def __iter__(self) -> Iterator[Any]:
+        set_epochs_in_worker(self.dataset, self.epochs.tolist())
+        parts = find_parts(self.dataset)
+        if self._at_first is not None and self._loaded is None:
+            forget_loaded_positions(parts.values())
         self._generators = find_generators(self.dataset)
         first = self._at_first = self._at_first or self._streams()
         # Each stream follows from its own first state, so those that the workers share stay shared.
         if number := int(self.number):
             for name, state in first["global"].items():
                 randomness.seed_stream(name, randomness.derive_seed(state, number))
+            told = tuple(f"{path}." for path in epoch_targets(parts))  # These vary by epoch in their own way.
             for path, generator in self._generators.items():
-                reseed(generator, randomness.derive_seed(first["own"].get(path), number))
+                if not path.startswith(told):
+                    reseed(generator, randomness.derive_seed(first["own"].get(path), number))
         iterator: Iterator[Any] = iter(self.dataset)
         self._is_stateful = has_state(self.dataset) or has_state(iterator)
         if self._loaded is not None:

@@ -52,14 +52,18 @@ class Replayable:
         """What `catch_up` needs to come this far."""
         return {"start": self.start, "count": self.count, "marks": self._marks}
 
-    def catch_up(self, place: dict[str, Any], skipped: int = 0) -> None:
-        """Go to `place`. The iterable may leave out its first `skipped` items, if it draws only once."""
+    def catch_up(self, place: dict[str, Any], see: Callable[[int, Any], None], skipped: int = 0) -> None:
+        """Go to `place`, showing each item and its number to `see`, and `END` if it comes.
+
+        The iterable may leave out its first `skipped` items, if it draws only once.
+        """
         self._marks, self.count = dict(place["marks"]), place["count"]
         with randomness.preserved():
             for number in range(1, self.count - skipped + 1):
                 if number in self._marks:
                     randomness.restore(self._marks[number])
-                if next(self.iterator, END) is END:
+                see(number, item := next(self.iterator, END))
+                if item is END:
                     break
         self._narrow()
         if len(self._marks) >= _MOST_MARKS and self.count > max(self._marks):
@@ -87,9 +91,7 @@ class Replayable:
             self._watched = ()
 
 
-def replayed(iterable: Iterable[Any], place: dict[str, Any] | None) -> Replayable:
-    """An iteration from the beginning, or from a saved place."""
-    iteration = Replayable(iterable, place["start"] if place else None)
-    if place:
-        iteration.catch_up(place)
-    return iteration
+def rewound(place: dict[str, Any], count: int) -> dict[str, Any]:
+    """A place as it was after `count` items."""
+    marks = {number: mark for number, mark in place["marks"].items() if number <= count}
+    return place | {"count": count, "marks": marks}

@@ -1,6 +1,6 @@
 """A stage's loaders: asked for when they are needed, and turned into feeds."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import count
@@ -8,19 +8,20 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, SequentialSampler
 
-from .. import nested, randomness
+from .. import randomness
 from ..distributed.strategy import Strategy
 from ..notices import describe, notice
 from ..randomness import SideStreams
 from ..settings import DataSettings
 from ..state import Progress
 from ..torch_private import copy_loader
-from .combined import CombinedLoader, CombinedStream, holds_loaders
+from .combined import CombinedLoader, CombinedStream, flatten_loaders, holds_loaders
 from .feed import Feed
+from .huggingface import has_shuffle_buffer
 from .indexed import IndexedStream
 from .iterables import IterableStream, StatefulStream
-from .order import is_divided
-from .passes import has_state
+from .order import is_divided, iterates_as_torch_does
+from .search import find_parts, has_state
 from .streams import SequenceStream, Sharing, Stream
 
 
@@ -61,6 +62,9 @@ class Source:
             self.feeds, self._origin = [], None
         if not self.feeds:
             self._make_feeds()
+        elif epoch is not None:
+            for feed in self.feeds:
+                feed.measure()
         return self.feeds
 
     def _make_feeds(self) -> None:
@@ -88,47 +92,57 @@ class Source:
         ]
 
     def _parts(self, loaders: Any) -> dict[str, Any]:
-        is_sequential = isinstance(loaders, CombinedLoader) and loaders.mode == "sequential"
+        """What becomes a feed, by its name in metrics: in evaluation, each loader that runs in turn."""
+        is_sequential = _is_sequential(loaders)
         if self._name == "train" and is_sequential:
             raise ValueError('Training cannot use mode="sequential". Join the datasets with ConcatDataset.')
         loaders = loaders.iterables if is_sequential else loaders
         if self._is_optional and (loaders is None or (isinstance(loaders, list | dict) and not loaders)):
             return {}
-        if self._name == "train" or not holds_loaders(loaders) or not loaders:
+        if self._name == "train" or not holds_loaders(loaders):
             return {"": loaders}
+        found = list(_in_turn(loaders))
         if isinstance(loaders, Mapping):
-            return {str(key): loader for key, loader in loaders.items()}
-        return {f"dataloader_idx_{index}": loader for index, loader in enumerate(loaders)}
+            return {".".join(map(str, path)): loader for path, loader in found}
+        return {f"dataloader_idx_{index}": loader for index, (_, loader) in enumerate(found)}
 
     def _stream(self, loader: Any, sharing: Sharing) -> Stream:
-        if holds_loaders(loader) and loader:
+        if holds_loaders(loader):
             loader = CombinedLoader(loader, "max_size_cycle")
         if isinstance(loader, CombinedLoader):
-            children = dict(nested.items(loader.iterables))
-            streams = {key: self._stream(child, sharing) for key, child in children.items()}
-            empty = [key for key, stream in streams.items() if stream.length == 0]
-            if loader.mode == "max_size_cycle" and len(empty) < len(streams):  # Too short to go round.
-                whole = replace(sharing, streams=None, divide=False)
-                streams |= {key: self._stream(children[key], whole) for key in empty}
-            return CombinedStream(loader, streams)
-        if isinstance(loader, list | tuple | range):
+            return self._combined_stream(loader, sharing)
+        if getattr(type(loader), "__iter__", None) in (list.__iter__, tuple.__iter__, range.__iter__):
             return SequenceStream(loader, sharing)
         self._check(loader)
         is_map_style = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
         if is_map_style and self._settings.unshuffle and self._name in ("train", "val"):
             loader = _unshuffled(loader)
         sharing = self._sharing_of(loader, sharing, is_map_style)
-        if has_state(loader) and sharing.streams:  # Its state would describe the undivided order.
-            loader = copy_loader(loader)
-            loader.__class__ = DataLoader
-        if has_state(loader):
+        # Its state would describe the undivided order, or leave out the samples in a buffer.
+        if has_state(loader) and (sharing.streams or has_shuffle_buffer(find_parts(loader).values())):
+            loader = _without_torchdata(loader)
+        elif has_state(loader):
             return StatefulStream(loader)
-        if is_map_style and type(loader).__iter__ is DataLoader.__iter__:
+        if is_map_style and iterates_as_torch_does(loader):
             return IndexedStream(loader, sharing)
         stream = self._one_shots.get(id(loader)) or IterableStream(loader, sharing)
         if stream.is_one_shot:
             self._one_shots[id(loader)] = stream
         return stream
+
+    def _combined_stream(self, loader: CombinedLoader, sharing: Sharing) -> Stream:
+        children = dict(flatten_loaders(loader.iterables))
+        if _is_sequential(loader) or not children:
+            raise ValueError(
+                'A CombinedLoader needs at least one loader, and cannot have mode="sequential" within '
+                "loaders that run together. Join those datasets with ConcatDataset."
+            )
+        streams = {path: self._stream(child, sharing) for path, child in children.items()}
+        empty = [path for path, stream in streams.items() if stream.length == 0]
+        if loader.mode == "max_size_cycle" and len(empty) < len(streams):  # Too short to go round.
+            whole = replace(sharing, streams=None, divide=False)
+            streams |= {path: self._stream(children[path], whole) for path in empty}
+        return CombinedStream(loader, streams)
 
     def _check(self, loader: Any) -> None:
         name = self._name
@@ -161,7 +175,11 @@ class Source:
     @property
     def generators(self) -> dict[str, Any]:
         """The random generators within the loaders."""
-        return {path: generator for feed in self.feeds for path, generator in feed.stream.generators.items()}
+        return {
+            f"{index or ''}{path}": generator
+            for index, feed in enumerate(self.feeds)
+            for path, generator in feed.stream.generators.items()
+        }
 
     def close(self) -> None:
         """Release all workers."""
@@ -190,6 +208,27 @@ class Source:
             if not changes:
                 feed.load_state_dict(part if same_processes else part | {"place": None})
         return changes
+
+
+def _is_sequential(loaders: Any) -> bool:
+    return isinstance(loaders, CombinedLoader) and loaders.mode == "sequential"
+
+
+def _in_turn(loaders: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    for path, loader in flatten_loaders(loaders):
+        if _is_sequential(loader):
+            yield from (((*path, *inner), part) for inner, part in _in_turn(loader.iterables))
+        else:
+            yield path, loader
+
+
+def _without_torchdata(loader: Any) -> Any:
+    """torch's own DataLoader in the place of torchdata's. A subclass with its own `__iter__` is kept."""
+    if not isinstance(loader, DataLoader) or not type(loader).__iter__.__module__.startswith("torch"):
+        return loader
+    plain = copy_loader(loader)
+    plain.__class__ = DataLoader
+    return plain
 
 
 def _unshuffled(loader: DataLoader[Any]) -> DataLoader[Any]:

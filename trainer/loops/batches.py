@@ -11,6 +11,7 @@ from .. import randomness
 from ..data.batches import leading_size
 from ..data.feed import Feed
 from ..data.streams import Fetched
+from ..metrics import stateful
 from ..optimization.base import Updates
 from ..parts import Parts
 from ..state import Entry, Request, Stage
@@ -21,8 +22,9 @@ from .steps import Arguments, Call
 from .tbptt import Split, cut, size_across_time, take_hiddens
 from .transfer import transfers_of
 
-# What came of asking for the next batch. One is put back if its start hook asks to stop.
-Outcome = Literal["ran", "put back", "no more"]
+# What came of asking for the next batch. One is put back if its start hook asks to stop, and skipped if
+# it is `None`.
+Outcome = Literal["ran", "put back", "skipped", "no more"]
 _STOPS = Request.TERMINATE | Request.END_EPOCH
 
 
@@ -59,6 +61,8 @@ class BatchRunner:
         if (fetched := self._fetch(feed)) is None:
             return self._without_batch(epoch, feed, closes_window)
         batch, size = fetched
+        if batch is None:
+            return self._skip(feed)
         for transfer in self._transfers:
             batch = transfer(batch, epoch.loader_idx)
         size = self._size_of(batch) if size is None else size
@@ -151,7 +155,7 @@ class BatchRunner:
     def _run_again(self, arguments: Arguments, weight: int | None) -> None:
         """Evaluate a step once more for a closure. It was collected and logged the first time."""
         _, _, optimizer_idx, *_ = arguments
-        with self._tape.muted():
+        with self._tape.muted(), stateful.preserved(self._parts.module):
             self._updates.backward(optimizer_idx, self._call(arguments), weight, 1, True)
 
     def _count(self, epoch: Epoch, feed: Feed) -> Outcome:
@@ -161,9 +165,16 @@ class BatchRunner:
             self._bookmark(feed, False)
         return "ran"
 
+    def _skip(self, feed: Feed) -> Outcome:
+        """A `None` batch keeps its `batch_idx`, as in a loop over `enumerate(loader)`."""
+        feed.position += 1
+        feed.skipped += 1
+        self._bookmark(feed, False)
+        return "skipped"
+
     def _without_batch(self, epoch: Epoch, feed: Feed, closes_window: bool) -> Outcome:
         self._bookmark(feed, False)
-        if feed.position == 0:
+        if feed.position in (0, feed.skipped):
             raise feed.empty_error(epoch.number)
         return "no more"
 

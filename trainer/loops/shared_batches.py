@@ -30,7 +30,10 @@ class SharedBatchRunner(BatchRunner):
 
     def _fetch_with_others(self, fetch: Callable[[Feed], Fetched | None], feed: Feed) -> Fetched | None:
         strategy = self._parts.strategy
-        spare = fetched = fetch(feed)
+        fetched = fetch(feed)
+        while fetched is not None and fetched[0] is None:  # The other ranks do not skip, so take the next.
+            fetched = fetch(feed)
+        spare = fetched
         if feed.is_fresh:  # A process that starts with no batch is given another's to fill with.
             feed.is_fresh = False
             has_batch = strategy.gather_objects(fetched is not None)
