@@ -192,13 +192,13 @@ def test_max_steps_at_the_end_of_a_loader_whose_length_is_a_hint():
 def test_the_users_own_error_is_never_replaced():
     class Full(Points):
         def log_metrics(self, metrics, step=None):
-            raise OSError("disk full")
+            raise ValueError("a bad point")
 
     def step(self, batch):
         self.log("x", 1)
         raise KeyError("mine")
 
-    with pytest.raises(KeyError, match="disk full"):
+    with pytest.raises(KeyError, match="a bad point"):
         trainer(logger=Full()).fit(net(training_step=step), loader())
     model = net(
         train_dataloader=lambda self: self.datset,
@@ -262,8 +262,8 @@ def test_long_lists_count_against_the_budget():
 def test_spilled_outputs_take_one_descriptor_however_many_blocks_are_read():
     result = predicted(*[torch.ones(2**20)] * 24, output_memory=0)
     before = psutil.Process().num_fds()
-    blocks = result._store.state_dict()["bulk"]
-    assert len(blocks) > 4
+    outputs = [step.output for step in result]
+    assert sum(output.sum() for output in outputs) == 24 * 2**20
     assert psutil.Process().num_fds() - before <= 1
 
 

@@ -1,5 +1,6 @@
 import dataclasses
 import enum
+import re
 import runpy
 from argparse import Namespace
 from functools import partial
@@ -256,6 +257,9 @@ def test_a_tensor_that_autograd_computed_can_be_a_hyperparameter():
     assert Net.load_from_checkpoint(saved(Net(scale=scale))).hparams_initial.scale.tolist() == [2, 2]
 
 
+TABLE = dict.fromkeys(range(5000), 1)
+
+
 class Vocabulary:
     def __init__(self, *words):
         self.words = list(words)
@@ -272,6 +276,9 @@ class Vocabulary:
         (nn.Linear(2, 3), nn.Linear(2, 3).eval(), nn.Linear(2, 3, bias=False)),
         (torch.ones(9), torch.ones(9), torch.ones(9).index_fill(0, torch.tensor(8), 2)),
         (list(range(5000)), tuple(range(5000)), [0, 2, *range(2, 5000)]),
+        (TABLE, dict(reversed(TABLE.items())), TABLE | {7: 2}),
+        (re.compile("a"), re.compile("a"), re.compile("b")),
+        (object(), object(), None),
         (Vocabulary("a"), Vocabulary("a"), Vocabulary("b")),
         ({"lr": 1}, Namespace(lr=1), {"lr": 2}),
         (OmegaConf.create({"a": 1, "m": {"lr": "${a}"}}).m, {"lr": 1}, {"lr": "${a}"}),

@@ -8,7 +8,7 @@ import numbers
 import sys
 from argparse import Namespace
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Set
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -134,16 +134,27 @@ class _Describer:
         if omega.is_config(value):
             return self.text(omega.with_references_resolved(value))
         if isinstance(value, list | tuple | deque):
-            return f"[{', '.join(map(self.text, _sample(list(value))))}]{_length_if_sampled(value)}"
+            return f"[{self._items(list(value))}]"
         if isinstance(value, Set):
             return f"{{{', '.join(sorted(map(self.text, value)))}}}"
         children = _named_children(value)
         if children is None:
             return None
-        keys = _sample(sorted(children, key=lambda key: key if type(key) is str else self.text(key)))
-        entries = ", ".join(f"{self.text(key)}: {self.text(children[key])}" for key in keys)
+        keys = sorted(children, key=lambda key: key if type(key) is str else self.text(key))
+        if len(keys) > _MAX_ITEMS:
+            entries = f"{self._items(keys)}: {self._items([children[key] for key in keys])}"
+        else:
+            entries = ", ".join(f"{self.text(key)}: {self.text(children[key])}" for key in keys)
         name = qualified_name(type(value)) if dataclasses.is_dataclass(value) else ""
-        return f"{name}{{{entries}}}{_length_if_sampled(children)}"
+        return f"{name}{{{entries}}}"
+
+    def _items(self, items: list[Any]) -> str:
+        """Each item's text. Of many, numbers and strings are all read, and anything else is sampled."""
+        if len(items) <= _MAX_ITEMS:
+            return ", ".join(map(self.text, items))
+        is_simple = all(type(item) in (int, float, str) for item in items)
+        texts = map(repr, items) if is_simple else map(self.text, items[:: len(items) // _MAX_ITEMS])
+        return f"{len(items)} items #{_digest(', '.join(texts).encode(errors='backslashreplace'))}"
 
     def _object(self, value: Any) -> str:
         name = qualified_name(type(value))
@@ -156,6 +167,10 @@ class _Describer:
             self._module_depth += 1
             text = self._call(name, [], attributes)
             self._module_depth -= 1
+        elif not attributes:
+            # Such as a regular expression. A repr with an address would differ in each process.
+            described = repr(value)
+            text = f"{name}()" if "0x" in described.lower() else " ".join(described.split())
         else:
             self._object_depth += 1
             text = self._call(name, [], attributes)
@@ -194,17 +209,6 @@ def _public_attributes(value: Any) -> dict[str, Any]:
     ]
     attributes = {name: getattr(value, name, None) for name in slots} | dict(getattr(value, "__dict__", {}))
     return {name: attribute for name, attribute in attributes.items() if not name.startswith("_")}
-
-
-def _sample(items: Sequence[Any]) -> Sequence[Any]:
-    # Numbers and strings are cheap enough to be read in full.
-    if len(items) > _MAX_ITEMS and all(type(item) in (int, float, str) for item in items):
-        return [_digest(repr(items).encode(errors="backslashreplace")), *items[:: len(items) // _MAX_ITEMS]]
-    return items[:: len(items) // _MAX_ITEMS + 1]
-
-
-def _length_if_sampled(items: Any) -> str:
-    return f" of {len(items)}" if len(items) >= _MAX_ITEMS else ""
 
 
 def _digest(data: bytes) -> str:
