@@ -192,13 +192,15 @@ def test_max_steps_at_the_end_of_a_loader_whose_length_is_a_hint():
 def test_the_users_own_error_is_never_replaced():
     class Full(Points):
         def log_metrics(self, metrics, step=None):
-            raise ValueError("a bad point")
+            raise OSError("disk full")
 
     def step(self, batch):
         self.log("x", 1)
-        raise KeyError("mine")
+        if self.global_step:
+            raise KeyError("mine")
+        return Net.training_step(self, batch, 0)
 
-    with pytest.raises(KeyError, match="a bad point"):
+    with pytest.raises(KeyError, match="disk full"):
         trainer(logger=Full()).fit(net(training_step=step), loader())
     model = net(
         train_dataloader=lambda self: self.datset,
