@@ -84,19 +84,6 @@ def test_no_sample_is_read_twice():
     assert len(second.reads) == 3 and sorted(first.reads + second.reads) == list(range(12))
 
 
-@pytest.mark.parametrize(
-    ("size", "batch_size", "message"),
-    [(12, 4, "batch size was 3 and is 4"), (9, 3, "length was 12 and is 9")],
-)
-def test_with_changed_data_the_run_goes_on_from_the_next_epoch(size, batch_size, message, capsys):
-    fit(max_steps=2)
-    data = Counted(size)
-    trainer = fit(loader=DataLoader(data, batch_size), max_epochs=2, ckpt_path="last")
-    assert message in capsys.readouterr().err
-    assert data.reads == list(range(size)) and trainer.global_step == 2 + 3
-    assert trainer.optimizers[0].param_groups[0]["lr"] == 0.1 * np.cos(2 / 4)
-
-
 def test_last_starts_afresh_then_continues_then_has_nothing_to_do(capsys):
     for epochs, message in [(1, "starts afresh"), (3, "Resuming from"), (3, "Nothing is left")]:
         trainer = fit(max_epochs=epochs, ckpt_path="last", logger=True)

@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Protocol, Self, runtime_checkable
 
 from ..datamodule import DataModule
-from ..hyperparameters import Hyperparameters, identifying_values, identifying_values_of_format_1
+from ..hyperparameters import identifying_values, identifying_values_of_format_1
 from ..module import Module
 from ..randomness import derive_seed, last_seed
 from ..storage import files
@@ -71,9 +71,9 @@ class ExperimentKey:
         arguments: Mapping[str, Any],
     ) -> Self:
         """The key of a run with these objects, and a Trainer that was given these `arguments`."""
-        settings = {"seed": {"seed": str(last_seed())}, "model": _hyperparameters(module)}
+        settings = {"seed": {"seed": str(last_seed())}, "model": identifying_values(module)}
         if datamodule is not None:
-            settings["data"] = _hyperparameters(datamodule)
+            settings["data"] = identifying_values(datamodule)
         repeats = fingerprints({name: arguments.get(name) for name in TRAINER_OPTIONS})
         ignored = [
             name
@@ -133,7 +133,7 @@ class RunRecord:
     def to_json(self, global_step: int, module: Module, datamodule: DataModule | None) -> str:
         """The record for a checkpoint that is being saved now."""
         changed = {
-            part: dict(_hyperparameters(owner).items() - self.experiment.settings.get(part, {}).items())
+            part: dict(identifying_values(owner).items() - self.experiment.settings.get(part, {}).items())
             for part, owner in (("model", module), ("data", datamodule))
             if owner is not None
         }
@@ -176,12 +176,6 @@ class RunRecord:
         if (text := _peek(path)) is not None:
             return cls.from_json(text)
         return cls.of_checkpoint(read_checkpoint(path, "meta", weights_only), callbacks)
-
-
-def _hyperparameters(owner: Hyperparameters) -> dict[str, str]:
-    """The constructor's arguments, with any number or string that has been assigned to `hparams` since."""
-    plain = {name: value for name, value in owner.hparams.items() if isinstance(value, int | float | str)}
-    return identifying_values(owner) | fingerprints(plain)
 
 
 def _is_within(name: str, prefixes: set[str]) -> bool:
