@@ -138,13 +138,13 @@ def make_trainer(folder, **options):
     return treadle.Trainer(default_root_dir=folder, accelerator="cpu", **quiet | options)
 
 
-def fit(folder, where, max_epochs=2):
+def fit(folder, where, ckpt_path="last"):
     """The weights and the history of a run in `folder`, which goes on from its last.ckpt if there is one."""
     global block
     block, visits[:] = where, []
     treadle.seed_everything(0, verbose=False)
-    trainer = make_trainer(folder, max_epochs=max_epochs, accumulate_grad_batches=2, num_sanity_val_steps=0)
-    result = trainer.fit(model := Model(), ckpt_path="last")
+    trainer = make_trainer(folder, max_epochs=2, accumulate_grad_batches=2, num_sanity_val_steps=0)
+    result = trainer.fit(model := Model(), ckpt_path=ckpt_path)
     return [parameter.tolist() for parameter in model.parameters()], list(map(dict, result.history))
 
 

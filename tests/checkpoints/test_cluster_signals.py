@@ -38,7 +38,7 @@ def slurm(tmp_path):
     ("block", "step"),
     [
         (Block("train sample", 20), 4),  # Within a batch, and within an accumulation window.
-        (Block("train sample", 3, SIGHUP), 0),
+        (Block("train sample", 1, SIGHUP), 0),
         (Block("train sample", 6, SIGUSR1, workers=1), 1),
         (Block("train sample", 6, SIGINT, is_stream=True), 1),
         (Block("sampler", 2, SIGINT, workers=1), 3),
@@ -102,6 +102,15 @@ def test_under_nohup_a_hangup_changes_nothing():
 def test_sigusr1_requeues_a_batch_job_after_the_save(slurm, block, variables, requests):
     assert jobs.run(blocked.job, block, "broken", slurm | variables) == (128 + block.number, [])
     assert Path("requests").read_text() == requests
+
+
+def test_a_requeued_job_goes_on_without_a_ckpt_path(slurm, monkeypatch):
+    jobs.run(blocked.job, Block("train sample", 6, SIGUSR1), "broken", slurm)
+    unbroken = blocked.fit("unbroken", Block())
+    for name, value in (slurm | {"SLURM_RESTART_COUNT": "1"}).items():
+        monkeypatch.setenv(name, value)
+    assert blocked.fit("broken", Block(), ckpt_path=None) == unbroken
+    assert blocked.visits.count("step") == 10
 
 
 def test_a_users_handler_runs_after_a_blocked_run_is_saved(slurm):

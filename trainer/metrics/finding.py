@@ -101,7 +101,7 @@ class _Search:
                 self._add(value, f"{path}.{name}" if path else name, depth + 1)
 
     def _add(self, value: Any, path: str, depth: int) -> None:
-        cls: type = type(value)  # `isinstance` would run the code of proxies and lazy objects.
+        cls: Any = type(value)  # `isinstance` would run the code of proxies and lazy objects.
         if issubclass(cls, nn.Module):
             self.add_modules(value, path)
         elif depth > _MAX_DEPTH or id(value) in self._seen:
