@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 from data.reading import batches_of
-from torch.utils.data import DataLoader, Subset, TensorDataset, random_split
+from torch.utils.data import BatchSampler, DataLoader, SequentialSampler, Subset, TensorDataset, random_split
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 X, Y = torch.arange(24.0).view(6, 2, 2), torch.arange(6)
 PLAIN = TensorDataset(X, Y)
@@ -60,6 +61,40 @@ def test_batches_equal_torchs(dataset, options):
 def test_a_plain_dataset_is_not_read_sample_by_sample(monkeypatch):
     monkeypatch.setattr(torch, "stack", None)
     assert batches_of(DataLoader(PLAIN, 4), lambda batch: batch[1].tolist()) == [[0, 1, 2, 3], [4, 5]]
+
+
+def test_patches_of_torch_are_not_gone_around(monkeypatch):
+    patches = [
+        (TensorDataset, "__getitem__", lambda self, index: (X[0], Y[0])),
+        (Subset, "__getitems__", lambda self, indices: [self[0]] * len(indices)),
+        (SequentialSampler, "__iter__", lambda self: iter([2, 1, 0])),
+        (BatchSampler, "__iter__", lambda self: iter([[2], [1]])),
+        (DataLoader, "__iter__", lambda self: iter([[X, Y]])),
+    ]
+    loader = DataLoader(Subset(PLAIN, [1, 2, 3]), 2)
+    for patch in patches:
+        with monkeypatch.context() as patched:
+            patched.setattr(*patch)
+            assert batches_of(loader, details) == list(map(details, loader))
+    monkeypatch.setitem(default_collate_fn_map, torch.Tensor, lambda items, collate_fn_map: sum(items))
+    assert batches_of(loader, details) == list(map(details, loader))
+
+
+@pytest.mark.parametrize("replaced", ["tensors", "indices"])
+def test_what_a_step_replaces_is_read_in_the_next_batch(replaced):
+    def run(loop):
+        subset = Subset(TensorDataset(Y), range(6))
+
+        def look(batch):
+            if replaced == "tensors":
+                subset.dataset.tensors = (torch.ones(6, requires_grad=True),)
+            else:
+                subset.indices = [0] * 6
+            return details(batch)
+
+        return loop(DataLoader(subset, 3), look)
+
+    assert run(batches_of) == run(lambda loader, look: list(map(look, loader)))
 
 
 def test_a_step_that_changes_its_batch_leaves_the_dataset_alone():

@@ -90,6 +90,25 @@ def test_loaders_are_combined_as_lightning_does(mode, expected):
     assert found == expected
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("mode", ["min_size", "max_size", "max_size_cycle"])
+def test_nested_loaders_are_flattened_as_lightning_does(mode):
+    from lightning.pytorch.utilities import CombinedLoader as Peer
+
+    loaders = {"pair": [DataLoader(range(3)), {"x": DataLoader(range(2))}], "one": DataLoader(range(5))}
+    assert batches_of(CombinedLoader(loaders, mode)) == [batch for batch, *_ in iter(Peer(loaders, mode))]
+
+
+def test_nested_evaluation_loaders_run_one_after_another():
+    class Counts(treadle.Module):
+        def validation_step(self, batch, batch_idx, dataloader_idx):
+            self.log("batches", 1.0, reduce_fx="sum")
+
+    loaders = {"pair": [DataLoader(range(3)), DataLoader(range(2))], "one": DataLoader(range(5))}
+    metrics = treadle.Trainer(**BARE).validate(Counts(), loaders, verbose=False).metrics
+    assert dict(metrics) == {"batches/pair.0": 3, "batches/pair.1": 2, "batches/one": 5}
+
+
 def test_a_replay_that_may_not_be_exact_says_so(monkeypatch):
     class Drawing:
         def __iter__(self):

@@ -55,6 +55,11 @@ def is_scalar(value: object) -> bool:
     return isinstance(value, int | float | str | np.integer | None)
 
 
+def _is_flat(items: Any) -> bool:
+    """Whether a sequence holds only numbers and strings. A long one is judged by its ends."""
+    return _SCALARS.issuperset(map(type, items if len(items) <= _SHORT else (items[0], items[-1])))
+
+
 def copied(value: Any) -> Any:
     """A copy of a plain value that later changes to the value do not reach."""
     if type(value) in _SCALARS:
@@ -66,7 +71,7 @@ def copied(value: Any) -> Any:
         for key, child in value.items():
             changed[key] = copied(child)
         return changed
-    if type(value) in (list, tuple, deque) and not _SCALARS.issuperset(map(type, value)):
+    if type(value) in (list, tuple, deque) and not _is_flat(value):
         children = map(copied, value)
         return deque(children, value.maxlen) if type(value) is deque else type(value)(children)
     return copy.copy(value)
@@ -99,8 +104,7 @@ def is_same(a: Any, b: Any) -> bool:
     if isinstance(a, dict) and isinstance(b, dict):
         return list(a) == list(b) and all(map(is_same, a.values(), b.values()))
     if isinstance(a, list | tuple | deque) and type(a) is type(b):
-        is_flat = _SCALARS.issuperset(map(type, a)) and _SCALARS.issuperset(map(type, b))
-        return a == b if is_flat else len(a) == len(b) and all(map(is_same, a, b))
+        return a == b if _is_flat(a) and _is_flat(b) else len(a) == len(b) and all(map(is_same, a, b))
     if a is b or type(a) in _SCALARS or isinstance(a, int | float | set | np.number):
         return a is b or bool(a == b)
     return False  # Another object's `==` may raise, or compare identities.

@@ -42,6 +42,8 @@ class IteratedStream(Stream):
             return None
         # A DataLoader that was asked for its length warns of every batch beyond it, so ask a copy.
         asked = copy_loader(source) if isinstance(source, DataLoader) else source
+        if isinstance(getattr(source, "dataset", None), IterableDataset):  # It has no sampler to disturb.
+            return length_or_none(asked) or None
         return ask_length(asked, self._memory) or None
 
     @property
@@ -63,7 +65,7 @@ class IteratedStream(Stream):
             return None
         if type(loader).__len__ is not DataLoader.__len__:
             return None
-        samples = ask_length(loader.dataset, self._memory)
+        samples = length_or_none(loader.dataset)
         return samples and (samples - samples % size if loader.drop_last else samples)
 
     def _up_to_length(
@@ -77,6 +79,17 @@ class IteratedStream(Stream):
             weigh = count_items or self._estimate_items
             return UpToLength(batches, samples, self._ask_samples, self._memory, weigh)
         return UpToLength(batches, self.length, self._ask_length, self._memory)
+
+    def _or_next_pass(self, batches: Iterator[Any], undo: Callable[[], None] | None = None) -> Iterator[Any]:
+        """`batches`, or a new pass if there are none because they were the end of the previous one."""
+        if (batch := next(batches, END)) is END:
+            if undo is not None:
+                undo()
+            batches = self._passes.begin(self.epoch)
+            batch = next(batches, END)
+        while batch is not END:
+            yield batch
+            batch = next(batches, END)
 
     def _estimate_items(self, batch: Any) -> int:
         """Never more than the batch's samples, so that the epoch does not end early."""
@@ -98,6 +111,7 @@ class IterableStream(IteratedStream):
         self._batches: Replayable | None = None
         self._latest: Any = END
         self._put_back = self._is_fetching = False
+        self._may_be_unfinished = False  # An iterator that was left at its length has yet to see its own end.
         self._digests: dict[int, int] = {}  # Of a few of the epoch's batches, by their numbers.
         self._next_digest: int | float = 1
         super().__init__(loader, [self._source, *_orderers_within(loader)], sharing)
@@ -167,6 +181,9 @@ class IterableStream(IteratedStream):
 
     def _begin(self) -> Iterator[Any]:
         batches = self._passes.begin(self.epoch)
+        if self._may_be_unfinished:
+            batches = self._or_next_pass(batches)
+        self._may_be_unfinished = isinstance(self.loader, Iterator) and self.length is not None
         return self._up_to_length(batches, itemgetter(1) if self._counts else None)
 
     def _replay(self, batches: Any, saved: dict[str, Any] | None) -> None:
@@ -306,21 +323,12 @@ class StatefulStream(IteratedStream):
             self._passes.begin(self.epoch, counts=False)
             self._undo_draws()
         batches = self._passes.begin(self.epoch)
-        return batches if left_off is None else self._or_next_pass(batches)
+        # Given the state of an epoch's end, some loaders begin the next one and others give nothing.
+        return batches if left_off is None else self._or_next_pass(batches, self._undo_draws)
 
     def _undo_draws(self) -> None:
         randomness.restore(self._streams_at_start)
         restore_generators(self.generators, self._at_start["memory"]["generators"])
-
-    def _or_next_pass(self, batches: Iterator[Any]) -> Iterator[Any]:
-        """Given the state of an epoch's end, some loaders begin the next one and others give nothing."""
-        if (batch := next(batches, END)) is END:
-            self._undo_draws()
-            batches = self._passes.begin(self.epoch)
-            batch = next(batches, END)
-        while batch is not END:
-            yield batch
-            batch = next(batches, END)
 
     def next(self) -> Fetched | None:
         """The next batch, or `None` at the end of the epoch."""

@@ -58,6 +58,8 @@ def _kind_of(cls: type) -> _Kind:
         return "function"
     if issubclass(cls, nn.Module):
         return "module"
+    if issubclass(cls, _LOADER_PARTS):
+        return "object"
     package = cls.__module__.partition(".")[0]
     is_library = package in sys.stdlib_module_names or package in ("numpy", "treadle")
     if issubclass(cls, Tensor | type) or (is_library and cls is not SimpleNamespace):
