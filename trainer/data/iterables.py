@@ -19,6 +19,7 @@ from .memory import restore_generators
 from .order import Fresh, Share, is_plain_batching, iterates_as_torch_does, samplers_of, share_of
 from .passes import Passes
 from .replay import END, Replayable, rewound
+from .sampler_check import SamplerCheck
 from .search import has_state, is_model
 from .signature import contents_of, digest
 from .streams import Changes, Fetched, Sharing, Stream
@@ -278,6 +279,7 @@ class StatefulStream(IteratedStream):
         self._has_ended = self._is_fetching = False
         self._loaded: dict[str, Any] | None = None  # The state from which this pass began, after a resume.
         self._count = 0  # The batches since then, or since the epoch began.
+        self._sampler_check: SamplerCheck | None = None
         self._done_at_load = 0  # How much of the stated length had come.
         self._left_off: dict[str, Any] | None = None  # The loader's state after the epoch before a resume.
         super().__init__(loader, [loader, *_orderers_within(loader)])
@@ -287,6 +289,7 @@ class StatefulStream(IteratedStream):
         self._streams_at_start = saved["streams"] if saved else randomness.capture(randomness.HOST_STREAMS)
         self._loaded, self._count, self._is_fetching = saved and saved["loader"], 0, False
         self._done_at_load = saved["done"] if saved else 0
+        self._sampler_check = None if self._loaded else SamplerCheck(self.loader, self._memory)
         left_off, self._left_off = self._left_off, None
         if saved is None:
             self._batches = self._up_to_length(self._begin_epoch(left_off), None)
@@ -335,6 +338,8 @@ class StatefulStream(IteratedStream):
         self._is_fetching = True
         batch = next(self._batches, END)
         self._has_ended, self._is_fetching, self._count = batch is END, False, self._count + 1
+        if self._sampler_check is not None:
+            self._sampler_check.note_fetch()
         return None if self._has_ended else (batch, None)
 
     def close(self, for_good: bool = False) -> None:
@@ -351,8 +356,9 @@ class StatefulStream(IteratedStream):
     def _place(self, put_back: bool, is_brief: bool) -> dict[str, Any]:
         place = {"streams": self._streams_at_start, "has_ended": self._has_ended}
         waits_for_workers = isinstance(self.loader, DataLoader) and self.loader.num_workers > 0
-        if put_back or (self._is_fetching and not waits_for_workers):
-            # The loader's own state is too far on, so a resume starts from an earlier one and skips batches.
+        is_too_far = put_back or (self._is_fetching and not waits_for_workers)
+        if is_too_far or (self._sampler_check is not None and self._sampler_check.needs_replay()):
+            # The loader's own state will not do, so a resume starts from an earlier one and skips batches.
             return place | {
                 "loader": self._loaded,
                 "skip": self._count - put_back,

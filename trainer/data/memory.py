@@ -99,7 +99,11 @@ class Memory:
         # What has a state of its own also saves and loads that of its parts.
         owners = tuple(f"{path}." for path, part in self.parts.items() if is_data(part) and has_state(part))
         asked = {id(part) for path, part in data.items() if not path.startswith(owners)}
-        asked.update(() if "." in owners else known)
+        if "." in owners:  # But a stateful loader keeps its samplers' state only within an epoch.
+            known = {id(part) for part in self.known_orderers if not isinstance(part, Dataset)} - {
+                id(self._loader)
+            }
+        asked.update(known)
         self._stateful = {
             key: part for key, part in self._orderers.items() if id(part) in asked and has_state(part)
         }
@@ -114,7 +118,7 @@ class Memory:
         return {
             "generators": generator_states(self.generators),
             "attributes": self._attributes(),
-            "states": _states_of(self._stateful),
+            "states": self.sampler_states(),
         }
 
     def without_constants(self, captured: dict[str, Any]) -> dict[str, Any]:
@@ -167,6 +171,10 @@ class Memory:
             if owner and attributes is not None and getattr(self.parts[owner], name, False) is None:
                 attributes[name] = self.generators[path] = _generator_for(states[path])
         restore_generators(self.generators, states)
+
+    def sampler_states(self) -> dict[Any, Any]:
+        """The `state_dict` of each part that sets the order and has one."""
+        return _states_of(self._stateful)
 
     def dataset_states(self) -> dict[str, Any]:
         """The `state_dict` of each map-style dataset that has one."""
