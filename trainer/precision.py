@@ -1,5 +1,6 @@
 """The floating-point types in which a model is kept and run."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -10,7 +11,7 @@ from torch.optim import Optimizer
 
 from .device import cast_floats
 from .notices import did_you_mean
-from .torch_private import found_overflow
+from .torch_private import convert_tensors, found_overflow
 
 # The type of the weights and inputs, and the type that autocast computes in.
 _TYPES: dict[str, tuple[torch.dtype | None, torch.dtype | None]] = {
@@ -21,6 +22,7 @@ _TYPES: dict[str, tuple[torch.dtype | None, torch.dtype | None]] = {
     "bf16-mixed": (None, torch.bfloat16),
     "16-mixed": (None, torch.float16),
 }
+_CONVERSIONS = {torch.float64: "double", torch.bfloat16: "bfloat16", torch.float16: "half"}
 _SHORT_NAMES = {"None": "32-true", "32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 
 
@@ -39,9 +41,25 @@ class Precision:
         self.scaler = torch.amp.GradScaler(device.type) if self._computed_type is torch.float16 else None
 
     def convert_module(self, module: nn.Module) -> None:
-        """Convert the weights, for a "true" precision."""
-        if self.stored_type is not None:
-            module.to(self.stored_type)
+        """Convert the real floating-point weights and buffers, for a "true" precision.
+
+        Complex ones stay as they are. The states of torchmetrics objects get at least 32 bits, since a
+        16-bit sum soon stops growing.
+        """
+        if self.stored_type is None:
+            return
+        at_least = torch.promote_types(self.stored_type, torch.float32)
+
+        def widen(tensor: torch.Tensor) -> torch.Tensor:
+            is_real = tensor.is_floating_point()
+            return tensor.to(torch.promote_types(tensor.dtype, at_least)) if is_real else tensor
+
+        metric_class = getattr(sys.modules.get("torchmetrics"), "Metric", ())
+        for part in module.modules():
+            if isinstance(part, metric_class):
+                convert_tensors(part, widen)
+        # Unlike `module.to(dtype)`, these methods pass over complex tensors and metrics' states.
+        getattr(module, _CONVERSIONS[self.stored_type])()
 
     def convert_batch(self, batch: Any) -> Any:
         """Convert the batch's floating-point tensors, for a "true" precision."""

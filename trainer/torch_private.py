@@ -35,6 +35,11 @@ def copy_loader(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
     return changed
 
 
+def convert_tensors(module: torch.nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    """Replace the tensors that `module.to` would, such as a metric's states, with what `convert` returns."""
+    module._apply(convert)
+
+
 def pin(batch: Any) -> Any:
     """The batch in pinned memory, as `DataLoader(pin_memory=True)` would deliver it."""
     return _pin_memory.pin_memory(batch)
