@@ -3,13 +3,23 @@
 import csv
 import random
 import signal
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import schedulefree
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset, WeightedRandomSampler, get_worker_info
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    Subset,
+    WeightedRandomSampler,
+    get_worker_info,
+)
 
 import treadle
 from treadle.callbacks import ModelCheckpoint
@@ -79,6 +89,47 @@ class CountingSampler:
         yield from self.order[self.epochs :]
 
 
+class RotatingSampler:
+    """It keeps its count of epochs where only its own `state_dict` finds it."""
+
+    def __init__(self):
+        epochs = [0]
+        self.state_dict = lambda: {"epochs": epochs[0]}
+        self.load_state_dict = lambda state: epochs.__setitem__(0, state["epochs"])
+
+    def __len__(self):
+        return SIZE
+
+    def __iter__(self):
+        self.load_state_dict({"epochs": (epochs := self.state_dict()["epochs"] + 1)})
+        return iter([(index + 3 * epochs) % SIZE for index in range(SIZE)])
+
+
+class ByClassSampler:
+    """It shuffles its own lists, which it keeps in a dict."""
+
+    def __init__(self):
+        self.by_class = {parity: list(range(parity, SIZE, 2)) for parity in (0, 1)}
+
+    def __iter__(self):
+        for indices in self.by_class.values():
+            random.shuffle(indices)
+        return iter([index for pair in zip(*self.by_class.values(), strict=True) for index in pair])
+
+
+class Nested(Dataset):
+    """Its generator lies under a dict, a list and several datasets."""
+
+    def __init__(self):
+        self.parts = {"train": [Subset(ConcatDataset([Subset(Samples(), range(SIZE))]), range(SIZE))]}
+
+    def __len__(self):
+        return SIZE
+
+    def __getitem__(self, index):
+        return self.parts["train"][0][index]
+
+
 class Carousel:
     """A loader with a state of its own, which goes on from one epoch to the next."""
 
@@ -133,6 +184,10 @@ LOADERS = {
     ),
     "weighted": lambda **workers: DataLoader(Samples(), 3, sampler=weighted(), drop_last=True, **workers),
     "own sampler": lambda **workers: DataLoader(Samples(), 3, sampler=CountingSampler(), **workers),
+    "sampler with state": lambda **workers: DataLoader(Samples(), 3, sampler=RotatingSampler(), **workers),
+    "sampler with lists": lambda **workers: DataLoader(Samples(), 3, sampler=ByClassSampler(), **workers),
+    "nested generator": lambda **workers: DataLoader(Nested(), 3, shuffle=True, **workers),
+    "changing length": lambda **workers: DataLoader(Samples(), 3, shuffle=True, **workers),
     "iterable": lambda **workers: DataLoader(ShuffledStream(), 3, **workers),
     "opaque": lambda **workers: Opaque(DataLoader(Samples(), 3, shuffle=True, **workers)),
     "subclass": lambda **workers: Subclass(Samples(), 3, shuffle=True, **workers),
@@ -154,7 +209,9 @@ class Setup:
     workers: int = 0
     persistent: bool = False
     optimizers: str = "one"  # Or "joint", "indexed", "manual".
-    scheduler: str = "step"  # Or "epoch", "plateau".
+    optimizer: str = "adamw"  # Or "wrapped", "schedule-free".
+    scheduler: str = "step"  # Or "epoch", "plateau", "sequential", "wrapped".
+    effects: bool = False  # Whether the start hooks change the module, its optimizers and the RNG state.
     accumulate: int = 1
     splits: bool = False
     validate_every: int | float = 1.0
@@ -165,6 +222,46 @@ class Setup:
     epochs: int = 3
     cuts_epoch: bool = False
     keeps_loader: bool = False
+
+
+class Lookahead(torch.optim.Optimizer):
+    """It shares the wrapped optimizer's groups, and pulls the weights back at every third step."""
+
+    def __init__(self, inner):
+        super().__init__(inner.param_groups, inner.defaults)
+        self.inner, self.param_groups = inner, inner.param_groups
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        self.inner.step(closure)
+        for parameter in self.param_groups[0]["params"]:
+            state = self.state[parameter]
+            state["count"] = state.get("count", 0) + 1
+            if "slow" not in state:
+                state["slow"] = parameter.clone()
+            if state["count"] % 3 == 0:
+                parameter.copy_(state["slow"].lerp_(parameter, 0.5))
+
+
+class WarmUp(torch.optim.lr_scheduler.LRScheduler):
+    """It holds the scheduler that takes over after two steps."""
+
+    def __init__(self, optimizer, after):
+        self.after = after
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        if self.last_epoch <= 2:
+            return [rate * (self.last_epoch + 1) / 3 for rate in self.base_lrs]
+        self.after.step()
+        return self.after.get_last_lr()
+
+
+OPTIMIZERS = {
+    "adamw": lambda parameters: torch.optim.AdamW(parameters, 0.05),
+    "wrapped": lambda parameters: Lookahead(torch.optim.AdamW(parameters, 0.05)),
+    "schedule-free": lambda parameters: schedulefree.AdamWScheduleFree(parameters, 0.05),
+}
 
 
 @dataclass
@@ -183,7 +280,8 @@ class Model(treadle.Module):
         self.head = nn.Linear(3, 1)
         self.truncated_bptt_steps = 2 if setup.splits else None
         self.tbptt_carry_hiddens = setup.splits
-        self.seen, self.loader = [], None
+        self.register_buffer("scale", torch.ones(()))
+        self.seen, self.loader, self.noise = [], None, {}
 
     def train_dataloader(self):
         workers = {"num_workers": self.options.workers, "persistent_workers": self.options.persistent}
@@ -195,7 +293,7 @@ class Model(treadle.Module):
         return DataLoader(Samples(5), 2, shuffle=True)
 
     def forward(self, inputs):
-        return self.head(self.body(inputs.flatten(0, 1)))
+        return self.head(self.body(inputs.flatten(0, 1) * self.scale)) + sum(self.noise.values())
 
     def training_step(self, batch, hiddens):
         indices, inputs = batch
@@ -225,16 +323,44 @@ class Model(treadle.Module):
 
     def configure_optimizers(self):
         parts = [self] if self.options.optimizers == "one" else [self.body, self.head]
-        optimizers = [torch.optim.AdamW(part.parameters(), 0.05) for part in parts]
+        optimizers = [OPTIMIZERS[self.options.optimizer](part.parameters()) for part in parts]
         if self.options.scheduler == "plateau":
             plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizers[0], patience=0, threshold=0.5)
             return optimizers, [{"scheduler": plateau, "monitor": "val/loss"}]
         cosine = torch.optim.lr_scheduler.LambdaLR(optimizers[0], lambda step: np.cos(step / 20))
-        return optimizers, [{"scheduler": cosine, "interval": self.options.scheduler}]
+        if self.options.scheduler == "wrapped":
+            cosine = WarmUp(optimizers[0], cosine)
+        if self.options.scheduler == "sequential":
+            first = torch.optim.lr_scheduler.LinearLR(optimizers[0], total_iters=2)
+            cosine = torch.optim.lr_scheduler.SequentialLR(optimizers[0], [first, cosine], [2])
+        interval = "epoch" if self.options.scheduler == "epoch" else "step"
+        return optimizers, [{"scheduler": cosine, "interval": interval}]
+
+    def have_effects(self, hook):
+        if self.options.effects and not self.trainer.sanity_checking:
+            self.noise[hook] = torch.rand(()).item() + np.random.rand() + random.random()
+            self.scale *= 0.9
+            self.seen.append(hook)
+            self.trainer.optimizers[-1].param_groups[0]["weight_decay"] += 0.01
+
+    def on_fit_start(self):
+        self.have_effects("fit")
+
+    def on_train_start(self):
+        self.have_effects("training")
+
+    def on_validation_start(self):
+        self.have_effects("validation")
+
+    def on_validation_end(self):
+        self.noise.pop("validation", None)
 
     def on_train_epoch_start(self):
         self.head.bias.requires_grad_(self.current_epoch != 1)
         torch.rand(())
+        self.have_effects("epoch")
+        if self.options.loader == "changing length":
+            self.loader.dataset.size = (11, 17, 8)[self.current_epoch]
 
     def on_train_batch_end(self, outputs, batch, batch_idx):
         if self.options.cuts_epoch and (self.current_epoch, batch_idx) == (1, 1):
@@ -284,11 +410,15 @@ HOOKS = [
 ]
 
 
+# Those in which an exception leaves nothing half done.
+RETRIED_HOOKS = [hook for hook in HOOKS if hook.endswith(("_start", "epoch_end"))]
+
+
 @dataclass(frozen=True)
 class Stop:
     """How a run is stopped: at which call of which hook, or for "max_steps" at which step."""
 
-    how: str  # "terminate", "signal", "crash", "max_steps", or "pause" to go on with the same objects.
+    how: str  # "terminate", "signal", "crash" or "max_steps"; or "pause" or "retry", in the same objects.
     hook: str
     call: int
 
@@ -298,7 +428,7 @@ def stopper(stop):
 
     def hook(self, trainer, *arguments):
         if not trainer.sanity_checking and next(calls) == stop.call:
-            if stop.how == "crash":
+            if stop.how == "crash" or (stop.how == "retry" and stop.hook in RETRIED_HOOKS):
                 raise CrashError
             signal.raise_signal(signal.SIGINT) if stop.how == "signal" else trainer.terminate()
 
@@ -335,8 +465,9 @@ def attempt(setup, folder, stop=None):
         enable_model_summary=False,
     )
     try:
-        result = trainer.fit(module, ckpt_path="last")
-        if stop is not None and stop.how == "pause":
+        with suppress(CrashError) if stop is not None and stop.how == "retry" else nullcontext():
+            result = trainer.fit(module, ckpt_path="last")
+        if stop is not None and stop.how in ("pause", "retry"):
             result = trainer.fit(module)
     except CrashError:
         return None

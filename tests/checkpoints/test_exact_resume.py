@@ -4,7 +4,7 @@ import os
 import tempfile
 
 import pytest
-from checkpoints.resumable import HOOKS, LOADERS, Setup, Stop, attempt
+from checkpoints.resumable import HOOKS, LOADERS, OPTIMIZERS, Setup, Stop, attempt
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -29,7 +29,9 @@ setups = st.builds(
     Setup,
     loader=st.sampled_from(list(LOADERS)),
     optimizers=st.sampled_from(["one", "joint", "indexed", "manual"]),
-    scheduler=st.sampled_from(["step", "epoch", "plateau"]),
+    optimizer=st.sampled_from(list(OPTIMIZERS)),
+    scheduler=st.sampled_from(["step", "epoch", "plateau", "sequential", "wrapped"]),
+    effects=st.booleans(),
     accumulate=st.integers(1, 3),
     splits=st.booleans(),
     validate_every=st.sampled_from([1.0, 2, 3]),
@@ -39,7 +41,7 @@ setups = st.builds(
 )
 stops = st.builds(
     Stop,
-    st.sampled_from(["terminate", "signal", "crash", "max_steps", "pause"]),
+    st.sampled_from(["terminate", "signal", "crash", "max_steps", "pause", "retry"]),
     st.sampled_from(HOOKS),
     st.integers(1, 7),
 )
@@ -55,6 +57,11 @@ def test_any_run_stopped_anywhere_equals_the_unbroken_run(setup, stops):
 def test_a_stop_in_each_hook(hook):
     setup = Setup(accumulate=2, splits=True, scheduler="plateau", epochs=2)
     assert_equals_unbroken(setup, [Stop("terminate", hook, 1), Stop("signal", hook, 2)])
+
+
+def test_a_second_stop_before_the_resumed_validation_goes_on():
+    stops = [Stop("terminate", "on_validation_batch_start", 2), Stop("signal", "on_train_start", 1)]
+    assert_equals_unbroken(Setup(effects=True, epochs=2), stops)
 
 
 MID_EPOCH_THEN_BETWEEN_EPOCHS = [

@@ -12,7 +12,7 @@ from .. import randomness
 from ..data.source import Source
 from ..metrics import stateful
 from ..metrics.ledger import Ledger
-from ..notices import notice, warn
+from ..notices import notice
 from ..parts import Parts
 from ..state import Stage, StopReason
 from .course import BETWEEN_EPOCHS, Action, Course
@@ -121,29 +121,25 @@ class Place:
 
         same_processes = world_size == parts.strategy.world_size
         changes = self._load_data(loop.source, state["train_data"], same_processes)
-        keeps_position = not changes and (same_processes or any(feed.position for feed in loop.source.feeds))
-        state["same_processes"] = same_processes
         if not same_processes:
             changes.append(f"there were {world_size} processes and are {parts.strategy.world_size}")
             state["training_side"] = self._with_own_streams(state["training_side"])
             state["last_validation"] = state["last_epoch"] = None
-        if not keeps_position:
+        if changes:
             state["train_data"] = None
-        keeps_epoch = keeps_position if loop.course.has_batches_left else same_processes
-        keeps_totals = keeps_epoch and same_processes
-        loop.optimization.load_state_dict(state["optimization"], with_gradients=keeps_totals)
-        if state["epoch"] is not None:
-            if keeps_epoch:
-                loop.epoch = loop.new_epoch()
-            else:
-                self._give_up_epoch(changes)
-            if not keeps_totals:
-                self._drop_totals(state, changes)
-        elif changes and same_processes:
-            warn(f"The resume is not exact, since {' and '.join(changes)}.")
+        keeps_epoch = same_processes and not (changes and loop.course.has_batches_left)
+        loop.optimization.load_state_dict(state["optimization"], with_gradients=keeps_epoch)
+        if not keeps_epoch:
+            state["optimization"] = None
+        if state["epoch"] is not None and not keeps_epoch:
+            self._give_up_epoch(changes)
+            state |= {"epoch": None, "validation": None, "metrics": {}, "ledger": loop.ledger.state_dict()}
+        elif changes and parts.strategy.is_global_zero:
+            notice(f"The resume is not exact, since {' and '.join(changes)}.")
 
         self._load_validation(state, same_processes)
-        if loop.epoch is not None and state["epoch"] is not None:
+        if state["epoch"] is not None:
+            loop.epoch = loop.new_epoch()
             loop.epoch.load_state_dict(state["epoch"])
         if state["last_epoch"] is not None:
             loop.finished_epoch = self._epoch_from(state["last_epoch"], Stage.TRAINING)
@@ -170,18 +166,6 @@ class Place:
         with self._around_replay(source):
             return source.load_state_dict(state, same_processes)
 
-    def _drop_totals(self, state: State, changes: list[str]) -> None:
-        """Each rank had its own outputs, metric totals and gradients, which cannot be dealt out anew."""
-        loop = self._loop
-        state |= {"epoch": None, "validation": None, "metrics": {}, "ledger": loop.ledger.state_dict()}
-        state["optimization"] = None
-        self._parts.progress.batches_in_window = 0
-        if loop.epoch is not None:
-            notice(
-                f"The resume is not exact, since {' and '.join(changes)}. Epoch {loop.epoch.number} goes on "
-                "with its unused samples, and its metrics and outputs cover only those."
-            )
-
     def put_back(self, state: State) -> None:
         """Undo what `on_train_start` and `on_train_epoch_start` did to the place, as they ran again."""
         loop, data, side = self._loop, state["train_data"], state["training_side"]
@@ -194,10 +178,10 @@ class Place:
             self._parts.progress.epoch -= 1  # The epoch that was given up has been counted already.
             loop.optimization.after_batches()
             self._parts.progress.epoch += 1
-        elif state["optimization"] is not None:  # A hook may have cleared the pending gradients.
-            loop.optimization.load_state_dict(state["optimization"], with_gradients=state["same_processes"])
+        if state["optimization"] is not None:  # A hook may have cleared the pending gradients.
+            loop.optimization.load_state_dict(state["optimization"], with_gradients=True)
         if data is not None:
-            self._load_data(loop.source, data, state["same_processes"])
+            self._load_data(loop.source, data, same_processes=True)
         loop.training_side.load_state_dict(side | {"generators": {}})
         if loop.course.has_batches_left:
             was_open = data["feeds"][0]["place"] is not None
@@ -221,6 +205,8 @@ class Place:
         if state["val_data"] is not None:
             goes_on = same_processes and bool(state["validation"])
             changes = self._load_data(loop.validation.source, state["val_data"], goes_on)
+            if changes and state["validation"]:
+                notice(f"The validation that was under way starts again, since {' and '.join(changes)}.")
             loop.validation.load_state_dict(state["validation"] if goes_on and not changes else None)
         if last := state["last_validation"]:
             loop.validation.epoch = self._epoch_from(last, Stage.VALIDATING)
@@ -238,6 +224,7 @@ class Place:
         is_unscheduled = course.has_batches_left or course.action is Action.CLOSE_BATCHES
         self._owes_scheduler_step = is_unscheduled and not restarts
         course.action, course.has_batches_left = Action.START_EPOCH if restarts else Action.NEXT_EPOCH, False
+        self._parts.progress.batches_in_window = 0
         for feed in loop.source.feeds:
             feed.close()
 

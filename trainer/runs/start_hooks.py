@@ -87,6 +87,7 @@ class StartHooks:
         self._resumed: dict[str, Any] | None = None  # The state that was loaded, until training goes on.
         self._at_stop: Digests = {}
         self._before_validation: tuple[tuple[int, ...], Digests] = ((), {})
+        self._resumed_validation: tuple[int, ...] | None = None  # Until its start hooks have run again.
         self._numbers_at_stop: Numbers = {}
         self._groups_at_stop: list[int] | None = None
         self._unrecorded: list[tuple[int, ...]] = []  # Occasions that began without a record of the calls.
@@ -133,6 +134,8 @@ class StartHooks:
         else:
             self._calls[label] = first
             self._call_again(name, label, listener, first)
+        if name in _PER_VALIDATION:
+            self._resumed_validation = None
         if name in _PER_FIT:  # What these set, such as the time at the start, may well differ in a resume.
             numbers = self._attributes.numbers()
             self._values_at_start |= {key: numbers[key] for key in numbers.keys() - self._numbers_at_stop}
@@ -179,7 +182,7 @@ class StartHooks:
     def _undoing(self, name: str, label: str, first: FirstCall) -> Iterator[None]:
         """Undo what a repeated call does to restored state. In a fork, changes at the fit's start stand."""
         module, configuration = self._parts.module, self._configuration
-        stands, at_stop = name in _PER_FIT and self._has_new_settings, self._digests_for(name)
+        stands, at_stop = name in _PER_FIT and self._has_new_settings, self._digests_for(name, first)
         snapshots, most_groups = [Snapshot(part) for part in self._stateful], self._most_groups(first)
         optimizers = OptimizerSnapshot(module, configuration)
         try:
@@ -200,12 +203,14 @@ class StartHooks:
             if changed and name in _PER_FIT:  # These hooks are where users make one-off changes.
                 self._report(label, changed, stands)
 
-    def _digests_for(self, name: str) -> Digests:
+    def _digests_for(self, name: str, first: FirstCall) -> Digests:
         """The state that the stopped run had when it was last in this hook's stage."""
-        occasion, before_validation = self._before_validation
-        if name not in _PER_VALIDATION and self._resumed and occasion == self._resumed["validation"]:
-            return self._at_stop | before_validation
-        return self._at_stop
+        digests, (occasion, before_validation) = dict(self._at_stop), self._before_validation
+        if name not in _PER_VALIDATION and occasion == self._resumed_validation:
+            digests |= before_validation
+        if WEIGHTS in digests:  # No change stands in a buffer that is set back for the call.
+            digests[WEIGHTS] = digests[WEIGHTS] | dict.fromkeys(first.buffers, -1)
+        return digests
 
     def _most_groups(self, first: FirstCall) -> list[int] | None:
         """New groups stay if they land where they did the first time. If not, the checkpoint adds them."""
@@ -326,11 +331,13 @@ class StartHooks:
         if self._resumed is not None:
             return self._resumed
         at_start, values = self._values_at_start, self._attributes.values()
+        validation = self._occasion(_PER_VALIDATION[0]) if is_in_validation else None
+        is_unchanged = validation is not None and validation == self._resumed_validation
         return {
             "calls": {label: dict(vars(call)) for label, call in self._calls.items()},
             "unrecorded": self._unrecorded,
-            "digests": self._digests(),
-            "validation": self._occasion(_PER_VALIDATION[0]) if is_in_validation else None,
+            "digests": self._at_stop if is_unchanged else self._digests(),
+            "validation": validation,
             "before_validation": self._before_validation if is_in_validation else ((), {}),
             "groups": self._group_counts(),
             "attributes": {name: value for name, value in values.items() if value != at_start.get(name)},
@@ -352,6 +359,7 @@ class StartHooks:
         self._calls = {label: FirstCall(**call) for label, call in state["calls"].items()}
         self._unrecorded, self._groups_at_stop = state["unrecorded"], state["groups"]
         self._at_stop, self._before_validation = in_file | state["digests"], state["before_validation"]
+        self._resumed_validation = state["validation"]
         if earlier is not None:
             self._earlier = earlier
             self._accept_changes_since(earlier.digests, self._resumed)
