@@ -3,6 +3,7 @@
 import pytest
 import torch
 from checkpoints.resumable import Subclass
+from data.loaders import INDICES, LOADERS
 from torch.utils.data import DataLoader
 
 from treadle import randomness
@@ -43,3 +44,25 @@ def test_each_sample_goes_to_one_process_and_a_resume_finds_its_place(kind):
     place = stopped.place()
     stopped.close()
     assert used + two_epochs(resumed, place) == second
+
+
+@pytest.mark.parametrize(
+    ("stream", "name"), [(IndexedStream, "closure"), (IndexedStream, "buckets"), (IterableStream, "subclass")]
+)
+def test_with_another_batch_size_the_ranks_share_the_unused_samples(stream, name):
+    def make(rank, batch_size):
+        randomness.seed_everything(0, verbose=False)
+        return stream(
+            LOADERS[name](batch_size), Sharing(rank, 2, randomness.SideStreams(randomness.capture()))
+        )
+
+    seen = []
+    for rank in range(2):
+        stopped, resumed = make(rank, 3), make(rank, 2)
+        stopped.open(0)
+        seen += stopped.next()[0].tolist()
+        resumed.load_state_dict(stopped.state_dict())
+        resumed.open(0, stopped.place())
+        seen += [value for batch, _ in iter(resumed.next, None) for value in batch.tolist()]
+        assert not resumed.differences
+    assert sorted(map(int, seen)) == INDICES

@@ -7,7 +7,7 @@ import pytest
 import torch
 from data.loaders import INDICES, LOADERS, SIZE, Numbers, stream, torchdata
 from data.reading import BARE, Reader, batches_of
-from torch.utils.data import DataLoader, IterableDataset, Sampler, Subset, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, Sampler, Subset, TensorDataset, get_worker_info
 
 import treadle
 from treadle.notices import TreadleWarning
@@ -223,3 +223,13 @@ def test_a_cache_or_a_step_that_changes_its_batch_is_no_difference():
     assert_resumes_exactly(lambda: DataLoader(Cached(), 3), stops=(2, 4, 6))
     shutil.rmtree("checkpoints")
     assert_resumes_exactly(lambda: LOADERS["shards"](3), [2], lambda batch: batch.add_(1).tolist())
+
+
+def test_another_batch_size_after_a_worker_has_run_out_says_that_it_is_not_exact():
+    class Uneven(IterableDataset):
+        def __iter__(self):
+            return iter(INDICES * 2 if get_worker_info().id else [])
+
+    batches_of(DataLoader(Uneven(), 3, num_workers=2), max_steps=3, **SAVED)
+    with pytest.warns(TreadleWarning, match="not exact"):
+        batches_of(DataLoader(Uneven(), 2, num_workers=2), **SAVED)

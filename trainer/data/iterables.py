@@ -115,6 +115,7 @@ class IterableStream(IteratedStream):
         self._may_be_unfinished = False  # An iterator that was left at its length has yet to see its own end.
         self._digests: dict[int, int] = {}  # Of a few of the epoch's batches, by their numbers.
         self._next_digest: int | float = 1
+        self._items = 0  # How many the epoch's batches were collated from, if they are counted.
         super().__init__(loader, [self._source, *_orderers_within(loader)], sharing)
 
     def _measure(self) -> None:
@@ -190,7 +191,7 @@ class IterableStream(IteratedStream):
     def _replay(self, batches: Any, saved: dict[str, Any] | None) -> None:
         """Begin to iterate, and run up to the saved position. The batches must be those that were seen."""
         self._batches = Replayable(batches, saved["start"] if saved else None)
-        self._digests, self._put_back = {}, False
+        self._digests, self._put_back, self._items = {}, False, 0
         # What reads the model gives other batches in a replay, and yet the right ones after it.
         is_independent = not (self.is_one_shot or any(map(is_model, self._memory.parts.values())))
         self._next_digest = 1 if is_independent else math.inf
@@ -204,9 +205,15 @@ class IterableStream(IteratedStream):
             self.differences.append("it ends before the position at which the run stopped")
         elif any(self._digests.get(number, then) != then for number, then in saved["digests"].items()):
             self.differences.append("the order or the contents of its batches have changed")
+        elif saved["items"] not in (None, self._items) and self._resized is not None:
+            self.differences.append(
+                "a worker had run out at the old batch size, so other samples are skipped"
+            )
 
     def _see(self, number: int, batch: Any) -> None:
         self._latest = batch
+        if self._counts and batch is not END:
+            self._items += batch[1]
         if number >= self._next_digest and batch is not END:
             # Those of the batches 1, 2, 4, ... are kept, and the latest.
             self._digests = {at: value for at, value in self._digests.items() if at.bit_count() == 1}
@@ -247,6 +254,7 @@ class IterableStream(IteratedStream):
             "has_ended": self._latest is END,
             "origin": self._passes.origin,
             "digests": self._digests,
+            "items": None if put_back or self._is_rng_rewound else self._items,
             "earlier_sizes": [] if self._resized is None else self._resized.earlier,
         }
 

@@ -63,4 +63,4 @@ def _convert_position(position: State, signature: State, suffix: str, batches_ru
 
 def _convert_replay(position: State) -> None:
     # Whether the data had ended is not known, and saying so only leaves out a check.
-    position |= {"put_back": False, "has_ended": True, "digests": {}, "earlier_sizes": []}
+    position |= {"put_back": False, "has_ended": True, "digests": {}, "items": None, "earlier_sizes": []}
