@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
-from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, SequentialSampler
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from .. import randomness
 from ..distributed.strategy import Strategy
@@ -21,6 +21,7 @@ from .huggingface import has_shuffle_buffer
 from .indexed import IndexedStream
 from .iterables import IterableStream, StatefulStream
 from .order import is_divided, iterates_as_torch_does
+from .overfitting import with_fixed_order
 from .search import find_parts, has_state
 from .streams import SequenceStream, Sharing, Stream
 
@@ -116,7 +117,7 @@ class Source:
         self._check(loader)
         is_map_style = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
         if is_map_style and self._settings.unshuffle and self._name in ("train", "val"):
-            loader = _unshuffled(loader)
+            loader = with_fixed_order(loader, self._settings.limits[self._name], self._strategy.world_size)
         sharing = self._sharing_of(loader, sharing, is_map_style)
         # Its state would describe the undivided order, or leave out the samples in a buffer.
         if has_state(loader) and (sharing.streams or has_shuffle_buffer(find_parts(loader).values())):
@@ -229,12 +230,3 @@ def _without_torchdata(loader: Any) -> Any:
     plain = copy_loader(loader)
     plain.__class__ = DataLoader
     return plain
-
-
-def _unshuffled(loader: DataLoader[Any]) -> DataLoader[Any]:
-    sampler = SequentialSampler(loader.dataset)  # type: ignore[arg-type]
-    if loader.batch_size is None:
-        return loader if loader.batch_sampler is not None else copy_loader(loader, sampler=sampler)
-    return copy_loader(
-        loader, sampler=sampler, batch_sampler=BatchSampler(sampler, loader.batch_size, loader.drop_last)
-    )
