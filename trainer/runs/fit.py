@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from treadle.callbacks import ModelCheckpoint
+from treadle.callbacks import GradientAccumulationScheduler, ModelCheckpoint
 
 from .. import randomness
 from ..checkpoint import announce_resume
@@ -303,7 +303,12 @@ class FitRun(Run):
         batches = math.inf if limits.max_epochs == -1 else self.source("train").load()[0].length
         if batches == math.inf:
             return most
-        return min(most, math.ceil(batches / settings.updates.accumulate) * max(limits.max_epochs, 1))
+        epochs = max(limits.max_epochs, 1)
+        for callback in reversed(self.equipment.callbacks):
+            if isinstance(callback, GradientAccumulationScheduler):
+                windows = map(callback.get_accumulate_grad_batches, range(epochs))
+                return min(most, sum(math.ceil(batches / window) for window in windows))
+        return min(most, math.ceil(batches / settings.updates.accumulate) * epochs)
 
     @property
     def running_epoch(self) -> Epoch | None:
