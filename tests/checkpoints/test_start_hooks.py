@@ -70,7 +70,7 @@ class DrawsOnce(Plain):
         nn.init.normal_(self.net.weight)
 
     def on_train_start(self):
-        self.shift = self.noise + torch.rand(4)
+        self.shift = (self.noise + torch.rand(4)).to(self.device)
         self.scale *= 0.9
 
 
