@@ -99,9 +99,9 @@ def stop_workers(pool: Any) -> None:
     for queue in (*pool._index_queues, pool._worker_result_queue):
         queue._ignore_epipe = True  # With its reader closed, a feeder thread stuck on a full pipe ends.
         queue.cancel_join_thread()
-        queue.close()
-        if queue._thread is None or len(queue._buffer) > 1:
+        if queue._thread is None or queue._buffer:  # Before `close`, after which the feeder closes it too.
             queue._reader.close()
+        queue.close()
     pool._task_info.clear()
 
 
