@@ -138,8 +138,8 @@ def test_a_timers_private_check_sees_the_stop_and_can_veto_it():
     [
         (LearningRateMonitor, ["step"], "on_train_batch_start", "lr-SGD"),
         (LearningRateMonitor, ["epoch"], "on_train_epoch_start", "lr-SGD"),
-        (DeviceStatsMonitor, [], "on_train_batch_end", "DeviceStatsMonitor/cpu_percent"),
-        (DeviceStatsMonitor, [], "on_validation_batch_end", "DeviceStatsMonitor/validate/cpu_percent"),
+        (DeviceStatsMonitor, [True], "on_train_batch_end", "DeviceStatsMonitor/cpu_percent"),
+        (DeviceStatsMonitor, [True], "on_validation_batch_end", "DeviceStatsMonitor/validate/cpu_percent"),
         (ThroughputMonitor, [], "on_validation_start", "validate/device/batches_per_sec"),
         (ThroughputMonitor, [], "on_validation_batch_end", "validate/device/batches_per_sec"),
     ],
@@ -272,7 +272,7 @@ def test_a_loggers_constants_and_methods_take_effect():
             self.saves += 1
 
     logger = Mine("logs", None, prefix="a")
-    make_trainer(DeviceStatsMonitor(), logger=logger).validate(Line(), batches(1))
+    make_trainer(DeviceStatsMonitor(cpu_stats=True), logger=logger).validate(Line(), batches(1))
     columns = Path("logs/mine/metrics.csv").read_text().splitlines()[0].split(",")
     assert {"a:val", "a:DeviceStatsMonitor.validate.cpu_percent"} < set(columns)
     assert "a:epoch" not in columns and logger.saves

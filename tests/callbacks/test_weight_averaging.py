@@ -155,7 +155,7 @@ def resumed_weights(model):
     look = LambdaCallback(on_fit_start=lambda _, module: seen.update(copy.deepcopy(module.state_dict())))
     trainer = make_trainer(WeightAveraging(), look, max_epochs=1)
     trainer.fit(model, batches(), batches(1), ckpt_path="saves/last.ckpt")
-    return seen, model.state_dict()
+    return {name: tensor.cpu() for name, tensor in seen.items()}, model.state_dict()
 
 
 def doubled(state):

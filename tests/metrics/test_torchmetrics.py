@@ -162,6 +162,7 @@ class Scored(treadle.Module):
     ("home", "stage"),
     [("submodules", "val"), ("containers", "val"), ("callback", "val"), ("submodules", "train")],
 )
+@pytest.mark.cpu_only  # It compares printed tensors, and holds metrics that nothing moves to a GPU.
 def test_neither_the_sanity_check_nor_a_resume_leaves_a_trace(home, stage):
     before = Scored(home, stage, stop_at=(1, 1)).fit()
     assert before + Scored(home, stage).fit("last") == by_hand(3)
@@ -244,6 +245,7 @@ def test_a_key_of_a_training_metric_can_be_monitored_and_survives_a_resume():
     assert run().history == ({"m_a_raw": 0.625, "m_a_max": 0.625, "m_a_min": 0.625, "m_b": 1},)
 
 
+@pytest.mark.cpu_only  # Nothing moves its metric to a GPU.
 def test_a_callback_logs_a_metric_that_it_holds():
     class Scorer(treadle.Callback):
         def __init__(self):

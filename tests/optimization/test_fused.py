@@ -218,6 +218,7 @@ def test_a_patch_of_torch_is_called(owner, name, from_batch, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+@pytest.mark.cpu_only  # On a GPU torch takes its foreach path, whose two updates differ from these.
 def test_a_parameter_that_is_listed_twice_gets_torchs_two_updates():
     def configure(self):
         return Adam([*self.parameters(), self.layers[0].bias])
