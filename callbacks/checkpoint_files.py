@@ -200,6 +200,9 @@ class CheckpointFiles(MonitoringCallback):
             return None
         outgoing = ranking.outgoing
         path = self._free_name(trainer, values, [*filter(self._is_own, outgoing), *ranking.retired])
+        if self.monitor and path not in outgoing and ranking.holds_better(path, float(score)):
+            self._say(trainer, f"{self.monitor} is {score:.5g}, and {path} holds a better model")
+            return None
         ranking.add(path, float(score))
         ranking.retired = [old for old in outgoing if self._should_remove_checkpoint(trainer, old, path)]
         self.current_score = score if self.monitor else None

@@ -56,6 +56,10 @@ class Ranking:
         """Whether a file of this score would be kept."""
         return all(self._badness(score) < self._badness(self.scores[path]) for path in self.outgoing)
 
+    def holds_better(self, path: str, score: float) -> bool:
+        """Whether a ranked file has this path and a better score, and so must not be overwritten."""
+        return path in self.scores and self._badness(self.scores[path]) < self._badness(score)
+
     def add(self, path: str, score: float) -> None:
         """Take a file in, in place of `outgoing`."""
         for old in (*self.outgoing, path):
