@@ -87,6 +87,7 @@ class EarlyStopping(MonitoringCallback):
         self.stopped_epoch = 0
         self.stopping_reason_message: str | None = None
         self._stamp: int | None = None
+        self._deferred: str | None = None  # The message of a stop that waits for the Trainer's minimum.
 
     @property
     def state_key(self) -> str:
@@ -100,7 +101,14 @@ class EarlyStopping(MonitoringCallback):
 
     def state_dict(self) -> dict[str, Any]:
         """The record so far. `patience` is not part of it, so that a resumed run may allow more."""
-        names = ("best_score", "wait_count", "stopped_epoch", "stopping_reason_message", "_stamp")
+        names = (
+            "best_score",
+            "wait_count",
+            "stopped_epoch",
+            "stopping_reason_message",
+            "_stamp",
+            "_deferred",
+        )
         return {name: getattr(self, name) for name in names} | {"stopping_reason": self.stopping_reason.value}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -120,6 +128,30 @@ class EarlyStopping(MonitoringCallback):
         if self.wait_count >= max(self.patience, 1) or is_past_limit or is_own_rules_stop:
             trainer.should_stop = True
             notice(printable(f"This run had stopped early: {self.stopping_reason_message}"))
+
+    def on_after_update(self, trainer: Trainer, pl_module: Module) -> None:
+        """Carry out a deferred stop once `min_steps` is met."""
+        if self._deferred is not None and _is_minimum_met(trainer, trainer.current_epoch):
+            self._stop_as_deferred(trainer)
+
+    def on_monitor(self, trainer: Trainer, pl_module: Module) -> None:
+        """Check the monitor, and carry out a deferred stop once `min_epochs` is met."""
+        super().on_monitor(trainer, pl_module)
+        epochs_done = trainer.current_epoch + (not trainer.validating)
+        if self._deferred is not None and _is_minimum_met(trainer, epochs_done):
+            self._stop_as_deferred(trainer)
+
+    def _stop_as_deferred(self, trainer: Trainer) -> None:
+        message, self._deferred = self._deferred, None
+        if message is not None and self.wait_count >= self.patience:  # A resume may have more patience.
+            self.stopping_reason = EarlyStoppingReason.PATIENCE_EXHAUSTED
+            self._stop(trainer, message)
+
+    def _stop(self, trainer: Trainer, message: str) -> None:
+        trainer.should_stop = True
+        self.stopped_epoch, self.stopping_reason_message = trainer.current_epoch, message
+        if self.verbose:
+            self._log_info(trainer, f"Stopping early: {message}", self.log_rank_zero_only)
 
     def _act(self, trainer: Trainer, after_validation: bool, is_in_override: bool) -> None:
         is_its_moment = after_validation != acts_at_epoch_end(trainer, self.check_on_train_epoch_end)
@@ -143,12 +175,18 @@ class EarlyStopping(MonitoringCallback):
             return
         self._stamp = reading.stamp
         should_stop, message = self._evaluate_stopping_criteria(_as_tensor(reading.value))
-        if should_stop:
-            trainer.should_stop = True
-            self.stopped_epoch = trainer.current_epoch
-            self.stopping_reason_message = message or f"{self.monitor} = {reading.value:.6g} ended it."
-        if message and self.verbose:
-            self._log_info(trainer, "Stopping early: " * bool(should_stop) + message, self.log_rank_zero_only)
+        self._deferred = None
+        if not should_stop:
+            if message and self.verbose:
+                self._log_info(trainer, message, self.log_rank_zero_only)
+            return
+        message = message or f"{self.monitor} = {reading.value:.6g} ended it."
+        is_out_of_patience = self.stopping_reason is EarlyStoppingReason.PATIENCE_EXHAUSTED
+        epochs_done = trainer.current_epoch + (not trainer.validating)
+        if is_out_of_patience and not _is_minimum_met(trainer, epochs_done):  # The value may yet improve.
+            self._deferred, self.stopping_reason = message, EarlyStoppingReason.NOT_STOPPED
+        else:
+            self._stop(trainer, message)
 
     def _validate_condition_metric(self, logs: Mapping[str, Tensor]) -> bool:
         return self.monitor in logs
@@ -189,6 +227,10 @@ class EarlyStopping(MonitoringCallback):
     def _log_info(trainer: Trainer, message: str, log_rank_zero_only: bool) -> None:
         if trainer.is_global_zero or not log_rank_zero_only:
             notice(printable(message))
+
+
+def _is_minimum_met(trainer: Trainer, epochs_done: int) -> bool:
+    return epochs_done >= (trainer.min_epochs or 0) and trainer.global_step >= (trainer.min_steps or 0)
 
 
 def _as_tensor(value: float) -> Tensor:
