@@ -28,7 +28,7 @@ _SECONDS_TO_WAIT_FOR_RANK_0 = 120
 
 
 class CheckpointFiles(MonitoringCallback):
-    """The half of `ModelCheckpoint` that keeps the best files and `last.ckpt`. It decides nothing of when.
+    """The base of `ModelCheckpoint`, which keeps the best files and `last.ckpt`. That decides when to save.
 
     The methods that have Lightning's names can be overridden as they are there.
     """
@@ -115,6 +115,10 @@ class CheckpointFiles(MonitoringCallback):
         scores = [self._ranking.scores[path] for path in self._ranking.outgoing]
         return torch.tensor(scores[-1] if scores else self._ranking.sign * math.inf)
 
+    def serves_run(self, run_id: str) -> bool:
+        """Whether the paths above are that run's. One callback may be given to several Trainers in turn."""
+        return self._folder is not None and self._folder.run_id == run_id
+
     def to_yaml(self, filepath: str | os.PathLike[str] | None = None) -> None:
         """Write `best_k_models` to a YAML file, by default `best_k_models.yaml` in `dirpath`."""
         import yaml
@@ -190,7 +194,20 @@ class CheckpointFiles(MonitoringCallback):
         return previous not in (current, self._resumed) and self._is_own(previous)
 
     def _is_own(self, path: str) -> bool:
-        return path not in self._ranking.inherited and files.is_inside(path, self._claimed_folder.path)
+        return path not in self._ranking.inherited and path.startswith(
+            os.path.join(self._claimed_folder.path, "")
+        )
+
+    def _copy_inherited_best(self) -> None:
+        """Keep the parent's best file in this run's folder, since the parent may go on and delete it."""
+        best, folder = self._ranking.best, self._claimed_folder
+        stem = os.path.basename(best).removesuffix(self.FILE_EXTENSION)
+        versions = itertools.chain([None], itertools.count(self.STARTING_VERSION))
+        paths = (os.path.join(folder.path, self._file_name(stem, version)) for version in versions)
+        path = next(path for path in paths if not folder.holds(path))
+        folder.add_copy(best, path)
+        self._ranking.rename(best, path)
+        self._ranking.inherited.remove(best)
 
     def _add_to_ranking(self, trainer: Trainer, score: Tensor, values: Mapping[str, Any]) -> str | None:
         """Rank the present weights, and return their file's path if they are to be kept."""

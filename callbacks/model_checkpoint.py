@@ -139,6 +139,7 @@ class ModelCheckpoint(CheckpointFiles):
             "best_k_models": dict(ranking.scores),
             "retired": list(ranking.retired),
             "inherited": list(ranking.inherited),
+            "ancestors": list(ranking.ancestors),
             "schedule": (self._last_global_step_saved, self._stamp, self._due, self._awaits_value),
         }
 
@@ -148,6 +149,7 @@ class ModelCheckpoint(CheckpointFiles):
         self._ranking.scores = {path: float(score) for path, score in scores.items() if path}
         self._ranking.retired = list(state_dict.get("retired", ()))
         self._ranking.inherited = list(state_dict.get("inherited", ()))
+        self._ranking.ancestors = list(state_dict.get("ancestors", ()))
         self._loaded_from = state_dict["dirpath"]
         if "schedule" in state_dict:
             self._last_global_step_saved, self._stamp, self._due, self._awaits_value = state_dict["schedule"]
@@ -171,7 +173,9 @@ class ModelCheckpoint(CheckpointFiles):
         self._folder, self._resumed = folder, trainer.ckpt_path and files.resolve(trainer.ckpt_path)
         self._choose_dirpath(folder.path)
         if trainer.is_global_zero and self._resumed:
-            self._ranking.carry_over(start, self._loaded_from or "", folder.path, self._resumed)
+            self._ranking.carry_over(start, self._loaded_from or "", folder, self._resumed)
+            if self.monitor and self._ranking.best in self._ranking.inherited:
+                self._copy_inherited_best()
         self._ranking = trainer.strategy.broadcast(self._ranking)
         has_last = start is Start.CONTINUED and self.save_last is not False and folder.holds(folder.last_path)
         self._last_path = trainer.strategy.broadcast(folder.last_path if has_last else "")

@@ -84,14 +84,13 @@ def test_the_same_trainer_forks_its_own_run():
     assert weights(module) == fork_elsewhere(path, target=3.0)
 
 
-@pytest.mark.parametrize(
-    ("settings", "folder"),
-    [({}, "version_0"), ({"target": 3.0}, "version_1"), ({"momentum": 0.1}, "version_1")],
-)
-def test_the_parents_best_counts_only_with_the_same_settings(settings, folder):
+@pytest.mark.parametrize(("settings", "epoch"), [({}, 1), ({"target": 3.0}, 2), ({"momentum": 0.1}, 2)])
+def test_the_parents_best_counts_only_with_the_same_settings(settings, epoch):
     path = make_trainer(callbacks=ModelCheckpoint(monitor="val")).fit(build()).last_checkpoint
     fork = make_trainer(max_epochs=4, callbacks=ModelCheckpoint(monitor="val"))
-    assert folder in fork.fit(build(**settings), ckpt_path=path).best_checkpoint
+    assert (
+        f"version_1/checkpoints/epoch={epoch}" in fork.fit(build(**settings), ckpt_path=path).best_checkpoint
+    )
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -1,10 +1,11 @@
 """Finding this experiment's run among those in a folder, for `ckpt_path="last"` and `"best"`."""
 
+import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from treadle.callbacks import ModelCheckpoint
 from treadle.loggers.folder import FolderLogger
@@ -41,6 +42,7 @@ class RunFinder:
     ) -> None:
         self._equipment, self._experiment, self._weights_only = equipment, experiment, weights_only
         self._savers = [one for one in equipment.callbacks if isinstance(one, ModelCheckpoint)]
+        self._namers = self._savers or [ModelCheckpoint()]
         self._own_run = own_run
         self._unreadable: list[CheckpointError] = []
 
@@ -81,17 +83,17 @@ class RunFinder:
 
     def best(self) -> str:
         """The best checkpoint of the run that `last` finds."""
-        is_own = self._own_run_matches(self._experiment.of_weights())
-        if is_own and self._savers and (own := self._savers[0].best_model_path):
-            return own
+        own_run = self._own_run if self._own_run_matches(self._experiment.of_weights()) else None
+        for saver in self._savers[:1]:
+            if own_run is not None and saver.serves_run(own_run.id) and saver.best_model_path:
+                return saver.best_model_path
         last = self.last("best")
         states = read_checkpoint(last, "meta", self._weights_only).get("callbacks", {})
         keys = [saver.state_key for saver in self._savers[:1] if saver.state_key in states] or list(states)
         for state in (states[key] for key in keys if states[key].get("best_model_path")):
-            best, folder = state["best_model_path"], state["dirpath"]
-            moved = [os.path.dirname(last) + best.removeprefix(folder)] * files.is_inside(best, folder)
-            if found := next(filter(files.exists, [*moved, best]), None):
-                return str(found)
+            best = state["best_model_path"]
+            if found := next(filter(files.exists, _places_of(best, last, states.values())), None):
+                return found
             raise FileNotFoundError(
                 f'ckpt_path="best" means {best}, which is gone. Give a path, or use ckpt_path="last".'
             )
@@ -102,7 +104,8 @@ class RunFinder:
 
     def runs_in(self, folder: str) -> list[SavedRun]:
         """The runs whose `last.ckpt`, or `last-v1.ckpt` and so on, lies directly in `folder`."""
-        return [run for run in self._read([folder]) if os.path.dirname(run.path) == folder]
+        paths = (os.path.join(folder, name) for name in files.list_names(folder))
+        return list(self._read({path: 0.0 for path in paths if self._is_last_file(path)}))
 
     def _newest(self, wanted: ExperimentKey, prefer: ExperimentKey | None = None) -> SavedRun | None:
         """The newest run that matches `wanted`. It is an error if runs of several experiments do."""
@@ -110,12 +113,14 @@ class RunFinder:
         if own and self._own_run_matches(wanted):
             return max(own, key=_saved_at)
         runs = [run for run in self._runs if not run.record.differences(wanted)]
-        runs = [run for run in runs if self._is_in_own_folder(run)] or runs
+        # By id, since a run that went on with another logger has its newest file somewhere else.
+        own_ids = {run.record.id for run in runs if self._is_in_own_folder(run)}
+        runs = [run for run in runs if run.record.id in own_ids] or runs
         runs = [run for run in runs if run.record.experiment.classes[:1] == wanted.classes[:1]] or runs
         runs = [run for run in runs if not run.record.differences(prefer or wanted)] or runs
         if not runs:
             return None
-        newest = max(runs, key=_saved_at)
+        newest = max(runs, key=lambda run: (run.record.saved_at, self._is_in_own_folder(run)))
         for other in runs:
             if lines := other.record.differences(newest.record.experiment):
                 names = ", ".join(dict.fromkeys(line.partition(":")[0] for line in lines))
@@ -134,17 +139,20 @@ class RunFinder:
 
     @cached_property
     def _runs(self) -> list[SavedRun]:
-        return list(self._read(self._folders))
-
-    def _read(self, folders: Iterable[str]) -> Iterator[SavedRun]:
-        namers = self._savers or [ModelCheckpoint()]
+        patterns = {f"{namer.CHECKPOINT_NAME_LAST}*{namer.FILE_EXTENSION}" for namer in self._namers}
         found = {
             path: modified
-            for folder in dict.fromkeys(folders)
-            for pattern in {f"{namer.CHECKPOINT_NAME_LAST}*{namer.FILE_EXTENSION}" for namer in namers}
+            for folder, pattern in itertools.product(dict.fromkeys(self._folders), patterns)
             for modified, path in files.find(folder, pattern)
-            if any(namer.is_last_file(path) for namer in namers)
+            if self._is_last_file(path)
         }
+        return list(self._read(found))
+
+    def _is_last_file(self, path: str) -> bool:
+        return any(namer.is_last_file(path) for namer in self._namers)
+
+    def _read(self, found: Mapping[str, float]) -> Iterator[SavedRun]:
+        """The runs of these files. Each comes with its date, which counts if the file holds none."""
         for path, modified in found.items():
             try:
                 record = RunRecord.of_file(path, self._equipment.callbacks, self._weights_only)
@@ -202,6 +210,29 @@ class RunFinder:
             "To use another experiment's checkpoint, pass its path as ckpt_path."
         ]
         return CheckpointError("\n".join(map(printable, lines)))
+
+
+def _places_of(path: str, last: str, states: Iterable[Mapping[str, Any]]) -> list[str]:
+    """Where a file that `last` names may be now, if the run has been moved or copied, and where it was.
+
+    Args:
+        path: The file, as it was when `last` was written.
+        last: The run's `last.ckpt`, which may be in the folder of another callback than the file.
+        states: The callbacks' states in `last`.
+    """
+    now = os.path.dirname(last)
+    dirpaths = [state["dirpath"] for state in states if state.get("dirpath")]
+    namesakes = [folder for folder in dirpaths if os.path.basename(folder) == os.path.basename(now)]
+    if now in dirpaths:
+        return [path]
+    places = []
+    for before in namesakes or dirpaths:
+        # Folders that were moved together keep their places relative to each other.
+        after = now
+        while not files.is_inside(path, before) and os.path.dirname(before) != before:
+            before, after = os.path.dirname(before), os.path.dirname(after)
+        places.append(after + path.removeprefix(before))
+    return [*places, path]
 
 
 def _saved_at(run: SavedRun) -> float:

@@ -1,22 +1,18 @@
 """Which experiment a run belongs to, and the record by which a checkpoint names its run."""
 
-import itertools
 import json
-import pickletools
 import secrets
 import time
-import zipfile
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, Self, runtime_checkable
 
 from ..datamodule import DataModule
 from ..hyperparameters import identifying_values, identifying_values_of_format_1
 from ..module import Module
 from ..randomness import derive_seed, last_seed
-from ..storage import files
 from ..storage.fingerprint import fingerprints
+from ..storage.peeking import peek_run_record
 from ..storage.reading import RUN_KEY, read_checkpoint
 
 # Settings by part, then by dotted name, each as text. The parts are "seed", "model", "data" and, for a
@@ -46,7 +42,7 @@ TRAINER_OPTIONS = (
 
 @runtime_checkable
 class ConfigSource(Protocol):
-    """The callback that holds a run's config. It lies above this package, so it is known by this method."""
+    """The callback that holds a run's config. A protocol, since this package may not import `config`."""
 
     def experiment_settings(self, checkpoint: Mapping[str, Any] | None = None) -> Settings:
         """The parts that this run's config gives, or the config in a checkpoint of format 1."""
@@ -137,8 +133,8 @@ class RunRecord:
             for part, owner in (("model", module), ("data", datamodule))
             if owner is not None
         }
-        now = replace(self, global_step=global_step, saved_at=time.time(), hyperparameters_at_save=changed)
-        return json.dumps(asdict(now))
+        now = {"global_step": global_step, "saved_at": time.time(), "hyperparameters_at_save": changed}
+        return json.dumps(vars(self) | now, default=vars)
 
     @classmethod
     def from_json(cls, text: str) -> Self:
@@ -173,27 +169,10 @@ class RunRecord:
     @classmethod
     def of_file(cls, path: str, callbacks: Iterable[object], weights_only: bool) -> Self:
         """A file's record. Of a file in the present format, only the first few bytes are read."""
-        if (text := _peek(path)) is not None:
+        if (text := peek_run_record(path)) is not None:
             return cls.from_json(text)
         return cls.of_checkpoint(read_checkpoint(path, "meta", weights_only), callbacks)
 
 
 def _is_within(name: str, prefixes: set[str]) -> bool:
     return any(name == prefix or name.startswith(f"{prefix}.") for prefix in prefixes)
-
-
-def _peek(path: str) -> str | None:
-    """The text under `RUN_KEY`, which is among a checkpoint's first keys, without unpickling anything.
-
-    Finding a run looks at the newest file of every run in a folder, and a whole load would take long.
-    """
-    with (
-        suppress(zipfile.BadZipFile, ValueError, StopIteration),  # A whole load then says what is wrong.
-        files.open_file(files.without_caches(path), "rb") as file,
-        zipfile.ZipFile(file) as archive,
-        archive.open(next(name for name in archive.namelist() if name.endswith("/data.pkl"))) as pickled,
-    ):
-        first = itertools.islice(pickletools.genops(pickled), 12)
-        texts = [argument for _, argument, _ in first if isinstance(argument, str)]
-        return texts[texts.index(RUN_KEY) + 1]
-    return None

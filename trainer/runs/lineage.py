@@ -86,6 +86,7 @@ class Lineage:
         self._path, self.logs = files.resolve(path), list(checkpoint.get("loggers", ()))
         parent = self._parent = RunRecord.of_checkpoint(checkpoint, self._equipment.callbacks)
         if self.was_found:
+            self.logs = self._ownership.follow_moved_logs(self._path, checkpoint)
             self._continue()
             return
         experiment, is_resumable = self.record.experiment, "optimizer_states" in checkpoint
@@ -121,7 +122,9 @@ class Lineage:
         self.record = self._strategy.broadcast(self.record)
         for saver in () if self._equipment.is_dry else self._equipment.callbacks:
             if isinstance(saver, ModelCheckpoint):
-                own = self._ownership.claim(saver, self.record, step, self._path) if self._writes else None
+                goes_on_in_memory = not self._path and self.start is Start.CONTINUED
+                resumed = saver.last_model_path if goes_on_in_memory else self._path
+                own = self._ownership.claim(saver, self.record, step, resumed) if self._writes else None
                 shared = self._strategy.broadcast(own)
                 assert shared is not None
                 saver.begin_fit(trainer, module, own or shared, self.start)

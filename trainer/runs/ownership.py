@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
@@ -84,8 +85,40 @@ class Ownership:
                         printable(f"{before} is the parent's folder, so this run logs to {logger.log_dir}.")
                     )
 
+    def follow_moved_logs(self, path: str, checkpoint: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
+        """The loggers' states for a run that is continued from `path`, with its log folder's present name.
+
+        The folder may have been renamed, or lie under another root, and its old name be another run's now.
+        """
+        logs = list(checkpoint.get("loggers", ()))
+        dirpaths = [str(state.get("dirpath")) for state in checkpoint.get("callbacks", {}).values()]
+        for logger in self._loggers[:1]:  # Only the first one's folder holds checkpoints.
+            for index, (kind, state) in enumerate(logs):
+                if kind != type(logger).__qualname__ or state.get("name") != logger.name:
+                    continue
+                version = state["version"]
+                old_name = version if isinstance(version, str) else f"version_{version}"
+                root = files.resolve(logger.root_dir)
+                was_in_logs = any(f"{os.sep}{old_name}{os.sep}checkpoints" in one for one in dirpaths)
+                if not was_in_logs or files.is_inside(path, os.path.join(root, old_name)):
+                    break
+                home = os.path.dirname(os.path.dirname(path))
+                if os.path.dirname(home) == root and not any(saver.given_dirpath for saver in self._savers):
+                    name = os.path.basename(home)
+                    number = re.fullmatch(r"version_([1-9]\d*|0)", name)
+                    logs[index] = (kind, state | {"version": int(number[1]) if number else name})
+                elif self._holds_another_run(os.path.join(root, old_name), checkpoint):
+                    del logs[index]
+                break
+        return logs
+
+    def _holds_another_run(self, log_dir: str, checkpoint: dict[str, Any]) -> bool:
+        own = RunRecord.of_checkpoint(checkpoint, self._equipment.callbacks).id
+        ids = {run.record.id for run in self._finder.runs_in(os.path.join(log_dir, "checkpoints"))}
+        return bool(ids) and own not in ids
+
     def lock_named_logs(self) -> None:
-        """Lock each log folder that an explicit version names. Two runs are never handed another alike."""
+        """Lock each log folder that an explicit version names. An automatic version is unique anyway."""
         for logger in self._loggers:
             if logger.given_version is not None and not self._lock(folder := files.resolve(logger.log_dir)):
                 raise _log_folder_in_use(folder)
@@ -108,7 +141,8 @@ class Ownership:
             ensure_writable(folder)
             last_path = self._last_path(saver, folder, record, global_step, resumed)
             holds_parent = files.is_inside(record.parent_path or "", folder)
-            self._claimed[key] = CheckpointFolder(folder, last_path, not holds_parent, self._equipment.writer)
+            writer = self._equipment.writer
+            self._claimed[key] = CheckpointFolder(folder, record.id, last_path, not holds_parent, writer)
         return self._claimed[key]
 
     def _free_folder(

@@ -7,6 +7,8 @@ from enum import Enum, auto
 
 from . import files
 from .atomic import half_published
+from .folder import CheckpointFolder
+from .peeking import author_of
 
 
 class Start(Enum):
@@ -35,6 +37,7 @@ class Ranking:
     scores: dict[str, float] = field(default_factory=dict)  # Oldest first, which is how ties are settled.
     retired: list[str] = field(default_factory=list)  # What the latest save deletes.
     inherited: list[str] = field(default_factory=list)  # The parent's files: ranked, and never deleted.
+    ancestors: list[str] = field(default_factory=list)  # The ids of the runs that this one descends from.
 
     @property
     def best(self) -> str:
@@ -66,7 +69,11 @@ class Ranking:
             self.scores.pop(old, None)
         self.scores[path] = score
 
-    def carry_over(self, start: Start, before: str, folder: str, resumed: str) -> None:
+    def rename(self, old: str, new: str) -> None:
+        """Rank the file at `new` in place of the one at `old`."""
+        self.scores = {new if path == old else path: score for path, score in self.scores.items()}
+
+    def carry_over(self, start: Start, before: str, folder: CheckpointFolder, resumed: str) -> None:
         """Make a ranking that was loaded from a checkpoint fit for the run that now begins.
 
         Args:
@@ -75,22 +82,37 @@ class Ranking:
             folder: This run's folder.
             resumed: The checkpoint that held the ranking.
         """
+        is_continued, saved = start is Start.CONTINUED, author_of(resumed)
         homes = [before, os.path.dirname(resumed)]
-        if files.is_inside(resumed, folder):
-            homes.insert(0, folder)
+        if is_continued or files.is_inside(resumed, folder.path):
+            homes.insert(0, folder.path)
+
+        def is_as_ranked(path: str) -> bool:
+            """Whether no later save, of this run or another, has taken the file's name."""
+            author = author_of(path)
+            if author is None:
+                return True
+            if is_continued and author.run_id == folder.run_id:
+                return True
+            is_of_the_run = saved is not None and author.run_id in (saved.run_id, *self.ancestors)
+            return saved is not None and is_of_the_run and author.global_step <= saved.global_step
 
         def locate(path: str) -> str | None:
             moved = [home + path.removeprefix(before) for home in homes if files.is_inside(path, before)]
-            return next(filter(files.exists, moved or [path]), None)
+            return next((one for one in moved or [path] if files.exists(one) and is_as_ranked(one)), None)
 
         scores = {} if start is Start.FORKED_WITH_CHANGES else self.scores
         now = {path: found for path in scores if (found := locate(path))}
-        if start is Start.CONTINUED and len(now) == len(scores):  # Finish what a killed save had begun.
-            for path in [*filter(None, map(locate, self.retired)), *half_published(folder)]:
-                if files.is_inside(path, folder) and path not in (*now.values(), resumed):
-                    files.remove(path)
-        self.inherited = [now[path] for path in now if start is not Start.CONTINUED or path in self.inherited]
+        if is_continued and len(now) == len(scores):  # Finish what a killed save had begun.
+            for path in [*filter(None, map(locate, self.retired)), *half_published(folder.path)]:
+                author = author_of(path)
+                is_own = author.run_id == folder.run_id if author else saved is None
+                if is_own and files.is_inside(path, folder.path) and path not in (*now.values(), resumed):
+                    folder.remove(path)
+        self.inherited = [now[path] for path in now if not is_continued or path in self.inherited]
         self.scores, self.retired = {now[path]: scores[path] for path in now}, []
+        if saved is not None and not is_continued:
+            self.ancestors = [*self.ancestors, saved.run_id]
 
     def _badness(self, score: float) -> float:
         return math.inf if math.isnan(score) else self.sign * score
