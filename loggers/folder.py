@@ -180,14 +180,14 @@ class FolderLogger(Logger):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue that folder from that place, unless this logger was given another name or version."""
-        if state.get("name") != self.name or not self._may_take_version(state["version"]):
+        if state.get("name") != self.name or not self.may_take_version(state["version"]):
             return
         self._close()
         self._is_open = False
         self._version, self._mark, self._claimed = state["version"], state["mark"], True
         self.hparams, self._resumed_at = state["hparams"], state["written"]
 
-    def _may_take_version(self, version: int | str) -> bool:
+    def may_take_version(self, version: int | str) -> bool:
         """Any version if none was given; otherwise that one, or one that `move_to_new_folder` made of it."""
         given = self.given_version
         stem = given if isinstance(given, str) else f"version_{given}"

@@ -145,6 +145,16 @@ def test_folds_that_differ_only_in_their_loggers_name_each_find_their_own():
     assert [job(fold, 2, "last").last_checkpoint for fold in range(2)] == paths
 
 
+def test_folds_with_a_version_each_start_afresh_and_then_continue_their_own():
+    def job(fold, epochs):
+        trainer = make_trainer(max_epochs=epochs, logger=CSVLogger(".", version=f"fold{fold}"))
+        return trainer.fit(build(), ckpt_path="last").last_checkpoint, trainer.ckpt_path
+
+    paths, resumed = zip(*[job(fold, 1) for fold in range(2)], strict=True)
+    assert resumed == (None, None)
+    assert [job(fold, 2) for fold in range(2)] == [(path, path) for path in paths]
+
+
 def test_the_newest_run_is_told_by_its_content_and_not_by_a_copys_date():
     old = make_trainer(max_epochs=1).fit(build()).last_checkpoint
     new = make_trainer().fit(build()).last_checkpoint

@@ -48,7 +48,9 @@ class RunFinder:
 
     def run_to_continue(self) -> SavedRun | None:
         """The run that `fit(ckpt_path="last")` continues, or `None` if it starts afresh."""
-        if run := self._newest(self._experiment):
+        if run := self._newest(
+            [run for run in self._runs if not self._has_other_version(run)], self._experiment
+        ):
             return run
         self._raise_if_unreadable()
         # Jobs of a sweep that start together find each other's runs, which is no sign of a mistake.
@@ -70,7 +72,7 @@ class RunFinder:
     def last(self, alias: str = "last") -> str:
         """The `last.ckpt` that holds this experiment's weights. Its data may be other than the run's."""
         wanted = self._experiment.of_weights()
-        run = self._newest(wanted, prefer=self._experiment)
+        run = self._newest(self._runs, wanted, prefer=self._experiment)
         if run is not None:
             return run.path
         self._raise_if_unreadable()
@@ -107,12 +109,14 @@ class RunFinder:
         paths = (os.path.join(folder, name) for name in files.list_names(folder))
         return list(self._read({path: 0.0 for path in paths if self._is_last_file(path)}))
 
-    def _newest(self, wanted: ExperimentKey, prefer: ExperimentKey | None = None) -> SavedRun | None:
+    def _newest(
+        self, among: list[SavedRun], wanted: ExperimentKey, prefer: ExperimentKey | None = None
+    ) -> SavedRun | None:
         """The newest run that matches `wanted`. It is an error if runs of several experiments do."""
-        own = [run for run in self._runs if self._own_run and run.record.id == self._own_run.id]
+        own = [run for run in among if self._own_run and run.record.id == self._own_run.id]
         if own and self._own_run_matches(wanted):
             return max(own, key=_saved_at)
-        runs = [run for run in self._runs if not run.record.differences(wanted)]
+        runs = [run for run in among if not run.record.differences(wanted)]
         # By id, since a run that went on with another logger has its newest file somewhere else.
         own_ids = {run.record.id for run in runs if self._is_in_own_folder(run)}
         runs = [run for run in runs if run.record.id in own_ids] or runs
@@ -189,6 +193,16 @@ class RunFinder:
                     default = logger.root_dir if logger.given_version is None else logger.version_dir
             folders = [*folders, files.resolve(default)]
         return any(files.is_inside(run.path, folder) for folder in folders)
+
+    def _has_other_version(self, run: SavedRun) -> bool:
+        """Whether the logger was given a version, and the run lies in another, as folds of one model do."""
+        logger = next(iter(self._equipment.loggers), None)
+        if not isinstance(logger, FolderLogger) or logger.given_version is None:
+            return False
+        root = files.resolve(logger.root_dir)
+        folder = run.path.removeprefix(os.path.join(root, "")).partition(f"{os.sep}checkpoints{os.sep}")
+        is_in_a_version = files.is_inside(run.path, root) and bool(folder[1])
+        return is_in_a_version and not self._is_in_own_folder(run) and not logger.may_take_version(folder[0])
 
     def _raise_if_unreadable(self) -> None:
         """A file that cannot be read may be this experiment's, so it must not be taken for none."""

@@ -106,7 +106,7 @@ class Ranking:
         if is_continued and len(now) == len(scores):  # Finish what a killed save had begun.
             for path in [*filter(None, map(locate, self.retired)), *half_published(folder.path)]:
                 author = author_of(path)
-                is_own = author.run_id == folder.run_id if author else saved is None
+                is_own = author is not None and author.run_id == folder.run_id
                 if is_own and files.is_inside(path, folder.path) and path not in (*now.values(), resumed):
                     folder.remove(path)
         self.inherited = [now[path] for path in now if not is_continued or path in self.inherited]
