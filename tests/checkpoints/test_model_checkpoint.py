@@ -185,7 +185,7 @@ def test_a_resume_into_another_folder_ranks_the_earlier_files_and_leaves_them():
     keep = top_three("other")
     fit(keep, max_epochs=6, ckpt_path="run/last.ckpt")
     assert [os.path.relpath(path) for path in keep.best_k_models] == [
-        "run/epoch=1.ckpt",
+        "other/epoch=1.ckpt",
         "other/epoch=3.ckpt",
         "other/epoch=5.ckpt",
     ]
