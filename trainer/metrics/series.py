@@ -1,7 +1,7 @@
 """The values logged under one name in one epoch."""
 
 import copy
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import groupby
 from operator import itemgetter
 from typing import Any, Final, Literal, NamedTuple
@@ -203,8 +203,8 @@ class Series:
     def state_dict(self) -> dict[str, Any]:
         """The tallies. Entries must have been folded."""
         return {
-            "plan": astuple(self.plan),
-            "tallies": [astuple(tally) for tally in self.tallies],
+            "plan": _field_values(self.plan),
+            "tallies": [(*_field_values(tally)[:-1], list(tally.values)) for tally in self.tallies],
             "place": (self.tick, self.step, self.unwritten),
             "split_weight": self.split_weight,
         }
@@ -219,3 +219,8 @@ class Series:
         series.tick, series.step, series.unwritten = state["place"]
         series.split_weight = state["split_weight"]
         return series
+
+
+def _field_values(instance: Plan | Tally) -> tuple[Any, ...]:
+    """As `dataclasses.astuple`, without its slow deep copy."""
+    return tuple([getattr(instance, name) for name in instance.__dataclass_fields__])

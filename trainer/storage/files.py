@@ -3,7 +3,7 @@
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -81,6 +81,16 @@ def resolve(path: PathLike) -> str:
     if os.path.islink(local) and not os.path.isdir(local):  # A write replaces the link, not its target.
         return os.path.join(os.path.realpath(os.path.dirname(local)), os.path.basename(local))
     return os.path.realpath(local)
+
+
+def resolve_files(paths: Sequence[PathLike]) -> list[str]:
+    """`resolve` for paths of files. It asks the file system once for each folder, not for each file."""
+    split = [os.path.split(os.fspath(path)) for path in paths]
+    folders = {folder: resolve(folder) for folder in {folder for folder, _ in split}}
+    return [
+        resolve(path) if is_url(os.fspath(path)) else os.path.join(folders[folder], name)
+        for path, (folder, name) in zip(paths, split, strict=True)
+    ]
 
 
 def is_inside(path: str, folder: str) -> bool:

@@ -120,11 +120,15 @@ class Encoder:
         cls = type(value)
         if cls in _SCALARS or (cls is bytes and value):  # Pickle writes empty bytes as a call.
             return value
-        if isinstance(value, Tensor) and _is_ordinary(value):
+        if cls in (list, tuple):
+            if _SCALARS.issuperset(map(type, value)):
+                return cls(value)
+        elif cls is dict:
+            if not value:
+                return {}
+        elif isinstance(value, Tensor) and _is_ordinary(value):
             assert self._tensor is not None
             return self._tensor(value)
-        if cls in (list, tuple) and _SCALARS.issuperset(map(type, value)):
-            return cls(value)
         if id(value) in self._open:
             self._open[id(value)] = True
             return None
@@ -140,7 +144,11 @@ class Encoder:
         if len(self._open) > _MAX_DEPTH:
             return self._encode_object(value, place, {})
         if cls in (list, tuple):
-            return cls([self._encode(child, (*place, index)) for index, child in enumerate(value)])
+            items = [
+                child if type(child) in _SCALARS else self._encode(child, (*place, index))
+                for index, child in enumerate(value)
+            ]
+            return cls(items)
         if cls in (dict, OrderedDict, Counter) and TAG not in value and _SCALARS.issuperset(map(type, value)):
             children = {
                 key: child if type(child) in _SCALARS else self._encode(child, (*place, key))

@@ -90,8 +90,9 @@ class Writer:
         background: bool = False,
     ) -> None:
         """Write `checkpoint` to each of `paths`, then delete `replaces`. The state may change on return."""
-        targets = list(dict.fromkeys(map(files.resolve, paths)))
-        outdated = [path for path in map(files.resolve, replaces) if path not in targets]
+        resolved = files.resolve_files([*paths, *replaces])
+        targets = list(dict.fromkeys(resolved[: len(paths)]))
+        outdated = [path for path in resolved[len(paths) :] if path not in targets]
         checkpoint, prefix = dict(checkpoint), attachments.file_prefix(checkpoint)
         attached = attachments.by_file_name(checkpoint.pop(attachments.KEY, ()), prefix)
         if attached:
