@@ -21,9 +21,9 @@ from torch.utils.data import DataLoader, Dataset
 
 import treadle
 from treadle.callbacks import ModelCheckpoint
+from treadle.checkpoint.storage import attachments
+from treadle.checkpoint.storage.reading import read_checkpoint
 from treadle.loggers import CSVLogger
-from treadle.storage import attachments
-from treadle.storage.reading import read_checkpoint
 
 STEPS_PER_KILL = 12
 FORK = multiprocessing.get_context("fork")

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, NoReturn
 
-from treadle.callback import Callback
+from treadle.core.callback import Callback
 
 from .accumulation_scheduler import GradientAccumulationScheduler
 from .device_stats import DeviceStatsMonitor

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from treadle.callback import Callback
+from treadle.core.callback import Callback
 
 if TYPE_CHECKING:
     from treadle import Module, Trainer

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor
 
-from treadle.notices import did_you_mean, notice, printable, warn
-from treadle.storage import files
-from treadle.storage.folder import CheckpointFolder
-from treadle.storage.ranking import Ranking
+from treadle.checkpoint.storage.folder import CheckpointFolder
+from treadle.checkpoint.storage.ranking import Ranking
+from treadle.utils import files
+from treadle.utils.messages import did_you_mean, notice, printable, warn
 
 from .monitoring import MonitoringCallback, alias_of
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
-from treadle.callback import Callback, called_by_overrides
-from treadle.hooks import overrides
+from treadle.core.callback import Callback, called_by_overrides
+from treadle.core.hooks import overrides
 
 if TYPE_CHECKING:
     from treadle import Module, Trainer

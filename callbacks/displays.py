@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from treadle.notices import printable
+from treadle.utils.messages import printable
 
 from .tables import format_number, in_notebook, in_terminal
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
-from treadle.notices import notice, printable
-from treadle.state import Entry
+from treadle.state import TrainerFn
+from treadle.utils.messages import notice, printable
 
 from .monitoring import MonitoringCallback, acts_at_epoch_end, alias_of
 
@@ -161,7 +161,7 @@ class EarlyStopping(MonitoringCallback):
     # The methods below have Lightning's names, and can be overridden as they are there.
 
     def _should_skip_check(self, trainer: Trainer) -> bool:
-        return trainer.state.fn is not Entry.FITTING or trainer.sanity_checking
+        return trainer.state.fn is not TrainerFn.FITTING or trainer.sanity_checking
 
     def _run_early_stopping_check(self, trainer: Trainer) -> None:
         """Judge the monitor's value, if it is a fresh one."""
@@ -171,9 +171,9 @@ class EarlyStopping(MonitoringCallback):
         if not self._validate_condition_metric(trainer.callback_metrics) or reading is None:
             trainer.monitor(self.monitor, self.strict)  # An error, if that name can no longer be logged.
             return
-        if reading.stamp == self._stamp:
+        if reading.version == self._stamp:
             return
-        self._stamp = reading.stamp
+        self._stamp = reading.version
         should_stop, message = self._evaluate_stopping_criteria(_as_tensor(reading.value))
         self._deferred = None
         if not should_stop:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from treadle.device import own_part
+from treadle.accelerator import local_shard
 
 
 class FiniteCheck:
@@ -54,7 +54,7 @@ def _floating_tensors(module: nn.Module, only_buffers: bool = False) -> Iterator
     for name, tensor in chain(() if only_buffers else module.named_parameters(), module.named_buffers()):
         if is_lazy(tensor) or tensor.is_meta or tensor.is_nested or tensor.layout is not torch.strided:
             continue
-        shard = own_part(tensor.detach())
+        shard = local_shard(tensor.detach())
         # Quantized weights, as 8-bit floats or as subclasses, have no sum and are not trained.
         is_plain = tensor.requires_grad or (type(shard) is Tensor and shard.element_size() > 1)
         if is_plain and (shard.is_floating_point() or shard.is_complex()):

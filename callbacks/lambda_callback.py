@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from treadle.callback import Callback
-from treadle.notices import describe, did_you_mean
+from treadle.core.callback import Callback
+from treadle.utils.messages import describe, did_you_mean
 
 _HOOKS = [name for name in vars(Callback) if name.startswith("on_") or name in ("setup", "teardown")]
 

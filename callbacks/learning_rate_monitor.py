@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 from torch import Tensor
 from torch.optim import Optimizer
 
-from treadle.callback import Callback, called_by_overrides
-from treadle.hooks import overrides
+from treadle.core.callback import Callback, called_by_overrides
+from treadle.core.hooks import overrides
 
 if TYPE_CHECKING:
     from treadle import Module, Trainer

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor
 
-from treadle.callback import called_by_overrides
-from treadle.hooks import overrides
-from treadle.notices import notice, printable, warn
-from treadle.state import Entry, StopReason
-from treadle.storage import files
-from treadle.storage.folder import CheckpointFolder
-from treadle.storage.ranking import Ranking, Start
+from treadle.checkpoint.storage.folder import CheckpointFolder
+from treadle.checkpoint.storage.ranking import Ranking, Start
+from treadle.core.callback import called_by_overrides
+from treadle.core.hooks import overrides
+from treadle.state import StopReason, TrainerFn
+from treadle.utils import files
+from treadle.utils.messages import notice, printable, warn
 
 from .checkpoint_files import CheckpointFiles
 from .finite import FiniteCheck
@@ -259,7 +259,7 @@ class ModelCheckpoint(CheckpointFiles):
         return self.save_on_exception and has_news and not self._should_skip_saving_checkpoint(trainer)
 
     def _should_skip_saving_checkpoint(self, trainer: Trainer) -> bool:
-        return trainer.fast_dev_run or trainer.state.fn is not Entry.FITTING or trainer.sanity_checking
+        return trainer.fast_dev_run or trainer.state.fn is not TrainerFn.FITTING or trainer.sanity_checking
 
     def _should_save_on_train_epoch_end(self, trainer: Trainer) -> bool:
         return acts_at_epoch_end(trainer, self.save_on_train_epoch_end)
@@ -363,11 +363,11 @@ class ModelCheckpoint(CheckpointFiles):
             return trainer.current_epoch if self.monitor == "epoch" else trainer.global_step
         # An override of `_monitor_candidates` may compute a monitor that is never logged.
         reading = trainer.monitor(self.monitor, strict=not self._is_overridden("_monitor_candidates"))
-        return None if reading is None or reading.stamp == self._stamp else reading.value
+        return None if reading is None or reading.version == self._stamp else reading.value
 
     def _use_up_score(self, trainer: Trainer) -> None:
         if self.monitor is not None and (reading := trainer.monitor(self.monitor, strict=False)):
-            self._stamp = reading.stamp
+            self._stamp = reading.version
 
     def _choose_dirpath(self, folder: str) -> None:
         self._given_dirpath = self.given_dirpath

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 from torch.nn.parameter import is_lazy
 
-from treadle.callback import Callback
-from treadle.loggers.example import has_lazy_layers, rehearsal
-from treadle.nested import named_leaves
+from treadle.core.callback import Callback
+from treadle.loggers.example import example_forward, has_lazy_layers
 from treadle.settings import check_count
+from treadle.utils.nested import named_leaves
 
 from .tables import format_number, print_table
 
@@ -90,7 +90,7 @@ def _shapes(module: Module, layers: Iterable[nn.Module]) -> dict[nn.Module, tupl
     def note(layer: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         shapes.setdefault(layer, (_sizes((args, kwargs)), _sizes(output)))
 
-    with ExitStack() as hooks, rehearsal(module, module.example_input_array) as example:
+    with ExitStack() as hooks, example_forward(module, module.example_input_array) as example:
         for layer in layers:
             if not isinstance(layer, ScriptModule):  # These take no hooks.
                 hooks.enter_context(layer.register_forward_hook(note, with_kwargs=True))

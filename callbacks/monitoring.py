@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from treadle.callback import Callback, called_by_overrides
-from treadle.hooks import overrides
-from treadle.state import Entry
+from treadle.core.callback import Callback, called_by_overrides
+from treadle.core.hooks import overrides
+from treadle.state import TrainerFn
 
 if TYPE_CHECKING:
     from treadle import Module, Trainer
@@ -30,7 +30,11 @@ class MonitoringCallback(Callback):
     @called_by_overrides
     def on_validation_end(self, trainer: Trainer, pl_module: Module) -> None:
         """Act on a validation within `fit`."""
-        if trainer.state.fn is Entry.FITTING and not trainer.sanity_checking and trainer.stop_reason is None:
+        if (
+            trainer.state.fn is TrainerFn.FITTING
+            and not trainer.sanity_checking
+            and trainer.stop_reason is None
+        ):
             self._act(trainer, after_validation=True, is_in_override=True)
 
     @called_by_overrides

@@ -13,11 +13,10 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 import torch
 
-from treadle import nested
-from treadle.callback import Callback
-from treadle.notices import describe
-from treadle.state import Entry
-from treadle.storage import atomic, files
+from treadle.core.callback import Callback
+from treadle.state import TrainerFn
+from treadle.utils import atomic, files, nested
+from treadle.utils.messages import describe
 
 if TYPE_CHECKING:
     from treadle import Module, Trainer
@@ -159,7 +158,7 @@ class PredictionWriter(BasePredictionWriter):
 
     def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
         """Make the folder, and see that it holds no other run's batches."""
-        if stage != Entry.PREDICTING:
+        if stage != TrainerFn.PREDICTING:
             return
         files.make_folder(self.output_dir)
         earlier = _batch_files(self.output_dir)

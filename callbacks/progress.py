@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from time import monotonic
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from treadle.callback import Callback, called_by_overrides
-from treadle.hooks import overrides
+from treadle.core.callback import Callback, called_by_overrides
+from treadle.core.hooks import overrides
 from treadle.settings import check_count
-from treadle.state import Entry
+from treadle.state import TrainerFn
 
 from .displays import Display, Task, open_display
 
@@ -214,7 +214,7 @@ class ProgressBar(Callback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: Module) -> None:
         """Outside `fit`, leave the last state on show."""
-        if trainer.state.fn != Entry.FITTING and self._evaluation:
+        if trainer.state.fn != TrainerFn.FITTING and self._evaluation:
             self._update(trainer, self._evaluation)
             self._finish(trainer, self._evaluation)
 

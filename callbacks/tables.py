@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from treadle.notices import printable
+from treadle.utils.messages import printable
 
 
 def in_notebook() -> bool:

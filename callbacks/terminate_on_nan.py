@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from treadle.callback import Callback
-from treadle.notices import warn
+from treadle.core.callback import Callback
+from treadle.utils.messages import warn
 
 if TYPE_CHECKING:
     from treadle import Module, Trainer

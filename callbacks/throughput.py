@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
-from treadle.callback import Callback
+from treadle.core.callback import Callback
 
 if TYPE_CHECKING:
     from treadle import Module, Trainer

@@ -8,11 +8,11 @@ from datetime import timedelta
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from treadle.callback import Callback, called_by_overrides
-from treadle.durations import to_seconds
-from treadle.hooks import overrides
-from treadle.notices import notice
+from treadle.core.callback import Callback, called_by_overrides
+from treadle.core.hooks import overrides
 from treadle.state import Stage
+from treadle.utils.durations import to_seconds
+from treadle.utils.messages import notice
 
 if TYPE_CHECKING:
     from treadle import Module, Trainer

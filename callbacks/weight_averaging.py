@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import swa_utils
 
-from treadle.callback import Callback
-from treadle.state import Entry
-from treadle.storage.copying import deep_copy
-from treadle.storage.placeholders import call_load_hook
-from treadle.storage.training_weights import TRAINING_KEY, training_weights
+from treadle.checkpoint.storage.placeholders import call_load_hook
+from treadle.checkpoint.storage.training_weights import TRAINING_KEY, training_weights
+from treadle.core.callback import Callback
+from treadle.state import TrainerFn
+from treadle.utils.copying import deep_copy
 
 if TYPE_CHECKING:
     from treadle import Module, Trainer
@@ -79,7 +79,7 @@ class WeightAveraging(Callback):
 
     def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
         """A new run begins a new average. A further `fit` returns to the training weights."""
-        if stage != Entry.FITTING:
+        if stage != TrainerFn.FITTING:
             return
         self._module, self._twin = pl_module, None
         self._first_step = self._latest_update_step = trainer.global_step
@@ -118,23 +118,23 @@ class WeightAveraging(Callback):
 
     def on_validation_start(self, trainer: Trainer, pl_module: Module) -> None:
         """Validate the average, from the first hook of the validation on."""
-        if trainer.state.fn is Entry.FITTING and not self._overrides("on_validation_epoch_start"):
+        if trainer.state.fn is TrainerFn.FITTING and not self._overrides("on_validation_epoch_start"):
             self._use_average(pl_module)
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: Module) -> None:
         """The same for a subclass that overrides this hook or `on_validation_start`."""
-        if trainer.state.fn is Entry.FITTING:
+        if trainer.state.fn is TrainerFn.FITTING:
             self._use_average(pl_module)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:
         """As `on_validation_end`, for a subclass that overrides either hook."""
         is_overridden = self._overrides("on_validation_epoch_end") or self._overrides("on_validation_end")
-        if trainer.state.fn is Entry.FITTING and is_overridden:
+        if trainer.state.fn is TrainerFn.FITTING and is_overridden:
             self._use_training_weights(pl_module)
 
     def on_validation_end(self, trainer: Trainer, pl_module: Module) -> None:
         """Return to the training weights."""
-        if trainer.state.fn is Entry.FITTING:
+        if trainer.state.fn is TrainerFn.FITTING:
             self._use_training_weights(pl_module)
 
     def on_train_end(self, trainer: Trainer, pl_module: Module) -> None:
@@ -169,7 +169,7 @@ class WeightAveraging(Callback):
         self.n_averaged = int(checkpoint["averaging_state"]["n_averaged"])
         self._copied = set(checkpoint["averaging_state"].get("copied", ()))
         self._is_matched = False
-        if trainer.state.fn is Entry.FITTING:
+        if trainer.state.fn is TrainerFn.FITTING:
             checkpoint["state_dict"] = training
         else:
             self._set_aside = _clones(training)

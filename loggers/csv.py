@@ -10,7 +10,7 @@ from itertools import groupby
 from typing import Any, ClassVar, Self, cast
 
 from treadle.settings import check_count
-from treadle.storage.files import is_url
+from treadle.utils.files import is_url
 
 from . import files
 from .folder import FolderLogger

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
 
-from treadle.storage.files import is_url
+from treadle.utils.files import is_url
 
 from .files import LogFile, Writes
 from .values import number

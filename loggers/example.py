@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from treadle import randomness
-from treadle.nested import map_tensors
+from treadle.utils import rng
+from treadle.utils.nested import map_tensors
 
 if TYPE_CHECKING:
-    from treadle.module import Module
+    from treadle.core.module import Module
 
 
 def has_lazy_layers(module: Module) -> bool:
@@ -23,11 +23,11 @@ def has_lazy_layers(module: Module) -> bool:
 
 
 @contextmanager
-def rehearsal(module: Module, example: Any) -> Iterator[Any]:
+def example_forward(module: Module, example: Any) -> Iterator[Any]:
     """Yields the example as a step would receive it. Modes, buffers and random streams are put back."""
     modes = [(layer, layer.training) for layer in module.modules()]
     buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
-    with randomness.preserved(), torch.no_grad(), torch.compiler.set_stance("force_eager"):
+    with rng.preserved(), torch.no_grad(), torch.compiler.set_stance("force_eager"):
         try:
             module.eval()
             yield _transferred(module, example)

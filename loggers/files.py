@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from typing import IO
 
-from treadle.storage.files import filesystem, is_transient, is_url, make_folder, open_file, read_bytes
+from treadle.utils.files import filesystem, is_transient, is_url, make_folder, open_file, read_bytes
 
 from . import sender
 

@@ -10,8 +10,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from treadle.notices import describe
-from treadle.storage.files import exists, list_names, make_folder, open_file, resolve
+from treadle.utils.files import exists, list_names, make_folder, open_file, resolve
+from treadle.utils.messages import describe
 
 from . import files
 from .logger import Logger, Params

@@ -7,10 +7,10 @@ from argparse import Namespace
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 
-from treadle.distributed.environment import is_first_process
+from treadle.distributed.environment import is_rank_zero
 
 if TYPE_CHECKING:
-    from treadle.module import Module
+    from treadle.core.module import Module
 
 Params = Mapping[str, Any] | Namespace
 
@@ -116,7 +116,7 @@ class Logger(ABC):
 
     @property
     def _writes(self) -> bool:
-        return not self._follows and is_first_process()  # A script may log before any run has begun.
+        return not self._follows and is_rank_zero()  # A script may log before any run has begun.
 
 
 class Silent:

@@ -9,8 +9,8 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
-from treadle import randomness
-from treadle.notices import describe, notice
+from treadle.utils import rng
+from treadle.utils.messages import describe, notice
 
 from . import sender
 from .logger import Silent
@@ -152,7 +152,7 @@ class MLFlowLogger(RemoteLogger):
             from mlflow import MlflowClient
 
             _leave_retries_to_the_sender()
-            with randomness.preserved():
+            with rng.preserved():
                 self._client = MlflowClient(self._tracking_uri or self._store)
         return self._client
 
@@ -165,7 +165,7 @@ class MLFlowLogger(RemoteLogger):
             self._run = MLflowRun(client, settings, self._known_run_id)
             is_on_disk = client.tracking_uri.startswith(("file:", "/", "."))
             if self._given_version is None and is_on_disk:
-                with randomness.preserved():  # The file store draws a new experiment's id from `random`.
+                with rng.preserved():  # The file store draws a new experiment's id from `random`.
                     self._run.find_experiment()
         return sender.Sender("MLflow", self._run.deliver, self._run.may_pass)
 

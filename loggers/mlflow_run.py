@@ -10,7 +10,7 @@ from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
-from treadle.notices import notice
+from treadle.utils.messages import notice
 
 from .remote import Point, local_copy
 from .sender import cause_of, send_accepted

@@ -12,7 +12,7 @@ from collections import defaultdict
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
-from treadle.storage.files import filesystem, is_url, list_names, without_caches
+from treadle.utils.files import filesystem, is_url, list_names, without_caches
 
 from . import files
 from .events import Position, file_header, read_records, record

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple
 
-from treadle.notices import describe
-from treadle.storage import files
+from treadle.utils import files
+from treadle.utils.messages import describe
 
 from . import sender
 from .logger import Logger, Params

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from itertools import islice, takewhile
 from typing import Any, TypeVar
 
-from treadle.notices import notice, printable
+from treadle.utils.messages import notice, printable
 
 Item = TypeVar("Item")
 

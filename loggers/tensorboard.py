@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
-from treadle.notices import did_you_mean, warn
-from treadle.storage.files import resolve
+from treadle.utils.files import resolve
+from treadle.utils.messages import did_you_mean, warn
 
-from .example import has_lazy_layers, rehearsal
+from .example import example_forward, has_lazy_layers
 from .folder import FolderLogger
 from .logger import Params, Silent
 from .values import flat_params, prefixed
@@ -19,7 +19,7 @@ from .values import flat_params, prefixed
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
 
-    from treadle.module import Module
+    from treadle.core.module import Module
 
     from .events import EventFile, Position
     from .summary_writer import RunWriter
@@ -139,7 +139,7 @@ class TensorBoardLogger(FolderLogger):
                 " `example_input_array` that is a tensor or a tuple of forward's arguments."
             )
             return
-        with rehearsal(model, example) as inputs:
+        with example_forward(model, example) as inputs:
             self.experiment.add_graph(model, inputs)
 
     def save(self) -> None:

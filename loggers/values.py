@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from treadle import nested
-from treadle.notices import describe
+from treadle.utils import nested
+from treadle.utils.messages import describe
 
 from .logger import Params
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, cast
 
 from torch import Tensor, nn
 
-from treadle.notices import describe, did_you_mean, notice, printable
+from treadle.utils.messages import describe, did_you_mean, notice, printable
 
 from .logger import Silent
 from .remote import UPLOAD_PATIENCE, Point, RemoteLogger, local_copy

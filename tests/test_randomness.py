@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from treadle import randomness
+from treadle.utils import rng
 
 MOVES = {
     "uniform": lambda: (np.random.rand(), random.random()),
@@ -19,10 +19,10 @@ MOVES = {
 
 @given(st.lists(st.sampled_from([*MOVES, "go back"]), max_size=12))
 def test_a_capture_is_what_the_libraries_report(moves):
-    earlier = latest = randomness.capture()
+    earlier = latest = rng.capture()
     for move in moves:
-        randomness.restore(earlier) if move == "go back" else MOVES[move]()
-        earlier, latest = latest, randomness.capture()
+        rng.restore(earlier) if move == "go back" else MOVES[move]()
+        earlier, latest = latest, rng.capture()
         name, keys, *rest = np.random.get_state()
         version, words, gauss = random.getstate()
         assert latest["numpy"] == (name, keys.tobytes(), *rest)
@@ -33,7 +33,7 @@ def test_a_spare_gaussian_that_the_user_puts_back_is_seen():
     np.random.seed(0)
     np.random.randn()
     with_spare, spare = np.random.get_state(), np.random.randn()
-    randomness.capture()
+    rng.capture()
     np.random.set_state(with_spare)
-    randomness.restore(randomness.capture())
+    rng.restore(rng.capture())
     assert np.random.randn() == spare

@@ -2,19 +2,19 @@
 
 from typing import TYPE_CHECKING
 
-from .callback import Callback
+from .checkpoint.storage.reading import CheckpointError
+from .core.callback import Callback
+from .core.datamodule import DataModule
+from .core.module import Module
 from .data import CombinedLoader
-from .datamodule import DataModule
-from .metrics.logbook import MonitorError
-from .module import Module
-from .notices import TreadleWarning
+from .metrics.tracker import MonitorError
 from .porting import missing_import
-from .randomness import seed_everything
 from .results import BatchResult, EpochResult, FitResult, StepResult
 from .state import Stage, StopReason
-from .storage.reading import CheckpointError
 from .trainer import Trainer
 from .tuner import LearningRateSweep, Tuner
+from .utils.messages import TreadleWarning
+from .utils.rng import seed_everything
 
 if TYPE_CHECKING:
     from .config import CLI, Experiment, load_config

@@ -7,11 +7,11 @@ from difflib import SequenceMatcher
 from functools import lru_cache
 from typing import Any
 
-from .callback import Callback
-from .datamodule import DataModule
-from .hooks import overrides
-from .module import Module
-from .notices import did_you_mean, warn
+from .core.callback import Callback
+from .core.datamodule import DataModule
+from .core.hooks import overrides
+from .core.module import Module
+from .utils.messages import did_you_mean, warn
 
 _ABSENT = object()
 

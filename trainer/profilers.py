@@ -12,8 +12,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from .notices import notice, printable
-from .storage import atomic, files
+from .utils import atomic, files
+from .utils.messages import notice, printable
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from .durations import Duration, to_seconds
-from .notices import describe, warn
+from .utils.durations import Duration, to_seconds
+from .utils.messages import describe, warn
 
 
 def check_count(name: str, value: Any, least: int, optional: bool = False) -> None:

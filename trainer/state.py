@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 from enum import Enum, IntFlag, StrEnum
 
 
-class Entry(StrEnum):
+class TrainerFn(StrEnum):
     """The Trainer method that is running. Its value is the `stage` that `setup` receives."""
 
     FITTING = "fit"
@@ -88,7 +88,7 @@ class Progress:
     total_batches: int = 0
     batches_in_window: int = 0
 
-    def become(self, other: "Progress") -> None:
+    def copy_from(self, other: "Progress") -> None:
         """Take another's counts. Every part holds this object, so it is never replaced."""
         for field in fields(self):
             setattr(self, field.name, getattr(other, field.name))
@@ -98,16 +98,16 @@ class Progress:
 class TrainerState:
     """What the Trainer is doing now."""
 
-    fn: Entry | None = None
+    fn: TrainerFn | None = None
     stage: Stage | None = None
     stop_reason: StopReason | None = None
     should_stop: bool = False
     time_is_up: bool = False
     interrupted: bool = False
-    requests: Request = Request.NONE
+    pending_requests: Request = Request.NONE
     signal: Request = Request.NONE  # Apart from `requests`, since a handler may run in the middle of `|=`.
 
-    def begin(self, entry: Entry) -> None:
+    def begin(self, entry: TrainerFn) -> None:
         """A run starts, with nothing left over from the one before."""
         for field in fields(self):
             setattr(self, field.name, field.default)

@@ -1,29 +1,43 @@
 """The Trainer: its arguments and its entry points."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
+from operator import attrgetter
 from pathlib import Path
-from typing import Any, Literal, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeVar
 
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from treadle.callbacks import EarlyStopping, ModelCheckpoint, ProgressBar
 from treadle.loggers import Logger
 
-from . import assembly
-from .callback import Callback
-from .datamodule import DataModule
+from . import arguments
+from .checkpoint.identity import RunRecord
+from .checkpoint.storage import attachments
+from .checkpoint.storage.writer import Writer
+from .context import RunContext, log_dir_of
+from .core.callback import Callback
+from .core.datamodule import DataModule
+from .core.module import Module
+from .data.limited import LimitedLoader
+from .data.stage_loaders import StageLoaders
 from .distributed import choose_strategy
-from .module import Module
-from .notices import notice
-from .porting import check_arguments, check_base_class, check_hooks
-from .precision import Precision
+from .distributed.strategy import Strategy
+from .loops.evaluation_run import EvaluationRun
+from .loops.fit_run import FitRun
+from .loops.interruption import stopping_on_signals
+from .loops.run import Run
+from .metrics.tracker import MonitoredValue
+from .optimization.base import Optimization
+from .optimization.configuration import SchedulerConfig
+from .optimization.precision import Precision
+from .porting import check_arguments, check_base_class, check_hooks, missing_attribute
 from .profilers import Profiler
-from .results import EpochResult, FitResult
-from .runs.equipment import Equipment
-from .runs.evaluation import EvaluationRun
-from .runs.fit import FitRun
-from .runs.interruption import stopping_on_signals
-from .runs.run import Run
+from .results import BatchResult, EpochResult, FitResult
 from .settings import (
     DataSettings,
     Limits,
@@ -35,10 +49,13 @@ from .settings import (
     batches_or_fraction,
     check_count,
 )
-from .state import Entry, Stage
-from .storage import attachments, files
-from .torch_private import uncompiled
-from .view import TrainerView
+from .state import Progress, Request, Stage, StopReason, TrainerFn, TrainerState
+from .utils import files
+from .utils.messages import notice
+from .utils.torch_private import uncompiled
+
+if TYPE_CHECKING:
+    from .context import CompileStep
 
 T = TypeVar("T")
 V = TypeVar("V")
@@ -64,7 +81,21 @@ class _Predicts(Protocol[T_co]):
     def predict_step(self, *args: Any, **kwargs: Any) -> T_co: ...
 
 
-class Trainer(TrainerView):
+class _Setting(Generic[T]):
+    """One of the constructor's arguments, with its default filled in, to be read."""
+
+    def __init__(self, path: str, key: str | None = None) -> None:
+        self._read, self._key = attrgetter(f"_settings.{path}"), key
+
+    def __get__(self, trainer: object, owner: type) -> T:
+        found: Any = self if trainer is None else self._read(trainer)
+        return found[self._key] if trainer is not None and self._key else found  # type: ignore[no-any-return]
+
+    def __set__(self, trainer: object, value: T) -> None:
+        raise AttributeError("This setting is fixed once the Trainer is built. Pass it to the constructor.")
+
+
+class Trainer:
     """Fits, validates, tests and predicts with a `Module`.
 
     Example:
@@ -196,19 +227,18 @@ class Trainer(TrainerView):
         root_dir = files.resolve(default_root_dir or os.getcwd())
         chosen = choose_strategy(accelerator, strategy, devices, num_nodes, sync_batchnorm)
         enabled = {name: value for name, value in self.arguments.items() if name.startswith("enable_")}
-        self._equipment = Equipment(
-            settings,
-            chosen,
-            Precision(precision, chosen.root_device),
-            assembly.make_profiler(profiler),
-            assembly.with_default_callbacks(callbacks, **enabled),
-            assembly.make_loggers(logger, root_dir),
-            root_dir,
-            enable_autolog_hparams,
-            self.arguments,
-            is_dry=bool(fast_dev_run),
-        )
-        self._is_running, chosen.saver = False, self._save
+        self._settings, self._strategy, self._root_dir = settings, chosen, root_dir
+        self._precision = Precision(precision, chosen.root_device)
+        self._profiler = arguments.make_profiler(profiler)
+        self._callbacks = arguments.with_default_callbacks(callbacks, **enabled)
+        self._loggers = arguments.make_loggers(logger, root_dir)
+        self._logs_hyperparameters, self._fast_dev_run = enable_autolog_hparams, bool(fast_dev_run)
+        self._state, self._progress, self._writer = TrainerState(), Progress(), Writer()
+        self._compile_step: CompileStep | None = None
+        self._run: Run | None = None  # The latest run, which may still be under way.
+        self._fit: FitRun | None = None  # The latest fit, which another call of `fit` continues.
+        self._is_running = False
+        chosen.saver = self._save
         if compile:
             self._compile(compile)
 
@@ -233,9 +263,11 @@ class Trainer(TrainerView):
             weights_only: Pass `False` to load a checkpoint that needs to run code, if you trust it.
         """
         run = self._begin(
-            FitRun, Entry.FITTING, model, datamodule, {"train": train_dataloaders, "val": val_dataloaders}
+            FitRun, TrainerFn.FITTING, model, datamodule, {"train": train_dataloaders, "val": val_dataloaders}
         )
-        earlier = self._fit if self._fit is not None and self._fit.module is run.module else None
+        earlier = (
+            self._fit if self._fit is not None and self._fit.context.module is run.context.module else None
+        )
         with self._running(run), stopping_on_signals(run), run:
             origin = run.find_origin(ckpt_path, weights_only, earlier)
             self._fit = run
@@ -326,6 +358,429 @@ class Trainer(TrainerView):
             )
         self.strategy.save_together([filepath, *copies], replaces, weights_only, background)
 
+    # Requests. Each takes effect at the next place between batches, on all processes.
+
+    def terminate(self) -> None:
+        """End the run: no further step, validation or epoch-end hook. A fit can be resumed exactly."""
+        self.state.pending_requests |= Request.TERMINATE
+
+    def terminate_epoch(self) -> None:
+        """Skip the rest of the running stage's epoch, which then ends as usual, with `complete=False`."""
+        self.state.pending_requests |= Request.END_EPOCH
+
+    def time_is_up(self) -> None:
+        """Stop the fit as `max_time` would."""
+        self.state.time_is_up = True
+
+    def request_save_point(self) -> None:
+        """Have `Callback.on_save_point` run."""
+        self.state.pending_requests |= Request.SAVE
+
+    @property
+    def should_stop(self) -> bool:
+        """Set this to stop the fit early, once `min_epochs` and `min_steps` are met."""
+        return self.state.should_stop
+
+    @should_stop.setter
+    def should_stop(self, value: bool) -> None:
+        self.state.should_stop = bool(value)
+
+    # Where the run is.
+
+    @property
+    def state(self) -> TrainerState:
+        """The entry point (`fn`) and the `stage` that are running."""
+        return self._state
+
+    @property
+    def current_epoch(self) -> int:
+        """The epoch that is running, counted from 0; after a fit, the number of epochs that it finished."""
+        return self._progress.epoch
+
+    @property
+    def global_step(self) -> int:
+        """The accumulation windows that have finished, whatever the number of optimizers or splits."""
+        return self._progress.global_step
+
+    @property
+    def batches_done(self) -> int:
+        """The batches that the running stage has finished in this epoch, over all of its loaders."""
+        epoch = self._run and self._run.running_epoch
+        return epoch.batches_done if epoch else 0
+
+    @property
+    def is_last_batch(self) -> bool:
+        """Whether the training batch that is running is known to be its epoch's last."""
+        feeds = self._feeds("train")
+        return bool(feeds) and self._progress.batch_idx == feeds[0].last_position
+
+    @property
+    def _stage(self) -> Stage | None:
+        """The running stage. Before and after its epochs, a run is in that of its entry point."""
+        if self.state.stage is not None or not self._is_running:
+            return self.state.stage
+        return Stage.TRAINING if self.state.fn is TrainerFn.FITTING else Stage(str(self.state.fn))
+
+    @property
+    def training(self) -> bool:
+        """Whether training is the running stage, or a fit is being set up."""
+        return self._stage is Stage.TRAINING
+
+    @property
+    def sanity_checking(self) -> bool:
+        """Whether the sanity check is the running stage."""
+        return self.state.stage is Stage.SANITY_CHECKING
+
+    @property
+    def validating(self) -> bool:
+        """Whether validation is the running stage."""
+        return self._stage is Stage.VALIDATING
+
+    @property
+    def testing(self) -> bool:
+        """Whether testing is the running stage."""
+        return self._stage is Stage.TESTING
+
+    @property
+    def predicting(self) -> bool:
+        """Whether prediction is the running stage."""
+        return self._stage is Stage.PREDICTING
+
+    @property
+    def evaluating(self) -> bool:
+        """Whether validation or testing is the running stage."""
+        return self.validating or self.testing
+
+    @property
+    def stop_reason(self) -> StopReason | None:
+        """Why the run is stopping or has stopped; `None` until then."""
+        return self.state.stop_reason
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether an exception or a signal ended the latest run."""
+        return self.state.interrupted or bool(self.state.signal)
+
+    @property
+    def ckpt_path(self) -> str | None:
+        """The checkpoint that the latest run loaded."""
+        return self._run.ckpt_path if self._run else None
+
+    @property
+    def continues_last(self) -> bool:
+        """Whether a fit goes on with the run that wrote that file, as opposed to forking it."""
+        return self._run is not None and self._run.continues_last
+
+    @property
+    def run_record(self) -> RunRecord | None:
+        """The latest fit's identity: its `id`, and for a fork its `parent_path` and `parent_id`."""
+        return self._fit.lineage.record if self._fit else None
+
+    # What has been logged and collected.
+
+    @property
+    def last_batch(self) -> BatchResult[Any]:
+        """The steps of the batch that ran last, in any stage."""
+        return self._started().last_batch.result()
+
+    @property
+    def last_batch_size(self) -> int:
+        """The number of samples in that batch."""
+        return self._started().last_batch.size
+
+    @property
+    def last_batch_indices(self) -> Any:
+        """That batch's indices in the dataset, if it came from a map-style DataLoader."""
+        return self._started().last_batch.indices
+
+    @property
+    def callback_metrics(self) -> dict[str, Tensor]:
+        """A copy of the latest value of everything that has been logged."""
+        return _as_tensors(self._run.context.metric_tracker.latest() if self._run else {})
+
+    @property
+    def logged_metrics(self) -> dict[str, Tensor]:
+        """A copy of the latest values that the loggers were given."""
+        return _as_tensors(self._run.context.metric_tracker.logged if self._run else {})
+
+    @property
+    def progress_bar_metrics(self) -> dict[str, float]:
+        """The latest values logged with `prog_bar=True` that have reached the host."""
+        return self._run.context.metric_tracker.progress_bar_values() if self._run else {}
+
+    def monitor(self, name: str, strict: bool = True) -> MonitoredValue | None:
+        """The latest value of `name` that is fit to act on, or `None` while it may yet come.
+
+        Once it cannot, `strict` raises an error that lists the names that were logged.
+        """
+        return self._started().context.metric_tracker.monitor(name, strict)
+
+    def log_metrics(self, metrics: Mapping[str, float]) -> None:
+        """Write a point straight to the loggers, at `global_step`."""
+        for logger in self._loggers if self.is_global_zero and not self._fast_dev_run else ():
+            logger.log_metrics(dict(metrics), self.global_step)
+
+    # Settings, with their defaults filled in. Those without a setter are fixed.
+
+    min_epochs = _Setting[int | None]("limits.min_epochs")
+    min_steps = _Setting[int | None]("limits.min_steps")
+    val_check_interval = _Setting[int | float]("validation.interval")
+    check_val_every_n_epoch = _Setting[int | None]("validation.every_n_epochs")
+    num_sanity_val_steps = _Setting[int | float]("validation.sanity_batches")
+    log_every_n_steps = _Setting[int]("outputs.log_every_n_steps")
+    gradient_clip_val = _Setting[float | None]("updates.clip_value")
+    gradient_clip_algorithm = _Setting[str | None]("updates.clip_algorithm")
+    limit_train_batches = _Setting[int | float]("data.limits", "train")
+    limit_val_batches = _Setting[int | float]("data.limits", "val")
+    limit_test_batches = _Setting[int | float]("data.limits", "test")
+    limit_predict_batches = _Setting[int | float]("data.limits", "predict")
+    overfit_batches = _Setting[int | float]("data.overfit")
+    reload_dataloaders_every_n_epochs = _Setting[int]("data.reload_every")
+
+    @property
+    def max_epochs(self) -> int:
+        """The limit on epochs, or -1. Raise it and call `fit` again to train on."""
+        return self._settings.limits.max_epochs
+
+    @max_epochs.setter
+    def max_epochs(self, value: int) -> None:
+        check_count("max_epochs", value, -1)
+        self._settings.limits.max_epochs = value
+
+    @property
+    def max_steps(self) -> int:
+        """The limit on `global_step`, or -1. Raise it and call `fit` again to train on."""
+        return self._settings.limits.max_steps
+
+    @max_steps.setter
+    def max_steps(self, value: int) -> None:
+        check_count("max_steps", value, -1)
+        self._settings.limits.max_steps = value
+
+    @property
+    def accumulate_grad_batches(self) -> int:
+        """The batches in an accumulation window. It can be changed during a fit."""
+        return self._settings.updates.accumulate
+
+    @accumulate_grad_batches.setter
+    def accumulate_grad_batches(self, value: int) -> None:
+        check_count("accumulate_grad_batches", value, 1)
+        self._settings.updates.accumulate = value
+
+    @property
+    def fast_dev_run(self) -> bool:
+        """Whether this Trainer only tries a few batches, and writes nothing."""
+        return self._fast_dev_run
+
+    @property
+    def estimated_stepping_batches(self) -> int | float:
+        """The `global_step` at which the limits will stop the fit, or infinity. For `OneCycleLR`, say."""
+        if self._fit is None:
+            raise RuntimeError("estimated_stepping_batches needs the data. Read it in configure_optimizers.")
+        return self._fit.estimated_steps()
+
+    # The module, callbacks, loggers and optimizers. Those that belong to a run are the latest run's.
+
+    @property
+    def module(self) -> Module:
+        """The module of the latest run."""
+        return self._started().context.module
+
+    model = lightning_module = module
+
+    @property
+    def datamodule(self) -> DataModule | None:
+        """The DataModule of the latest run."""
+        return self._run.context.datamodule if self._run else None
+
+    @property
+    def callbacks(self) -> list[Callback]:
+        """All callbacks, in the order in which they are called."""
+        return self._callbacks
+
+    @property
+    def checkpoint_callbacks(self) -> list[ModelCheckpoint]:
+        """The `ModelCheckpoint` callbacks."""
+        return [callback for callback in self.callbacks if isinstance(callback, ModelCheckpoint)]
+
+    @property
+    def checkpoint_callback(self) -> ModelCheckpoint | None:
+        """The first `ModelCheckpoint`."""
+        return next(iter(self.checkpoint_callbacks), None)
+
+    @property
+    def early_stopping_callback(self) -> EarlyStopping | None:
+        """The first `EarlyStopping`."""
+        return next((callback for callback in self.callbacks if isinstance(callback, EarlyStopping)), None)
+
+    @property
+    def progress_bar_callback(self) -> ProgressBar | None:
+        """The progress bar."""
+        return next((callback for callback in self.callbacks if isinstance(callback, ProgressBar)), None)
+
+    @property
+    def loggers(self) -> list[Logger]:
+        """All loggers."""
+        return self._loggers
+
+    @property
+    def logger(self) -> Logger | None:
+        """The first logger."""
+        return next(iter(self.loggers), None)
+
+    @property
+    def log_dir(self) -> str:
+        """The first logger's folder, or else `default_root_dir`."""
+        return log_dir_of([] if self._fast_dev_run else self._loggers, self._root_dir)
+
+    @property
+    def default_root_dir(self) -> str:
+        """Where logs and checkpoints go by default."""
+        return self._root_dir
+
+    @property
+    def profiler(self) -> Profiler:
+        """The profiler, which by default measures nothing."""
+        return self._profiler
+
+    @property
+    def precision(self) -> str:
+        """The precision's full name, such as `"32-true"`."""
+        return self._precision.name
+
+    @property
+    def scaler(self) -> torch.amp.GradScaler | None:
+        """The loss scaler of `"16-mixed"`."""
+        return self._precision.scaler
+
+    @property
+    def optimization(self) -> Optimization:
+        """What a module's `manual_backward`, `clip_gradients` and `toggle_optimizer` go through."""
+        if self._fit is None or self._fit.optimization is None:
+            raise RuntimeError("There are no optimizers until fit has called configure_optimizers.")
+        return self._fit.optimization
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        """The optimizers of the latest fit."""
+        return self._fit.optimization.config.optimizers if self._fit and self._fit.optimization else []
+
+    @property
+    def lr_scheduler_configs(self) -> list[SchedulerConfig]:
+        """The schedulers of the latest fit, each with its interval and monitor."""
+        return self._fit.optimization.config.schedulers if self._fit and self._fit.optimization else []
+
+    # Data.
+
+    @property
+    def train_dataloader(self) -> Any:
+        """The training loader or loaders, once they have been made."""
+        return self._loaders("train")
+
+    @property
+    def val_dataloaders(self) -> Any:
+        """The validation loader or loaders, once they have been made."""
+        return self._loaders("val")
+
+    @property
+    def test_dataloaders(self) -> Any:
+        """The test loader or loaders, once they have been made."""
+        return self._loaders("test")
+
+    @property
+    def predict_dataloaders(self) -> Any:
+        """The prediction loader or loaders, once they have been made."""
+        return self._loaders("predict")
+
+    @property
+    def num_training_batches(self) -> int | float:
+        """The batches in a training epoch, or infinity if that is not known."""
+        return next((feed.length for feed in self._feeds("train")), float("inf"))
+
+    @property
+    def num_val_batches(self) -> list[int | float]:
+        """The batches of each validation loader."""
+        return [feed.length for feed in self._feeds("val")]
+
+    @property
+    def num_sanity_val_batches(self) -> list[int | float]:
+        """The batches of each validation loader in the sanity check."""
+        return [min(length, self._settings.validation.sanity_batches) for length in self.num_val_batches]
+
+    @property
+    def num_test_batches(self) -> list[int | float]:
+        """The batches of each test loader."""
+        return [feed.length for feed in self._feeds("test")]
+
+    @property
+    def num_predict_batches(self) -> list[int | float]:
+        """The batches of each prediction loader."""
+        return [feed.length for feed in self._feeds("predict")]
+
+    # Processes.
+
+    @property
+    def strategy(self) -> Strategy:
+        """The device (`root_device`), and the collectives `barrier`, `broadcast` and `gather_objects`."""
+        return self._strategy
+
+    @property
+    def global_rank(self) -> int:
+        """This process's number among all."""
+        return self.strategy.global_rank
+
+    @property
+    def local_rank(self) -> int:
+        """This process's number on its machine."""
+        return self.strategy.local_rank
+
+    @property
+    def node_rank(self) -> int:
+        """This machine's number."""
+        return self.strategy.node_rank
+
+    @property
+    def world_size(self) -> int:
+        """The number of processes."""
+        return self.strategy.world_size
+
+    @property
+    def num_nodes(self) -> int:
+        """The number of machines."""
+        return self.strategy.num_nodes
+
+    @property
+    def num_devices(self) -> int:
+        """The number of processes on each machine."""
+        return self.world_size // self.num_nodes
+
+    @property
+    def is_global_zero(self) -> bool:
+        """Whether this is the first process."""
+        return self.strategy.is_global_zero
+
+    def print(self, *args: Any, **kwargs: Any) -> None:
+        """`print`, on each machine's first process only."""
+        if self.local_rank == 0:
+            print(*args, **kwargs)
+
+    def _started(self) -> Run:
+        if self._run is None:
+            raise RuntimeError("This Trainer has not run yet. Call fit, validate, test or predict first.")
+        return self._run
+
+    def _source(self, name: str) -> StageLoaders | None:
+        return next(
+            (run.stage_loaders[name] for run in (self._run, self._fit) if run and name in run.stage_loaders),
+            None,
+        )
+
+    def _feeds(self, name: str) -> list[LimitedLoader]:
+        return source.loaders if (source := self._source(name)) else []
+
+    def _loaders(self, name: str) -> Any:
+        return source.user_loaders if (source := self._source(name)) else None
+
     def _save(
         self,
         paths: Sequence[str | Path],
@@ -333,16 +788,20 @@ class Trainer(TrainerView):
         weights_only: bool | None,
         background: bool,
     ) -> None:
-        run, fit, writer = self._started(), self._fit, self._equipment.writer
-        fit = fit if fit is not None and fit.module is run.module else None
-        record = fit.lineage.record.to_json(self.global_step, fit.module, fit.datamodule) if fit else None
+        run, fit, writer = self._started(), self._fit, self._writer
+        fit = fit if fit is not None and fit.context.module is run.context.module else None
+        record = (
+            fit.lineage.record.to_json(self.global_step, fit.context.module, fit.context.datamodule)
+            if fit
+            else None
+        )
         background = background and self._is_running
         with fit.optimization.modes.saving() if fit and fit.optimization else nullcontext():
             if weights_only or fit is None or fit.continuation is None:
                 checkpoint = run.checkpointing.gather(None, None, record)
             else:
-                place, attached = attachments.take_out(fit.continuation.place())
-                checkpoint = fit.checkpointing.gather(fit.continuation.configuration, place, record)
+                place, attached = attachments.take_out(fit.continuation.rank_state())
+                checkpoint = fit.checkpointing.gather(fit.continuation.optimizer_config, place, record)
                 checkpoint[attachments.KEY] = writer.relay.gather(attached, self.strategy)
             self.strategy.write_checkpoint(writer, checkpoint, paths, replaces, background)
         if not self._is_running:
@@ -364,12 +823,16 @@ class Trainer(TrainerView):
         if model is None:
             if self._run is None:
                 raise TypeError(f"Trainer.{stage} needs a module, since this Trainer has not run one yet.")
-            model, saver = self._run.module, self.checkpoint_callback
+            model, saver = self._run.context.module, self.checkpoint_callback
             if ckpt_path is None and saver is not None and saver.best_model_path:
                 ckpt_path = "best"
-        run = self._begin(EvaluationRun, Entry(stage.value), model, datamodule, {stage.data_name: loaders})
-        is_new = self._run is None or self._run.module is not run.module
-        if self._fit is not None and self._fit.module is run.module:  # Training may have changed its hparams.
+        run = self._begin(
+            EvaluationRun, TrainerFn(stage.value), model, datamodule, {stage.data_name: loaders}
+        )
+        is_new = self._run is None or self._run.context.module is not run.context.module
+        if (
+            self._fit is not None and self._fit.context.module is run.context.module
+        ):  # Training may have changed its hparams.
             run.experiment = self._fit.lineage.record.experiment
         with self._running(run), stopping_on_signals(run), run:
             run.prepare(stage, ckpt_path, weights_only, self.run_record)
@@ -378,7 +841,7 @@ class Trainer(TrainerView):
             return run.evaluate(stage, keep, verbose)
 
     def _begin(
-        self, kind: type[R], entry: Entry, given: object, datamodule: Any, loaders: dict[str, Any]
+        self, kind: type[R], entry: TrainerFn, given: object, datamodule: Any, loaders: dict[str, Any]
     ) -> R:
         """Check what an entry point was given, and make its run."""
         if self._is_running:
@@ -388,20 +851,40 @@ class Trainer(TrainerView):
         model: Any = uncompiled(given)
         check_base_class(model, Module, "model")
         check_hooks(model)
-        if model is not given and self._equipment.compiled is None:
+        if model is not given and self._compile_step is None:
             self._compile(True)
             notice(
                 "The module came wrapped by torch.compile, so its steps are compiled, with default options."
             )
-        datamodule, loaders = assembly.sort_data(datamodule, loaders, entry)
-        if self._run is None or self._run.module is not model:
-            self.callbacks[:] = assembly.merge_callbacks(self.callbacks, model.configure_callbacks())
+        datamodule, loaders = arguments.sort_data(datamodule, loaders, entry)
+        if self._run is None or self._run.context.module is not model:
+            self.callbacks[:] = arguments.merge_callbacks(self.callbacks, model.configure_callbacks())
         elif datamodule is None and all(loader is None for loader in loaders.values()):
-            fit = self._fit if self._fit is not None and self._fit.module is model else None
-            datamodule = self._run.datamodule or (fit.datamodule if fit else None)
+            fit = self._fit if self._fit is not None and self._fit.context.module is model else None
+            datamodule = self._run.context.datamodule or (fit.context.datamodule if fit else None)
             loaders = fit.loaders if fit else {}
         self.state.begin(entry)
-        return kind(self, self._equipment, model, datamodule, loaders)
+        return kind(self._make_context(model, datamodule), loaders)
+
+    def _make_context(self, module: Module, datamodule: DataModule | None) -> RunContext:
+        return RunContext(
+            trainer=self,
+            module=module,
+            datamodule=datamodule,
+            callbacks=self._callbacks,
+            loggers=self._loggers,
+            settings=self._settings,
+            state=self._state,
+            progress=self._progress,
+            strategy=self._strategy,
+            precision=self._precision,
+            profiler=self._profiler,
+            writer=self._writer,
+            root_dir=self._root_dir,
+            fast_dev_run=self._fast_dev_run,
+            logs_hyperparameters=self._logs_hyperparameters,
+            compile_step=self._compile_step,
+        )
 
     @contextmanager
     def _running(self, run: Run) -> Iterator[None]:
@@ -418,4 +901,20 @@ class Trainer(TrainerView):
     def _compile(self, mode: bool | str) -> None:
         from .compile import compiled  # It brings in torch's compiler.
 
-        self._equipment.settings.torch.compile, self._equipment.compiled = mode, compiled
+        self._settings.torch.compile, self._compile_step = mode, compiled
+
+    if not TYPE_CHECKING:  # So that a type checker still catches a misspelt name.
+
+        def __getattr__(self, name):
+            if hasattr(type(self), name):  # A property raised AttributeError: let it show.
+                return object.__getattribute__(self, name)
+            raise missing_attribute(name, dir(type(self)))
+
+
+def _as_tensors(values: Mapping[str, float]) -> dict[str, Tensor]:
+    return {
+        name: torch.tensor(
+            value, dtype=torch.float64 if isinstance(value, float) else torch.int64, device="cpu"
+        )
+        for name, value in values.items()
+    }

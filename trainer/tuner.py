@@ -15,21 +15,21 @@ import torch
 
 from treadle.loggers.logger import Logger, Params, Silent
 
-from . import nested, randomness
-from .callback import Callback
-from .data.memory import find_generators, generator_states, restore_generators
-from .notices import notice, warn
-from .optimization.configuration import read_configuration
-from .storage import omega
-from .storage.copying import deep_copy
-from .torch_private import uncompiled
+from .checkpoint.storage import omega
+from .core.callback import Callback
+from .data.loader_state import find_generators, generator_states, restore_generators
+from .optimization.configuration import read_optimizer_config
+from .utils import nested, rng
+from .utils.copying import deep_copy
+from .utils.messages import notice, warn
+from .utils.torch_private import uncompiled
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure, SubFigure
 
-    from .datamodule import DataModule
-    from .module import Module
+    from .core.datamodule import DataModule
+    from .core.module import Module
     from .trainer import Trainer
 
 _BLUR = 0.04  # The width of the curve's smoothing, as a share of the sweep.
@@ -186,13 +186,15 @@ class Tuner:
 
     def _run(self, sweep: _Sweep, model: Module, train: Any, val: Any, data: DataModule | None) -> None:
         own: dict[str, Any] = {"max_steps": len(sweep.rates), "callbacks": [sweep], "logger": _NoLogger()}
-        with randomness.preserved(), sweep.undo:
+        with rng.preserved(), sweep.undo:
             scratch = type(self.trainer)(**self.trainer.arguments | _SWEEP_ARGUMENTS | own)
             twin = deep_copy(model)
             vars(twin)["configure_callbacks"] = list
             if twin.automatic_optimization:  # A manual step needs its schedulers to be there.
                 configure = twin.configure_optimizers
-                vars(twin)["configure_optimizers"] = lambda: read_configuration(configure(), True).optimizers
+                vars(twin)["configure_optimizers"] = lambda: (
+                    read_optimizer_config(configure(), True).optimizers
+                )
             scratch.fit(twin, train, val, datamodule=data)
 
 

@@ -21,7 +21,7 @@ from treadle.callbacks import (
     ThroughputMonitor,
     Timer,
 )
-from treadle.hooks import overrides
+from treadle.core.hooks import overrides
 from treadle.loggers import CSVLogger, TensorBoardLogger
 
 

@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import treadle
-from treadle.runs import interruption
+from treadle.loops import interruption
 
 SAMPLES = torch.randn(12, 3, generator=torch.Generator().manual_seed(0))
 
@@ -38,7 +38,7 @@ def sleep_and_retry():
 
 
 def be_slow():
-    time.sleep(4 * treadle.signals.GRACE_SECONDS)
+    time.sleep(4 * treadle.loops.signals.GRACE_SECONDS)
 
 
 @dataclass(frozen=True)
@@ -151,7 +151,7 @@ def fit(folder, where, ckpt_path="last"):
 def job(where, folder="broken", environment=None):
     """For `jobs.run`. What it prints goes to the file `output`."""
     os.environ |= environment or {}
-    treadle.signals.GRACE_SECONDS = interruption.GRACE_SECONDS = 0.2
+    treadle.loops.signals.GRACE_SECONDS = interruption.GRACE_SECONDS = 0.2
     interruption.OTHER_RANKS_SECONDS = 2
     os.dup2(os.open("output", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     try:

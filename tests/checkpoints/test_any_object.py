@@ -14,7 +14,7 @@ from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
 import treadle
-from treadle.storage.reading import CheckpointError, read_checkpoint
+from treadle.checkpoint.storage.reading import CheckpointError, read_checkpoint
 
 
 class Vocabulary:

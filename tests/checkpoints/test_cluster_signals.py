@@ -9,8 +9,8 @@ import pytest
 from checkpoints import blocked, jobs
 from checkpoints.blocked import Block
 
+from treadle.checkpoint.storage.reading import read_checkpoint
 from treadle.distributed.environment import is_requeued, slurm_job_id
-from treadle.storage.reading import read_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -13,8 +13,12 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from torch import nn
 
 import treadle
-from treadle.hyperparameters import identifying_values, identifying_values_of_format_1, logged_hyperparameters
-from treadle.storage.reading import CheckpointError, read_checkpoint
+from treadle.checkpoint.storage.reading import CheckpointError, read_checkpoint
+from treadle.core.hyperparameters import (
+    identifying_values,
+    identifying_values_of_format_1,
+    logged_hyperparameters,
+)
 
 
 class Norm(enum.Enum):
@@ -301,7 +305,7 @@ def test_identifying_values_follow_an_assignment_but_not_an_object_that_changes(
 
 def test_a_function_has_one_name_whether_its_file_is_run_or_imported():
     Path("script.py").write_text(
-        "from treadle.storage.fingerprint import fingerprints\n"
+        "from treadle.checkpoint.storage.fingerprint import fingerprints\n"
         "def gelu(): pass\n"
         "seen = fingerprints({'f': gelu})\n"
     )

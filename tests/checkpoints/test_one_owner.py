@@ -16,7 +16,7 @@ from checkpoints.experiments import build, contents, make_trainer, weights
 import treadle
 from treadle.callbacks import ModelCheckpoint
 from treadle.loggers import CSVLogger
-from treadle.storage import files, lock
+from treadle.utils import files, lock
 
 pytest_plugins = ["servers"]
 pytestmark = pytest.mark.cpu_only  # These train in forked processes.

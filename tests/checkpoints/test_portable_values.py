@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 import torch
 
-from treadle.storage.portable import TAG, Unavailable, decode, encode, is_plain, unavailable
-from treadle.storage.reading import CheckpointError
+from treadle.checkpoint.storage.reading import CheckpointError
+from treadle.checkpoint.storage.serialize import TAG, Unavailable, decode, encode, is_plain, unavailable
 
 Point = namedtuple("Point", "x y")
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from treadle.storage.reading import CheckpointError, read_checkpoint
+from treadle.checkpoint.storage.reading import CheckpointError, read_checkpoint
 
 GOOD = {"treadle_format": 1, "state_dict": {"w": torch.ones(10_000)}}
 

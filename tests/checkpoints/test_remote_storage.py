@@ -15,9 +15,10 @@ from hypothesis import strategies as st
 from toys import Net, assert_equal, by_hand, listener, loader, trainer
 
 from treadle.callbacks import ModelCheckpoint
-from treadle.storage import files, outage, snapshot, writer
-from treadle.storage.atomic import ensure_writable, publish, publish_once
-from treadle.storage.writer import Writer
+from treadle.checkpoint.storage import snapshot, writer
+from treadle.checkpoint.storage.writer import Writer
+from treadle.utils import files, outage
+from treadle.utils.atomic import ensure_writable, publish, publish_once
 
 pytest_plugins = ["servers"]
 

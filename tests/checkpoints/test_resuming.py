@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 
 import treadle
 from treadle.callbacks import ModelCheckpoint
-from treadle.storage.reading import CheckpointError
+from treadle.checkpoint.storage.reading import CheckpointError
 
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 FIXTURE = Path(__file__).with_name("format_1.ckpt")

@@ -9,8 +9,8 @@ from checkpoints import jobs
 from checkpoints.resumable import attempt
 
 import treadle
+from treadle.checkpoint.storage.reading import read_checkpoint
 from treadle.config import CLI
-from treadle.storage.reading import read_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -7,10 +7,10 @@ import fsspec
 import pytest
 import torch
 
-from treadle.storage import files
-from treadle.storage.atomic import ensure_writable, publish, remove_abandoned
-from treadle.storage.reading import read_checkpoint
-from treadle.storage.writer import Writer
+from treadle.checkpoint.storage.reading import read_checkpoint
+from treadle.checkpoint.storage.writer import Writer
+from treadle.utils import files
+from treadle.utils.atomic import ensure_writable, publish, remove_abandoned
 
 
 def state(value, size=4):

@@ -11,7 +11,7 @@ from compile_toys import Net, assert_alike, batches, by_hand, fit
 from torch import nn, optim
 
 from treadle.callbacks import LearningRateMonitor, TerminateOnNaN
-from treadle.notices import TreadleWarning
+from treadle.utils.messages import TreadleWarning
 
 EVEN = batches((8, 8, 8))
 

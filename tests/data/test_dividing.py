@@ -6,22 +6,22 @@ from checkpoints.resumable import Subclass
 from data.loaders import INDICES, LOADERS
 from torch.utils.data import DataLoader
 
-from treadle import randomness
-from treadle.data.indexed import IndexedStream
-from treadle.data.iterables import IterableStream
-from treadle.data.streams import Sharing
+from treadle.data.iterables import ReplayedLoader
+from treadle.data.map_style import MapStyleLoader
+from treadle.data.resumable import DataSharding
+from treadle.utils import rng
 
 KINDS = {
-    "plain": (IndexedStream, lambda: DataLoader(range(301), 2, shuffle=True)),
-    "workers": (IndexedStream, lambda: DataLoader(range(301), 2, shuffle=True, num_workers=1)),
-    "subclass": (IterableStream, lambda: Subclass(range(301), 2, shuffle=True)),
+    "plain": (MapStyleLoader, lambda: DataLoader(range(301), 2, shuffle=True)),
+    "workers": (MapStyleLoader, lambda: DataLoader(range(301), 2, shuffle=True, num_workers=1)),
+    "subclass": (ReplayedLoader, lambda: Subclass(range(301), 2, shuffle=True)),
 }
 
 
 def stream_of(kind, rank, seed):
     torch.manual_seed(seed)
     stream, make = KINDS[kind]
-    return stream(make(), Sharing(rank, 2, randomness.SideStreams(randomness.capture())))
+    return stream(make(), DataSharding(rank, 2, rng.ForkedRNG(rng.capture())))
 
 
 def two_epochs(stream, place=None):
@@ -47,14 +47,13 @@ def test_each_sample_goes_to_one_process_and_a_resume_finds_its_place(kind):
 
 
 @pytest.mark.parametrize(
-    ("stream", "name"), [(IndexedStream, "closure"), (IndexedStream, "buckets"), (IterableStream, "subclass")]
+    ("stream", "name"),
+    [(MapStyleLoader, "closure"), (MapStyleLoader, "buckets"), (ReplayedLoader, "subclass")],
 )
 def test_with_another_batch_size_the_ranks_share_the_unused_samples(stream, name):
     def make(rank, batch_size):
-        randomness.seed_everything(0, verbose=False)
-        return stream(
-            LOADERS[name](batch_size), Sharing(rank, 2, randomness.SideStreams(randomness.capture()))
-        )
+        rng.seed_everything(0, verbose=False)
+        return stream(LOADERS[name](batch_size), DataSharding(rank, 2, rng.ForkedRNG(rng.capture())))
 
     seen = []
     for rank in range(2):

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, get_worker_inf
 
 import treadle
 
-pytestmark = pytest.mark.filterwarnings("ignore", "error::treadle.notices.TreadleWarning")
+pytestmark = pytest.mark.filterwarnings("ignore", "error::treadle.utils.messages.TreadleWarning")
 
 
 def listed(loader, **options):

@@ -10,9 +10,9 @@ from data.reading import BARE, Reader, batches_of
 from torch.utils.data import DataLoader, IterableDataset, Sampler, Subset, TensorDataset, get_worker_info
 
 import treadle
-from treadle.notices import TreadleWarning
+from treadle.utils.messages import TreadleWarning
 
-pytestmark = pytest.mark.filterwarnings("ignore", "error::treadle.notices.TreadleWarning")
+pytestmark = pytest.mark.filterwarnings("ignore", "error::treadle.utils.messages.TreadleWarning")
 SAVED = {"enable_checkpointing": True, "ckpt_path": "last"}
 
 

@@ -8,7 +8,7 @@ from torch.utils.data import ChainDataset, ConcatDataset, DataLoader, Distribute
 
 import treadle
 
-pytestmark = pytest.mark.filterwarnings("ignore", "error::treadle.notices.TreadleWarning")
+pytestmark = pytest.mark.filterwarnings("ignore", "error::treadle.utils.messages.TreadleWarning")
 PERSISTENT = {"num_workers": 1, "persistent_workers": True}
 
 

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import treadle
-from treadle.device import protect_forks
+from treadle.accelerator import protect_forks
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -11,7 +11,7 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from torch.utils.checkpoint import checkpoint
 
 from treadle.distributed import gradients
-from treadle.torch_private import copy_each
+from treadle.utils.torch_private import copy_each
 
 both = pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 

@@ -14,8 +14,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from treadle.checkpoint.storage.migration import loggers as migration
 from treadle.loggers import MLFlowLogger, WandbLogger, sender
-from treadle.storage.migration import loggers as migration
 
 
 @pytest.fixture(autouse=True)

@@ -9,10 +9,10 @@ from torch.optim import SGD, Adam, AdamW, RMSprop
 from torch.optim import lr_scheduler as lrs
 from toys import Net, assert_equal, batches, trainer
 
-from treadle.notices import log
+from treadle.checkpoint.storage.reading import CheckpointError, read_checkpoint
 from treadle.optimization.changes import changed_settings
-from treadle.optimization.configuration import read_configuration
-from treadle.storage.reading import CheckpointError, read_checkpoint
+from treadle.optimization.configuration import read_optimizer_config
+from treadle.utils.messages import log
 
 DATA = batches(*[2] * 20)
 
@@ -61,7 +61,7 @@ def fork(first, second, recorded=True):
 
 def by_hand(model, steps=12):
     """The rates of a plain loop, which also trains the model."""
-    returned = read_configuration(model.configure_optimizers(), True)
+    returned = read_optimizer_config(model.configure_optimizers(), True)
     optimizer, rates = returned.optimizers[0], []
     for batch in DATA[:steps]:
         rates.append(float(optimizer.param_groups[0]["lr"]))
@@ -298,7 +298,7 @@ def test_a_fork_resumes_exactly_and_forks_again(lines):
 def test_changed_settings_lists_what_differs():
     fit(Model(), 2)
     for model, expected in ((Model(), []), (Model(weight_decay=0.5), ["weight_decay 0 -> 0.5"])):
-        configuration = read_configuration(model.configure_optimizers(), True)
+        configuration = read_optimizer_config(model.configure_optimizers(), True)
         assert changed_settings(read_checkpoint("run.ckpt"), configuration) == expected
 
 

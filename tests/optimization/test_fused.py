@@ -10,8 +10,8 @@ from torch import nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 from toys import Net, assert_close, assert_equal, by_hand, listener, loader, net, trainer
 
-from treadle import torch_private
-from treadle.optimization.stepping import Stepper
+from treadle.optimization.stepping import FastOptimizerStep
+from treadle.utils import torch_private
 
 
 @pytest.fixture
@@ -91,7 +91,7 @@ def test_it_steps_aside(make, as_parameter, as_gradient, fused_calls):
         return parameter
 
     assert torch.equal(
-        run(lambda optimizer: Stepper(optimizer).step()), run(lambda optimizer: optimizer.step())
+        run(lambda optimizer: FastOptimizerStep(optimizer).step()), run(lambda optimizer: optimizer.step())
     )
     assert not fused_calls
 
@@ -100,14 +100,14 @@ def test_a_sparse_gradient_gets_torchs_own_error():
     table = nn.Embedding(4, 2, sparse=True)
     table(torch.tensor([1])).sum().backward()
     with pytest.raises(RuntimeError, match="SparseAdam"):
-        Stepper(Adam(table.parameters())).step()
+        FastOptimizerStep(Adam(table.parameters())).step()
 
 
 def test_channels_last_and_unused_parameters(fused_calls):
     model = nn.ModuleList([nn.Conv2d(3, 4, 3), nn.Linear(2, 2)]).to(memory_format=torch.channels_last)
     expected, images = copy.deepcopy(model), torch.randn(2, 3, 5, 5)
     for one, step in (
-        (model, Stepper(Adam(model.parameters())).step),
+        (model, FastOptimizerStep(Adam(model.parameters())).step),
         (expected, Adam(expected.parameters()).step),
     ):
         one[0](images).square().sum().backward()
@@ -120,7 +120,7 @@ def test_autograd_still_notices_a_weight_that_changed_under_it():
     model = Net()
     model.loss(next(iter(loader()))).backward()
     stale = model.loss(next(iter(loader())))
-    Stepper(Adam(model.parameters())).step()
+    FastOptimizerStep(Adam(model.parameters())).step()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         stale.backward()
 
@@ -159,7 +159,7 @@ def test_it_notices_what_changes_between_steps(change):
             step()
         return parameter, optimizer.state[parameter]
 
-    torch.testing.assert_close(run(lambda o: Stepper(o).step), run(lambda o: o.step))
+    torch.testing.assert_close(run(lambda o: FastOptimizerStep(o).step), run(lambda o: o.step))
 
 
 @pytest.mark.parametrize("name", ["exp_avg", "exp_avg_sq"])
@@ -177,7 +177,7 @@ def test_it_notices_a_moment_whose_data_is_replaced(name, relay):
             step()
         return parameter
 
-    torch.testing.assert_close(run(lambda o: Stepper(o).step), run(lambda o: o.step))
+    torch.testing.assert_close(run(lambda o: FastOptimizerStep(o).step), run(lambda o: o.step))
 
 
 @pytest.mark.parametrize("from_batch", [None, 2])

@@ -12,7 +12,8 @@ from distributed.toys import make_trainer
 from toys import Net, listener, trainer
 
 from treadle.callbacks import ModelCheckpoint
-from treadle.storage import attachments, files, snapshot
+from treadle.checkpoint.storage import attachments, snapshot
+from treadle.utils import files
 
 pytest_plugins = ["servers"]
 

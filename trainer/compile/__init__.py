@@ -1,19 +1,19 @@
 """Opt-in compilation: other ways to run one step, inside the same loop."""
 
+from ..context import RunContext
 from ..loops.steps import Call
 from ..optimization.base import Updates
-from ..parts import Parts
 from ..state import Stage
 from .guarded import compile_step, keep_eager
 from .static import StaticUpdates
 
 
-def compiled(call: Call, updates: Updates, stage: Stage, parts: Parts) -> tuple[Call, Updates]:
+def compiled(call: Call, updates: Updates, stage: Stage, context: RunContext) -> tuple[Call, Updates]:
     """A stage's step and what follows it, as `Trainer(compile=...)` asks."""
-    if parts.settings.torch.compile != "static":
+    if context.settings.torch.compile != "static":
         keep_eager(updates)
-        return compile_step(call, stage, parts.module).in_precision(parts), updates
+        return compile_step(call, stage, context.module).in_precision(context), updates
     if stage is not Stage.TRAINING:
-        return call.in_precision(parts), updates
-    static = StaticUpdates(call, updates, parts)
+        return call.in_precision(context), updates
+    static = StaticUpdates(call, updates, context)
     return Call(static.run), static  # The graph holds its own casts.

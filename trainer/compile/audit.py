@@ -18,9 +18,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from .. import nested, randomness
-from ..module import Module
-from ..view import TrainerView
+from ..core.module import Module
+from ..utils import nested, rng
 from . import private
 from .refusal import Line, is_users, refusal, users_line
 from .surroundings import Surroundings
@@ -93,7 +92,7 @@ class Audit:
         self._problem: RuntimeError | None = None
         self._line: Line | None = None
         self._before = Surroundings()
-        self._streams = randomness.capture(_PYTHON_STREAMS)
+        self._streams = rng.capture(_PYTHON_STREAMS)
 
     def run(self, step: Callable[[], Any], inputs: Sequence[Tensor]) -> None:
         """Run the step, and raise if it did something that a replay would not repeat."""
@@ -144,7 +143,7 @@ class Audit:
         code = frame.f_code
         if is_users(code.co_filename):
             return self._on_line
-        if not str(frame.f_globals.get("__name__")).startswith(TrainerView.__module__):
+        if not str(frame.f_globals.get("__name__")).startswith("treadle.trainer"):
             if code not in self._codes:
                 self._codes.add(code)
                 names = [name for name in code.co_names + code.co_consts if isinstance(name, str)]
@@ -178,7 +177,7 @@ class Audit:
             self.object_to("reads the clock", TO_A_BUFFER, self._line)
 
     def _check_streams(self) -> None:
-        if self._problem is None and randomness.capture(_PYTHON_STREAMS) != self._streams:
+        if self._problem is None and rng.capture(_PYTHON_STREAMS) != self._streams:
             self.object_to(
                 "draws from random or numpy.random", "Draw with torch.rand and its like", self._line
             )

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .. import nested
+from ..context import RunContext
 from ..loops.steps import Call
 from ..optimization.automatic import AutomaticOptimization, loss_of
-from ..parts import Parts
+from ..utils import nested
 from .logs import HeldLogs, Logged
 
 
@@ -34,13 +34,13 @@ class EagerUpdate:
         structure: nested.Structure,
         turn: int,
         optimization: AutomaticOptimization,
-        parts: Parts,
+        context: RunContext,
     ) -> None:
-        self._call = parts.precision.wrap(call)
+        self._call = context.precision.wrap(call)
         self._structure, self._turn, self._optimization = structure, turn, optimization
-        self._logs = HeldLogs(parts.module)
+        self._logs = HeldLogs(context.module)
         window = optimization.windows[turn]
-        self.steppers, self.parameters = window.steppers, window.parameters()
+        self.steppers, self.parameters = window.optimizer_steps, window.parameters()
 
     def forward(self, leaves: list[Any]) -> Result:
         """Run the step."""

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import torch.compiler.config
 
+from ..core.module import Module
 from ..loops.steps import Call
-from ..module import Module
 from ..optimization.base import Updates
 from ..optimization.manual import ManualOptimization
 from ..state import Stage
@@ -39,7 +39,7 @@ def compile_step(call: Call, stage: Stage, module: Module) -> Call:
 def keep_eager(updates: Updates) -> None:
     """What a step asks of the optimization in manual mode runs as it is, between the step's graphs."""
     if isinstance(updates, ManualOptimization):
-        methods: list[tuple[object, str]] = [(stepper, "zero_grad") for stepper in updates.steppers]
+        methods: list[tuple[object, str]] = [(stepper, "zero_grad") for stepper in updates.optimizer_steps]
         methods += [(updates, name) for name in ("manual_backward", "step", "clip", "toggle", "untoggle")]
         for owner, name in methods:
             setattr(owner, name, torch.compiler.disable(getattr(owner, name)))

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ..module import Module
+from ..core.module import Module
 
-# The arguments of `Tape.record`: name, value, batch size and options.
+# The arguments of `LogBuffer.record`: name, value, batch size and options.
 Logged = tuple[str, Any, Any, tuple[Any, ...]]
 
 

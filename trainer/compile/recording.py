@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import nested, randomness
-from ..notices import describe
-from ..parts import Parts
+from ..context import RunContext
+from ..utils import nested, rng
+from ..utils.messages import describe
 from . import engines, private
 from .audit import Audit, Changing, without_value_checks
 from .eager import EagerUpdate, Result
@@ -33,22 +33,22 @@ class Recording:
         names: What to call each leaf in a message.
     """
 
-    def __init__(self, eager: EagerUpdate, leaves: list[Any], names: list[str], parts: Parts) -> None:
+    def __init__(self, eager: EagerUpdate, leaves: list[Any], names: list[str], context: RunContext) -> None:
         began = time.perf_counter()
-        self._eager, self._leaves, self._device = eager, leaves, parts.strategy.root_device
+        self._eager, self._leaves, self._device = eager, leaves, context.strategy.root_device
         self._is_cuda = self._device.type == "cuda"
         self._positions = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
         self._rules: list[Rule] = []
         self.left_out = list(eager.steppers)
         """The optimizers whose own `step` must follow each replay."""
         self.replays = 0
-        audit = Audit(parts.module, self._device)
+        audit = Audit(context.module, self._device)
         self._stand_ins = [None if v is None else Changing(names[i], i, audit) for i, v in enumerate(leaves)]
-        self._saved, self._random, self.lines = audit.tensors, randomness.capture(), audit.lines
+        self._saved, self._random, self.lines = audit.tensors, rng.capture(), audit.lines
         try:
             inputs = self._copies()
             audit.run(lambda: eager.forward(self._around(inputs, self._stand_ins)), inputs)
-            self._record_and_compare(parts.precision.name in ("32-true", "64-true"))
+            self._record_and_compare(context.precision.name in ("32-true", "64-true"))
         finally:
             self._rewind(self._saved)
         self._watch(audit)
@@ -68,7 +68,7 @@ class Recording:
             for tensor, before in values.items():
                 if not torch.equal(tensor, before):  # An expanded constant cannot be written to.
                     tensor.copy_(before)
-        randomness.restore(self._random)
+        rng.restore(self._random)
 
     def _timed(self, run: Callable[[list[Any]], Any], start: dict[Tensor, Tensor]) -> tuple[Any, float]:
         """Run from these values on a copy of the batch, a few times, and say how long it takes."""

@@ -12,7 +12,7 @@ from types import FrameType
 import numpy as np
 import torch
 
-from ..notices import printable
+from ..utils.messages import printable
 
 Line = tuple[str, int]
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from ..torch_private import is_adam_plain, is_step_plain
+from ..utils.torch_private import is_adam_plain, is_step_plain
 from .private import each
 
 Group = dict[str, Any]

@@ -12,16 +12,16 @@ from torch.optim import LBFGS
 
 from treadle.callbacks import LearningRateMonitor, TerminateOnNaN
 
-from .. import nested
-from ..hooks import overrides
+from ..context import RunContext
+from ..core.hooks import overrides
 from ..loops.steps import Arguments, Call
-from ..notices import notice
 from ..optimization.automatic import AutomaticOptimization
 from ..optimization.base import Updates
-from ..optimization.stepping import Stepper
+from ..optimization.stepping import FastOptimizerStep
 from ..optimization.wrappers import parameters_of
-from ..parts import Parts
-from ..torch_private import is_dense, note_stepped, version_of
+from ..utils import nested
+from ..utils.messages import notice
+from ..utils.torch_private import is_dense, note_stepped, version_of
 from . import private
 from .audit import TO_A_BUFFER
 from .eager import EagerUpdate
@@ -41,20 +41,20 @@ _ONLOOKERS = (LearningRateMonitor.on_before_backward, TerminateOnNaN.on_before_b
 class StaticUpdates(Updates):
     """`run` takes the step's place and does the whole update, so that nothing is left to follow it."""
 
-    def __init__(self, call: Call, optimization: Updates, parts: Parts) -> None:
+    def __init__(self, call: Call, optimization: Updates, context: RunContext) -> None:
         if not isinstance(optimization, AutomaticOptimization):
             raise refusal("in manual mode the module runs its own", "Return the loss in automatic mode")
-        _check_run(optimization, parts)
-        self._call, self._optimization, self._parts = call, optimization, parts
+        _check_run(optimization, context)
+        self._call, self._optimization, self._context = call, optimization, context
         self._recordings: dict[Hashable, list[Recording]] = {}  # The one that was used last comes first.
 
-    def turns(self, weight: float) -> Sequence[int]:
+    def optimizer_indices(self, weight: float) -> Sequence[int]:
         """As without compiling."""
-        return self._optimization.turns(weight)
+        return self._optimization.optimizer_indices(weight)
 
     def run(self, batch: Any, batch_idx: int, turn: int, hiddens: Any, loader_idx: int) -> Any:
         """Do one turn's update, and return the step's output."""
-        if self._parts.settings.updates.accumulate > 1:  # A callback can set it at any time.
+        if self._context.settings.updates.accumulate > 1:  # A callback can set it at any time.
             raise refusal("accumulate_grad_batches spreads one over several batches", "Use larger batches")
         leaves: list[Any] = []
         structure = nested.flatten((batch, batch_idx, hiddens), leaves)
@@ -62,15 +62,15 @@ class StaticUpdates(Updates):
         known = self._recordings.setdefault((turn, structure, *map(_kind, leaves)), [])
         if not known or known[0].change() is not None:
             self._renew(known, (batch, batch_idx, turn, hiddens, loader_idx), structure, leaves)
-        recording, tape = known[0], self._parts.book.tape
+        recording, log_buffer = known[0], self._context.metric_tracker.buffer
         recording.replays += 1
         output, logs, loss = recording.replay(leaves)
         for logged in logs:
-            tape.record(*logged)
+            log_buffer.record(*logged)
         if loss is not None:
-            tape.watch(loss)
-            self._parts.hooks.on_before_backward(loss)
-            for stepper in self._optimization.windows[turn].steppers:
+            log_buffer.check_loss(loss)
+            self._context.hooks.on_before_backward(loss)
+            for stepper in self._optimization.windows[turn].optimizer_steps:
                 if stepper in recording.left_out:
                     _step(stepper, loss)
                 stepper.has_stepped = True
@@ -98,23 +98,23 @@ class StaticUpdates(Updates):
             raise refusal(f"the batches come in over {MOST_SHAPES} shapes", "Pad them to a few sizes")
         given = {"batch": batch, "batch_idx": batch_idx, "hiddens": hiddens}
         names = [name for root, value in given.items() for name, _ in nested.named_leaves(value, root)]
-        device = self._parts.strategy.root_device
+        device = self._context.strategy.root_device
         for name, leaf in zip(names, leaves, strict=True):
             if isinstance(leaf, Tensor) and (leaf.device != device or leaf.requires_grad):
                 raise refusal(f"{name} is not on {device}, or requires a gradient", "Move or detach it")
-        for name, parameter in self._parts.module.named_parameters():
+        for name, parameter in self._context.module.named_parameters():
             if is_lazy(parameter):
                 raise refusal(f"{name} is lazy and has no shape yet", "Run the layer once, in setup")
             if any(private.gradient_hooks(parameter)):
                 raise refusal(f"a hook on the gradient of {name} would not run in it", "Remove the hook")
-        for name, layer in self._parts.module.named_modules():
+        for name, layer in self._context.module.named_modules():
             has_inner_dropout = isinstance(layer, RNNBase) and layer.dropout and layer.num_layers > 1
             if has_inner_dropout and device.type == "cuda":
                 raise refusal(
                     f"cuDNN may replace the dropout state of {name}", "Put nn.Dropout between layers"
                 )
-        eager = EagerUpdate(self._call, structure, turn, self._optimization, self._parts)
-        return Recording(eager, leaves, names, self._parts)
+        eager = EagerUpdate(self._call, structure, turn, self._optimization, self._context)
+        return Recording(eager, leaves, names, self._context)
 
 
 def _dense(tensor: Tensor) -> Tensor:
@@ -128,7 +128,7 @@ def _kind(leaf: Any) -> Hashable:
     return (leaf.shape, leaf.dtype, leaf.stride()) if isinstance(leaf, Tensor) else leaf is None
 
 
-def _step(stepper: Stepper, loss: Tensor) -> None:
+def _step(stepper: FastOptimizerStep, loss: Tensor) -> None:
     """An optimizer's own step, on the gradients that the replay has left."""
     version = version_of(parameters_of(stepper.optimizer))
     has_moved_unseen = stepper.watch_weights()
@@ -141,24 +141,26 @@ def _step(stepper: Stepper, loss: Tensor) -> None:
     stepper.step(closure if stepper.wants_closure else None)
 
 
-def _needs_closure(stepper: Stepper) -> RuntimeError:
+def _needs_closure(stepper: FastOptimizerStep) -> RuntimeError:
     name = type(stepper.optimizer).__name__
     return refusal(f"{name} evaluates the loss several times in one", "Choose another optimizer")
 
 
-def _check_run(optimization: AutomaticOptimization, parts: Parts) -> None:
-    if parts.strategy.world_size > 1:
+def _check_run(optimization: AutomaticOptimization, context: RunContext) -> None:
+    if context.strategy.world_size > 1:
         raise refusal("several processes must exchange gradients in the middle of it", "Set devices=1")
-    if parts.precision.scaler is not None:
+    if context.precision.scaler is not None:
         raise refusal('"16-mixed" skips those that overflow', 'Set precision="bf16-mixed"')
-    if parts.settings.torch.detect_anomaly:
+    if context.settings.torch.detect_anomaly:
         raise refusal("detect_anomaly must look at each operation as it runs", "Turn it off")
-    if parts.strategy.root_device.type not in ("cpu", "cuda"):
-        raise refusal(f"none can be recorded on {parts.strategy.root_device}", "Train on a CPU or with CUDA")
-    for stepper in optimization.steppers:
+    if context.strategy.root_device.type not in ("cpu", "cuda"):
+        raise refusal(
+            f"none can be recorded on {context.strategy.root_device}", "Train on a CPU or with CUDA"
+        )
+    for stepper in optimization.optimizer_steps:
         if isinstance(stepper.optimizer, LBFGS):
             raise _needs_closure(stepper)
-    for owner in (parts.module, *parts.module.trainer.callbacks):
+    for owner in (context.module, *context.module.trainer.callbacks):
         for name in _MID_UPDATE_HOOKS:
             if overrides(owner, name) and getattr(type(owner), name) not in _ONLOOKERS:
                 code = getattr(inspect.unwrap(getattr(owner, name)), "__code__", None)

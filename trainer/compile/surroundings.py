@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..view import TrainerView
+from ..trainer import Trainer
 from .refusal import is_users
 
 _PLAIN = (bool, int, float, str, type(None), np.generic)
@@ -53,7 +53,7 @@ class Surroundings:
 
     def add(self, value: Any, name: str) -> None:
         """Watch all that can be reached from a value."""
-        if isinstance(value, (*_PLAIN, Tensor, TrainerView)) or id(value) in self.reached:
+        if isinstance(value, (*_PLAIN, Tensor, Trainer)) or id(value) in self.reached:
             return
         self.reached[id(value)] = (name, value)
         if isinstance(value, dict | list | set | deque):

@@ -5,10 +5,10 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ..notices import did_you_mean
-from ..state import Entry
+from ..state import TrainerFn
+from ..utils.messages import did_you_mean
 from .sources import Setting
-from .tree import ConfigError, Scalar, Tree, Where
+from .tree import ConfigError, Location, Scalar, Tree
 from .yaml_io import read_yaml
 
 _PLACE = "command line"
@@ -18,7 +18,7 @@ _PLACE = "command line"
 class Arguments:
     """What the command line asks for."""
 
-    command: Entry | None = None
+    command: TrainerFn | None = None
     paths: list[str] = field(default_factory=list)
     overrides: list[Setting] = field(default_factory=list)
     print_config: bool = False
@@ -43,16 +43,16 @@ def parse(words: Sequence[str]) -> Arguments:
             name, has_value, value = word.lstrip("-").partition("=")
             if not has_value and (not pending or pending[0].startswith("--")):
                 nearest = did_you_mean(word, ["--print_config", "--help", "--version"])
-                raise Where(_PLACE).error(f"{word} needs a value.{nearest}")
+                raise Location(_PLACE).error(f"{word} needs a value.{nearest}")
             _add_option(arguments, Scalar(name, _PLACE), value if has_value else pending.popleft())
-        elif arguments.command is None and word in list(Entry):
-            arguments.command = Entry(word)
+        elif arguments.command is None and word in list(TrainerFn):
+            arguments.command = TrainerFn(word)
         elif word.endswith((".yaml", ".yml")) or "=" in word:
-            raise Where(_PLACE).error(f"Write this as {'--' if '=' in word else '--config '}{word}.")
+            raise Location(_PLACE).error(f"Write this as {'--' if '=' in word else '--config '}{word}.")
         else:
-            expected = "an option such as --config" if arguments.command else ", ".join(Entry)
-            raise Where(_PLACE).error(
-                f"Expected {expected}, received {word!r}.{did_you_mean(word, map(str, Entry))}"
+            expected = "an option such as --config" if arguments.command else ", ".join(TrainerFn)
+            raise Location(_PLACE).error(
+                f"Expected {expected}, received {word!r}.{did_you_mean(word, map(str, TrainerFn))}"
             )
     return arguments
 

@@ -11,12 +11,12 @@ from typing import Any, Union, get_args
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
-from ..notices import did_you_mean
+from ..utils.messages import did_you_mean
 from .classes import Parameter, asks_for_nothing, find, is_built_in, parameters, path_of
 from .hints import NO_FIT, alternatives, callables_in, classes_in, made_by, mismatch, origin, read_scalar
 from .layers import SPEC_KEYS, as_section, merge, with_init_args
-from .recipes import Recipe
-from .tree import Scalar, Section, Tree, Where, as_tree, is_reference, is_spec, scalars, to_python
+from .object_spec import ObjectSpec
+from .tree import Location, Scalar, Section, Tree, as_tree, is_reference, is_spec, scalars, to_python
 
 _LISTS = (list, abc.Sequence, abc.MutableSequence, abc.Collection, abc.Iterable)
 _CONTAINERS: dict[type, type] = {abc.Set: set} | dict.fromkeys(_LISTS, list)
@@ -31,7 +31,7 @@ class Checker:
     references_pending: bool = False
     """Pass over references, which may be to the defaults that this pass writes."""
 
-    def check(self, owner: Any, key: Any, hint: Any, where: Where) -> Any:
+    def check(self, owner: Any, key: Any, hint: Any, where: Location) -> Any:
         """The value or recipe for `owner[key]`."""
         tree, options = owner[key], alternatives(hint)
         if self._is_pending(tree):
@@ -53,7 +53,7 @@ class Checker:
         owner[key] = tree = with_init_args(tree, where)
         return self._object(tree, options, where)
 
-    def arguments(self, recipe: Recipe, given: Section, extra: Collection[str] = ()) -> Recipe:
+    def arguments(self, recipe: ObjectSpec, given: Section, extra: Collection[str] = ()) -> ObjectSpec:
         """Fill `recipe` from `given`, in the signature's order. `extra` are names that `**kwargs` takes."""
         for key in [key for key in given if asks_for_nothing(recipe.target, key, to_python(given[key]))]:
             del given[key]
@@ -70,30 +70,30 @@ class Checker:
         parts = [tree.get(key) for key in SPEC_KEYS] if isinstance(tree, dict) else [tree]
         return self.references_pending and any(map(is_reference, parts))
 
-    def _argument(self, recipe: Recipe, parameter: Parameter, given: Section) -> None:
+    def _argument(self, recipe: ObjectSpec, parameter: Parameter, given: Section) -> None:
         name, default = parameter.name, as_tree(parameter.default)
         if name not in given:
             if parameter.required and not (recipe.deferred and not recipe.leading):
-                raise recipe.where.error(f"{_name(recipe.target)} needs the argument {name!r}.")
+                raise recipe.location.error(f"{_name(recipe.target)} needs the argument {name!r}.")
             if default is None or any(is_reference(scalar) for _, scalar in scalars(default)):
                 return
             given[name] = default
         key = next(key for key in given if key == name)
-        where = recipe.where / key
+        where = recipe.location / key
         if default is not None and not is_spec(default) and _equal(given[name], default):
             return  # The constructor's own default stands, even where it does not fit its hint.
         if isinstance(given[name], dict) and not is_spec(given[name]):
             given[name] = merge(_starting_point(recipe.target, parameter), given[name], where)
         recipe.kwargs[str(name)] = self.check(given, name, _hint(parameter), where)
-        recipe.places[str(name)] = where.at(given[name])
+        recipe.locations[str(name)] = where.at(given[name])
 
-    def _scalar(self, scalar: Scalar, options: list[Any], where: Where) -> Any:
+    def _scalar(self, scalar: Scalar, options: list[Any], where: Location) -> Any:
         """A plain value or an imported object; `NO_FIT` for the name of something to call."""
         if (value := read_scalar(scalar, options)) is not NO_FIT:
             return value
         classes, factories = classes_in(options), callables_in(options)
         if torch.Tensor in classes and isinstance(scalar.value, int | float):
-            return Recipe(torch.tensor, where, [scalar.value])
+            return ObjectSpec(torch.tensor, where, [scalar.value])
         is_name = isinstance(scalar.value, str) and scalar[:1].isidentifier()
         for kind in (option for option in options if is_name and origin(option) is type):
             bases = classes_in(alternatives(*get_args(kind) or [Any]))
@@ -108,19 +108,19 @@ class Checker:
         fits = any(_is_subclass(type(found), cls) for cls in classes) or (factories and callable(found))
         return found if fits and not isinstance(found, type) else NO_FIT
 
-    def _sequence(self, items: list[Tree], options: list[Any], where: Where) -> Any:
+    def _sequence(self, items: list[Tree], options: list[Any], where: Location) -> Any:
         fitting = [o for o in options if origin(o) in _CONTAINERS and _item_hints(o, len(items)) is not None]
         if not fitting and torch.Tensor in options:
-            return Recipe(torch.tensor, where, [self._sequence(items, [Any], where)])
+            return ObjectSpec(torch.tensor, where, [self._sequence(items, [Any], where)])
         if not fitting and Any not in options:
             raise mismatch(items, options, where)
         fitting = fitting or [list]
         hints = zip(*(_item_hints(option, len(items)) or [] for option in fitting), strict=True)
         values = [self.check(items, i, Union[hint], (where / i).at(items[i])) for i, hint in enumerate(hints)]  # noqa: UP007
         container = _CONTAINERS[origin(fitting[0])]
-        return values if container is list else Recipe(container, where, [values])
+        return values if container is list else ObjectSpec(container, where, [values])
 
-    def _mapping(self, section: Section, hint: Any, where: Where) -> Any:
+    def _mapping(self, section: Section, hint: Any, where: Location) -> Any:
         key_hint, value_hint = get_args(hint) or (Any, Any)
         key_options = [str, Any] if key_hint is Any else alternatives(key_hint)  # So `no:` is a name.
         values = {}
@@ -128,9 +128,9 @@ class Checker:
             if (name := read_scalar(key, key_options)) is NO_FIT:
                 raise mismatch(key, key_options, where)
             values[name] = self.check(section, key, value_hint, where / key)
-        return Recipe(OrderedDict, where, [values]) if origin(hint) is OrderedDict else values
+        return ObjectSpec(OrderedDict, where, [values]) if origin(hint) is OrderedDict else values
 
-    def _implied_object(self, section: Section, options: list[Any], where: Where) -> Recipe:
+    def _implied_object(self, section: Section, options: list[Any], where: Location) -> ObjectSpec:
         """An object of the very class that the hint names, such as a dataclass."""
         classes = classes_in(options)
         if len(classes) != 1 or not any(p.kind is not Kind.VAR_KEYWORD for p in parameters(classes[0])):
@@ -138,22 +138,22 @@ class Checker:
             raise where.error(f"Expected a class_path that says which class this is.{nearest}")
         if "init_args" in section:
             return self._object({**section, "class_path": Scalar(path_of(classes[0]))}, options, where)
-        return self.arguments(Recipe(classes[0], where), section)
+        return self.arguments(ObjectSpec(classes[0], where), section)
 
-    def _object(self, spec: Section, options: list[Any], where: Where) -> Recipe:
+    def _object(self, spec: Section, options: list[Any], where: Location) -> ObjectSpec:
         name = spec["class_path"]
         if not isinstance(name, Scalar) or not isinstance(name.value, str):
             raise mismatch(name, [str], where / "class_path")
         at_class = (where / "class_path").at(name)
         path, target = find(str(name), _bases(options), at_class)
-        spec["class_path"] = Scalar(path, name.place, quoted=True)
+        spec["class_path"] = Scalar(path, name.source, quoted=True)
         recipe = _recipe(target, options, where.at(name) / "init_args")
         if recipe is None:
             expected = " or ".join(cls.__name__ for cls in _bases(options))
             raise at_class.error(
                 f"Expected a {f'subclass of {expected}' if expected else 'class'}, received {path}."
             )
-        given = spec["init_args"] = as_section(spec.get("init_args"), recipe.where)
+        given = spec["init_args"] = as_section(spec.get("init_args"), recipe.location)
         unchecked = as_section(spec.get("dict_kwargs"), where / "dict_kwargs")
         for key in unchecked.keys() & {parameter.name for parameter in parameters(target)}:
             given[key] = unchecked.pop(key)
@@ -166,7 +166,7 @@ class Checker:
         return recipe
 
 
-def _taken(recipe: Recipe, given: Section, extra: Collection[str]) -> list[Parameter]:
+def _taken(recipe: ObjectSpec, given: Section, extra: Collection[str]) -> list[Parameter]:
     """The arguments that a config may set. Open `**kwargs` take any name only if something checks it."""
     taken: list[Parameter] = []
     for parameter in parameters(recipe.target)[recipe.leading :]:
@@ -178,7 +178,7 @@ def _taken(recipe: Recipe, given: Section, extra: Collection[str]) -> list[Param
     return taken + [Parameter(name, Any, Kind.KEYWORD_ONLY) for name in extra]
 
 
-def _recipe(target: Any, options: list[Any], where: Where) -> Recipe | None:
+def _recipe(target: Any, options: list[Any], where: Location) -> ObjectSpec | None:
     """An empty recipe for `target`, or `None` if what it makes is none of `options`."""
     if not callable(target):
         return None
@@ -191,18 +191,18 @@ def _recipe(target: Any, options: list[Any], where: Where) -> Recipe | None:
 
     if makes(classes_in(options)):
         # One inside another, as in SequentialLR, shares the outer scheduler's optimizer.
-        return Recipe(target, where, leading=int(_is_subclass(made, LRScheduler)))
+        return ObjectSpec(target, where, leading=int(_is_subclass(made, LRScheduler)))
     for factory in callables_in(options):
         if makes(made_by(factory)):
             inputs = get_args(factory)[0]
-            return Recipe(
+            return ObjectSpec(
                 target, where, leading=len(inputs) if isinstance(inputs, list) else 0, deferred=True
             )
         if _makes_callable(made):
-            return Recipe(target, where)
+            return ObjectSpec(target, where)
         if not isinstance(target, type) and not made_by(factory):  # A function, with some of its arguments.
-            return Recipe(target, where, deferred=True)
-    return Recipe(target, where) if Any in options else None
+            return ObjectSpec(target, where, deferred=True)
+    return ObjectSpec(target, where) if Any in options else None
 
 
 def _makes_callable(made: Any) -> bool:
@@ -249,7 +249,7 @@ def _starting_point(target: Any, parameter: Parameter) -> Tree | None:
     return as_tree(default) if is_spec(default) else None
 
 
-def _move_positionals(recipe: Recipe, taken: list[Parameter]) -> None:
+def _move_positionals(recipe: ObjectSpec, taken: list[Parameter]) -> None:
     """Pass by position what cannot go by name: `*args`, positional-only arguments, and all before them."""
     unnamed = (Kind.POSITIONAL_ONLY, Kind.VAR_POSITIONAL)
     count = max(
@@ -260,15 +260,15 @@ def _move_positionals(recipe: Recipe, taken: list[Parameter]) -> None:
         recipe.args += (value or []) if parameter.kind is Kind.VAR_POSITIONAL else [value]
 
 
-def _refuse_unknown(recipe: Recipe, given: Section, names: list[str]) -> None:
+def _refuse_unknown(recipe: ObjectSpec, given: Section, names: list[str]) -> None:
     for key in given:
         if key not in names:
-            advice = did_you_mean(key, [*names, *(SPEC_KEYS if recipe.where.path else ())])
-            if _takes_any_keyword(recipe.target) and recipe.where.path[-1:] == ("init_args",):
+            advice = did_you_mean(key, [*names, *(SPEC_KEYS if recipe.location.path else ())])
+            if _takes_any_keyword(recipe.target) and recipe.location.path[-1:] == ("init_args",):
                 advice += " What is meant for its **kwargs goes under dict_kwargs, beside init_args."
             if not advice and len(names) <= 12:
                 advice = f" It takes {', '.join(names) or 'none'}."
-            raise (recipe.where / key).error(f"{_name(recipe.target)} has no argument {key!r}.{advice}")
+            raise (recipe.location / key).error(f"{_name(recipe.target)} has no argument {key!r}.{advice}")
 
 
 def _takes_any_keyword(target: Callable[..., Any]) -> bool:

@@ -19,8 +19,8 @@ from typing_extensions import is_typeddict
 
 from treadle.callbacks import LEFT_OUT
 
-from ..notices import did_you_mean
-from .tree import Where
+from ..utils.messages import did_you_mean
+from .tree import Location
 
 _BUILT_IN = ("treadle.callbacks", "treadle.loggers", "torch.optim", "torch.optim.lr_scheduler", "torch.nn")
 _LIGHTNING_ONLY = {
@@ -98,7 +98,7 @@ def path_of(target: Any) -> str:
     return f"{module}.{target.__qualname__}"
 
 
-def find(name: str, bases: Sequence[type], where: Where) -> tuple[str, Any]:
+def find(name: str, bases: Sequence[type], where: Location) -> tuple[str, Any]:
     """The full path and the object for an import path, or for the short name of a subclass of `bases`."""
     if name.startswith(("lightning.", "pytorch_lightning.")):
         raise where.error(f"{name} is Lightning's. Name Treadle's class instead: {name.rpartition('.')[2]}.")
@@ -146,7 +146,7 @@ def _script_name() -> str:
     return name if all(map(str.isidentifier, name.split("."))) else "__main__"
 
 
-def _import(path: str, where: Where) -> Any:
+def _import(path: str, where: Location) -> Any:
     """Look before importing, so that an `ImportError` in the user's module keeps its traceback."""
     script = _script_name()
     first, *names = path.split(".")
@@ -173,7 +173,7 @@ def _import(path: str, where: Where) -> Any:
     return found
 
 
-def _refuse_namesake(module: Any, where: Where) -> None:
+def _refuse_namesake(module: Any, where: Location) -> None:
     """Python would hand back the `model.py` of an earlier config in place of this one's."""
     spec = PathFinder.find_spec(module.__name__)
     paths = [getattr(module, "__file__", None) or "", (spec and spec.origin) or ""]

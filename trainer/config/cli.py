@@ -8,21 +8,21 @@ from contextlib import contextmanager
 from importlib.metadata import version
 from typing import Any
 
-from ..datamodule import DataModule
-from ..metrics.logbook import MonitorError
-from ..module import Module
-from ..notices import notice
+from ..core.datamodule import DataModule
+from ..core.module import Module
+from ..metrics.tracker import MonitorError
 from ..results import EpochResult, FitResult
-from ..state import Entry
+from ..state import TrainerFn
 from ..trainer import Trainer
+from ..utils.messages import notice
 from .arguments import Arguments, parse
 from .experiment import Experiment
 from .help import class_help, help_text
+from .object_spec import is_refusal
 from .predictions import check_output, write_predictions
-from .recipes import is_refusal
-from .sections import Plan, plan
+from .sections import CheckedConfig, plan
 from .sources import Defaults, gather
-from .tree import ConfigError, Section, Where, scalars
+from .tree import ConfigError, Location, Section, scalars
 
 # How the names of LightningCLI's hooks begin.
 _CLI_HOOKS = ("before_", "after_", "instantiate_", "add_arguments", "add_default", "configure_optimizers")
@@ -74,7 +74,7 @@ class CLI(Experiment):
                 expected = "a command: fit, validate, test or predict" if run else "no command"
                 raise ConfigError(f"Expected {expected}. --help lists the options.")
             config |= gather(
-                arguments.command or Entry.FITTING, arguments.paths, arguments.overrides, defaults
+                arguments.command or TrainerFn.FITTING, arguments.paths, arguments.overrides, defaults
             )
             checked = plan(config, trainer_class)
             if arguments.print_config:
@@ -91,13 +91,13 @@ class CLI(Experiment):
                     "arguments with ${data.key} in the config, and put code around a run with run=False."
                 )
 
-    def _run(self, command: Entry, checked: Plan) -> FitResult | EpochResult:
+    def _run(self, command: TrainerFn, checked: CheckedConfig) -> FitResult | EpochResult:
         options = checked.options
-        writes = command is Entry.PREDICTING and options.return_predictions is not False
-        if command is not Entry.FITTING and options.ckpt_path is None:
+        writes = command is TrainerFn.PREDICTING and options.return_predictions is not False
+        if command is not TrainerFn.FITTING and options.ckpt_path is None:
             notice("There is no --ckpt_path, so the model keeps the weights that it was built with.")
         if writes and options.output is not None:
-            check_output(options.output, (Where() / "output").at(checked.tree["output"]))
+            check_output(options.output, (Location() / "output").at(checked.tree["output"]))
         result: FitResult | EpochResult = getattr(self, command)()
         if writes and isinstance(result, EpochResult) and self.trainer.is_global_zero:
             write_predictions(result, options.output, self.trainer)
@@ -137,7 +137,7 @@ def _brief_errors(config: Section) -> Iterator[None]:
         if isinstance(error, MonitorError):
             for path, scalar in scalars(config):
                 if path[-1] == "monitor" and scalar == error.name:
-                    _fail(str(Where(scalar.place, path).error(str(error))))
+                    _fail(str(Location(scalar.source, path).error(str(error))))
         if not is_refusal(error, by=("treadle",)):
             raise
         _fail(str(error))

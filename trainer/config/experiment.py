@@ -9,18 +9,18 @@ from typing import Any
 
 import torch
 
-from ..datamodule import DataModule
-from ..module import Module
-from ..notices import notice
-from ..randomness import seed_everything
+from ..core.datamodule import DataModule
+from ..core.module import Module
 from ..results import EpochResult, FitResult
-from ..state import Entry
+from ..state import TrainerFn
 from ..trainer import Trainer
-from .recipes import Recipe, is_library
+from ..utils.messages import notice
+from ..utils.rng import seed_everything
+from .object_spec import ObjectSpec, is_library
 from .record import ConfigRecord
-from .sections import Plan, Scheduling, plan
+from .sections import CheckedConfig, Scheduling, plan
 from .sources import Defaults, gather, settings_from
-from .tree import ConfigError, Where, to_python
+from .tree import ConfigError, Location, to_python
 
 ConfigPath = str | os.PathLike[str]
 
@@ -38,7 +38,7 @@ class Experiment:
     config: dict[str, Any]
     """The config in full, with its references resolved."""
 
-    def __init__(self, plan: Plan, defaults: Defaults) -> None:
+    def __init__(self, plan: CheckedConfig, defaults: Defaults) -> None:
         if "model" not in plan.objects:
             remedy = "Give --config FILE with 'model: {class_path: module.Class}'."
             if (alias := plan.options.ckpt_path) in ("last", "best"):
@@ -100,22 +100,22 @@ def load_config(
     """
     paths = [path] if isinstance(path, str | os.PathLike) else path
     defaults = Defaults(trainer=trainer_defaults or {})
-    config = gather(Entry.FITTING, paths, settings_from(overrides or {}, "overrides"), defaults)
+    config = gather(TrainerFn.FITTING, paths, settings_from(overrides or {}, "overrides"), defaults)
     return Experiment(plan(config, Trainer), defaults)
 
 
-def _seed(plan: Plan) -> None:
+def _seed(plan: CheckedConfig) -> None:
     seed = plan.options.seed_everything
     if seed is not None and seed is not False:
-        where = (Where() / "seed_everything").at(plan.tree["seed_everything"])
-        Recipe(seed_everything, where, [0 if seed is True else seed])()
+        where = (Location() / "seed_everything").at(plan.tree["seed_everything"])
+        ObjectSpec(seed_everything, where, [0 if seed is True else seed])()
 
 
 def _built(value: Any) -> Any:
-    return value() if isinstance(value, Recipe) else value
+    return value() if isinstance(value, ObjectSpec) else value
 
 
-def _trainer(plan: Plan, defaults: Defaults) -> Trainer:
+def _trainer(plan: CheckedConfig, defaults: Defaults) -> Trainer:
     arguments = defaults.trainer_objects | plan.trainer.kwargs
     groups = [plan.trainer.kwargs.get("callbacks") or [], defaults.trainer_objects.get("callbacks") or []]
     arguments["callbacks"] = [*chain(*map(_listed, groups)), ConfigRecord(plan.text, plan.tree)]
@@ -127,7 +127,7 @@ def _listed(value: Any) -> Sequence[Any]:
     return value if isinstance(value, list | tuple) else [value]
 
 
-def _set_optimizers(model: Module, plan: Plan) -> None:
+def _set_optimizers(model: Module, plan: CheckedConfig) -> None:
     if type(model).configure_optimizers is not Module.configure_optimizers:
         notice(f"The config's optimizer replaces {type(model).__name__}.configure_optimizers.")
     # Unlike a closure, a partial follows its model through pickling and deep copies.
@@ -140,17 +140,17 @@ def _set_optimizers(model: Module, plan: Plan) -> None:
     )
 
 
-def _try_optimizer(plan: Plan) -> None:
+def _try_optimizer(plan: CheckedConfig) -> None:
     """Let torch refuse a value, such as a negative rate, before the run writes anything."""
     made: Any = [torch.zeros(1, 1, requires_grad=True)]
     for recipe in map(plan.objects.get, ("optimizer", "lr_scheduler")):
-        if not isinstance(recipe, Recipe) or not is_library(recipe.target.__module__):
+        if not isinstance(recipe, ObjectSpec) or not is_library(recipe.target.__module__):
             return
         made = recipe(made)
 
 
 def _configure_optimizers(
-    model: Module, make: Recipe, make_scheduler: Recipe | None, when: Scheduling
+    model: Module, make: ObjectSpec, make_scheduler: ObjectSpec | None, when: Scheduling
 ) -> Any:
     optimizer = make(model.parameters())
     if make_scheduler is None:

@@ -10,7 +10,7 @@ from .classes import Parameter, find, parameters, search_in
 from .hints import alternatives, hint_text
 from .sections import OBJECTS, Options, Scheduling
 from .sources import Defaults
-from .tree import Scalar, Tree, Where, as_tree, to_python
+from .tree import Location, Scalar, Tree, as_tree, to_python
 
 _USAGE = "%(prog)s {fit,validate,test,predict} [--config FILE]... [--KEY VALUE]... [--print_config]"
 _DESCRIPTION = (
@@ -41,9 +41,9 @@ def class_help(key: Scalar, name: Tree, folders: Sequence[str]) -> str:
     """The arguments of one class, as options under `key`."""
     search_in(folders)
     base = OBJECTS.get(key)
-    path, target = find(str(name), [base] if isinstance(base, type) else [], Where() / key)
+    path, target = find(str(name), [base] if isinstance(base, type) else [], Location() / key)
     if not callable(target):
-        raise (Where() / key).error(f"Expected a class, received {path}.")
+        raise (Location() / key).error(f"Expected a class, received {path}.")
     parser = argparse.ArgumentParser(usage=argparse.SUPPRESS, add_help=False)
     given_by_treadle = 1 if key.endswith(("optimizer", "scheduler")) else 0
     _describe(parser.add_argument_group(path), f"{key}.", parameters(target)[given_by_treadle:])

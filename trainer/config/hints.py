@@ -14,8 +14,8 @@ from typing import Any, Literal, get_args, get_origin
 import torch
 from jsonargparse import ArgumentError, ArgumentParser
 
-from ..notices import did_you_mean
-from .tree import Scalar, Tree, Where, to_python
+from ..utils.messages import did_you_mean
+from .tree import Location, Scalar, Tree, to_python
 
 NO_FIT: Any = object()
 _WRAPPERS = (typing.Annotated, typing.Required, typing.NotRequired)
@@ -81,7 +81,7 @@ def hint_text(options: Sequence[Any]) -> str:
     return " or ".join(dict.fromkeys(names))
 
 
-def mismatch(tree: Tree, options: Sequence[Any], where: Where) -> Exception:
+def mismatch(tree: Tree, options: Sequence[Any], where: Location) -> Exception:
     """The error for a value that is none of `options`."""
     choices = [choice for option in options for choice in _choices(option)]
     expected = hint_text(options)

@@ -3,9 +3,9 @@
 import inspect
 from collections.abc import Mapping
 
-from ..randomness import derive_seed
-from ..runs.identity import LOADER_OPTIONS, TRAINER_OPTIONS, Settings
+from ..checkpoint.identity import LOADER_OPTIONS, TRAINER_OPTIONS, Settings
 from ..trainer import Trainer
+from ..utils.rng import derive_seed
 from .tree import KeyPath, Tree, dotted, scalars
 from .yaml_io import read_yaml
 

@@ -1,7 +1,7 @@
 """How a later file or an override changes the config so far."""
 
-from ..notices import did_you_mean, notice
-from .tree import Scalar, Section, Tree, Where, dotted, is_null, is_reference, is_spec, split_key
+from ..utils.messages import did_you_mean, notice
+from .tree import Location, Scalar, Section, Tree, dotted, is_null, is_reference, is_spec, split_key
 
 SPEC_KEYS = ("class_path", "init_args", "dict_kwargs")
 SCHEDULING_KEYS = ("interval", "frequency", "monitor", "strict", "name")
@@ -12,12 +12,12 @@ _CALLBACKS = ("trainer", "callbacks")
 def override(config: Section, key: Scalar, value: Tree) -> Section:
     """`config` with `value` laid over what it holds at a dotted key."""
     for name in reversed(split_key(key) or [key]):
-        value = {Scalar(name, key.place): value}
+        value = {Scalar(name, key.source): value}
     assert isinstance(value, dict)
-    return _merge_sections(config, value, Where())
+    return _merge_sections(config, value, Location())
 
 
-def merge(old: Tree | None, new: Tree, where: Where) -> Tree:
+def merge(old: Tree | None, new: Tree, where: Location) -> Tree:
     """`new` laid over `old`. Mappings merge by key and callbacks by class; all else is replaced."""
     if is_null(new) and new == "" and isinstance(old, dict | list):  # An empty section changes nothing.
         return old
@@ -49,7 +49,7 @@ def merge(old: Tree | None, new: Tree, where: Where) -> Tree:
     return _merge_sections(old, new, where)
 
 
-def _is_class_for(old: Section, new: Tree, where: Where) -> bool:
+def _is_class_for(old: Section, new: Tree, where: Location) -> bool:
     """Whether the value `new` names a class to go with the arguments in `old`, and does not replace them."""
     if not _names_class(new):
         return False
@@ -57,7 +57,7 @@ def _is_class_for(old: Section, new: Tree, where: Where) -> bool:
     return is_object or str(new).rpartition(".")[2][0].isupper()
 
 
-def _announce_dropped(old: Section, new: Section, where: Where) -> None:
+def _announce_dropped(old: Section, new: Section, where: Location) -> None:
     def names(spec: Section) -> list[str]:
         groups = [spec, *(spec.get(key) for key in SPEC_KEYS)]
         return [
@@ -75,7 +75,7 @@ def _announce_dropped(old: Section, new: Section, where: Where) -> None:
         )
 
 
-def with_init_args(spec: Section, where: Where) -> Section:
+def with_init_args(spec: Section, where: Location) -> Section:
     """`spec` in full: `{class_path: A, x: 1}` is short for `{class_path: A, init_args: {x: 1}}`."""
     own_keys = SPEC_KEYS + (SCHEDULING_KEYS if where.path == ("lr_scheduler",) else ())
     full = {key: value for key, value in spec.items() if key in own_keys}
@@ -88,7 +88,7 @@ def with_init_args(spec: Section, where: Where) -> Section:
     return full
 
 
-def as_section(tree: Tree | None, where: Where) -> Section:
+def as_section(tree: Tree | None, where: Location) -> Section:
     """`tree`, which must be a mapping or empty."""
     if isinstance(tree, dict):
         return tree
@@ -98,7 +98,7 @@ def as_section(tree: Tree | None, where: Where) -> Section:
     raise where.at(tree).error(f"Expected indented lines of the form 'key: value', received {found}.")
 
 
-def _merge_sections(old: Section, new: Section, where: Where) -> Section:
+def _merge_sections(old: Section, new: Section, where: Location) -> Section:
     merged = dict(old)
     appends = [key for key in new if _appends(key, old, where)]
     for key, value in new.items():
@@ -118,18 +118,18 @@ def _as_list(tree: Tree) -> list[Tree]:
     return tree if isinstance(tree, list) else [tree]
 
 
-def _part_of_reference(reference: Scalar, where: Where) -> Exception:
+def _part_of_reference(reference: Scalar, where: Location) -> Exception:
     return where.error(
         f"This is the reference {reference}, so one part cannot be changed. Change its source."
     )
 
 
-def _appends(key: str, old: Section, where: Where) -> bool:
+def _appends(key: str, old: Section, where: Location) -> bool:
     """Whether `key` is `name+` for a list. In a mapping of data it may be a label such as `A+`."""
     return key.endswith("+") and (key[:-1] in old or where.path == ("trainer",))
 
 
-def _merge_by_class(old: list[Tree], new: list[Tree], where: Where) -> list[Tree]:
+def _merge_by_class(old: list[Tree], new: list[Tree], where: Location) -> list[Tree]:
     merged = list(old)
     unpaired = list(range(len(old)))
     for item in new:
@@ -144,7 +144,7 @@ def _merge_by_class(old: list[Tree], new: list[Tree], where: Where) -> list[Tree
     return merged
 
 
-def _edit_items(old: list[Tree], edits: Section, where: Where) -> Tree:
+def _edit_items(old: list[Tree], edits: Section, where: Location) -> Tree:
     """Change the items that `edits` names by index or class. Other keys go to the last object."""
     if not _class_of(old[-1]) and not all(type(key.value) is int for key in edits):
         return edits
@@ -160,7 +160,7 @@ def _edit_items(old: list[Tree], edits: Section, where: Where) -> Tree:
     return list(items.values())
 
 
-def _index_of(key: Scalar, items: list[Tree], where: Where) -> int:
+def _index_of(key: Scalar, items: list[Tree], where: Location) -> int:
     if type(key.value) is int:
         if not -len(items) <= key.value < len(items):
             raise (where / key).error(f"The list has the indices 0 to {len(items) - 1}.")
@@ -175,7 +175,7 @@ def _index_of(key: Scalar, items: list[Tree], where: Where) -> int:
     return same[0]
 
 
-def _ambiguous(item: Tree, indices: list[int], where: Where) -> Exception:
+def _ambiguous(item: Tree, indices: list[int], where: Location) -> Exception:
     return where.at(item).error(
         f"The list has several of {_class_of(item)}, at the indices {indices}. Name one by its index, "
         f"as in '{where.path[-1]}: {{{indices[-1]}: {{...}}}}', or add another with '{where.path[-1]}+'."

@@ -7,16 +7,16 @@ import torch
 
 from treadle.callbacks.prediction_writer import plain_data
 
-from ..notices import notice, printable
 from ..results import EpochResult
-from ..storage import files
-from ..storage.atomic import publish
 from ..trainer import Trainer
+from ..utils import files
+from ..utils.atomic import publish
+from ..utils.messages import notice, printable
 from .record import numbered_paths
-from .tree import Where
+from .tree import Location
 
 
-def check_output(path: str, where: Where) -> None:
+def check_output(path: str, where: Location) -> None:
     """Refuse now, not after all the work, a path that cannot be written."""
     path = files.resolve(path)
     if os.path.isdir(path):

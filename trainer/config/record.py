@@ -5,13 +5,13 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..callback import Callback
-from ..module import Module
-from ..runs.identity import Settings
-from ..state import Entry
-from ..storage import files
-from ..storage.atomic import publish
+from ..checkpoint.identity import Settings
+from ..core.callback import Callback
+from ..core.module import Module
+from ..state import TrainerFn
 from ..trainer import Trainer
+from ..utils import files
+from ..utils.atomic import publish
 from .identity import experiment_settings
 from .tree import Tree
 
@@ -68,7 +68,7 @@ class ConfigRecord(Callback):
 
     def _text_for(self, trainer: Trainer) -> str:
         """A fit's config must train again, and not find its own finished run."""
-        fitting = trainer.state.fn is Entry.FITTING
+        fitting = trainer.state.fn is TrainerFn.FITTING
         return self.text.replace("\nckpt_path: last\n", "\nckpt_path: null\n") if fitting else self.text
 
     def on_test_start(self, trainer: Trainer, pl_module: Module) -> None:
@@ -79,7 +79,7 @@ class ConfigRecord(Callback):
 
     def on_validation_start(self, trainer: Trainer, pl_module: Module) -> None:
         """As `on_fit_start`, outside `fit`."""
-        if trainer.state.fn is Entry.VALIDATING:
+        if trainer.state.fn is TrainerFn.VALIDATING:
             self.on_fit_start(trainer, pl_module)
 
 

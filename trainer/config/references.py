@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 from omegaconf import Container, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ..notices import did_you_mean
+from ..utils.messages import did_you_mean
 from .tree import (
     MAX_VALUES,
     KeyPath,
+    Location,
     Scalar,
     Section,
     Tree,
-    Where,
     children,
     dotted,
     from_python,
@@ -43,7 +43,7 @@ def resolve_references(config: Section) -> dict[KeyPath, str]:
     references = [(path, scalar) for path, scalar in scalars(config) if is_reference(scalar)]
     survey, size = _Survey(config), 0
     for path, reference in references:
-        with _explained(where := Where(reference.place, path)):
+        with _explained(where := Location(reference.source, path)):
             OmegaConf.create({"syntax": str(reference)})
             size += survey.reach(path, reference).size
         if size > MAX_VALUES:
@@ -51,13 +51,13 @@ def resolve_references(config: Section) -> dict[KeyPath, str]:
 
     view, as_written = OmegaConf.create(_view(config), flags={"allow_objects": True}), {}
     for path, reference in references:
-        with _explained(where := Where(reference.place, path)):
+        with _explained(where := Location(reference.source, path)):
             value = _value(view, path)
         if "${" in repr(value) or survey.reach(path, reference).environment:
             as_written[path] = str(reference)
         # Text from the environment has no quotes, so that it can be a number.
         is_text = type(value) is str
-        put(config, path, Scalar(value, where.place, not value) if is_text else from_python(value, where))
+        put(config, path, Scalar(value, where.source, not value) if is_text else from_python(value, where))
     return as_written
 
 
@@ -78,14 +78,14 @@ class _Survey:
     def reach(self, path: KeyPath, tree: Tree) -> _Reach:
         if path not in self._known:
             if isinstance(tree, Scalar):
-                parts = list(self._parts(path, tree))
+                context = list(self._context(path, tree))
             else:
-                parts = [self.reach((*path, key), child) for key, child in children(tree)]
-            self._known[path] = _Reach(1 + sum(p.size for p in parts), any(p.environment for p in parts))
+                context = [self.reach((*path, key), child) for key, child in children(tree)]
+            self._known[path] = _Reach(1 + sum(p.size for p in context), any(p.environment for p in context))
         return self._known[path]
 
-    def _parts(self, path: KeyPath, text: Scalar) -> Iterator[_Reach]:
-        where = Where(text.place, path)
+    def _context(self, path: KeyPath, text: Scalar) -> Iterator[_Reach]:
+        where = Location(text.source, path)
         yield _Reach(len(text) // _CHARACTERS_PER_VALUE, False)
         for name, is_resolver in _OPENING.findall(_in_full(text)):
             if not is_resolver:
@@ -95,7 +95,7 @@ class _Survey:
             elif name.startswith("oc."):  # These reach keys in ways that cannot be followed.
                 raise where.error(f"{name} is not read. {_HOW}")
 
-    def _find(self, key: str, where: Where) -> tuple[KeyPath, Tree]:
+    def _find(self, key: str, where: Location) -> tuple[KeyPath, Tree]:
         """What `key` names, or the reference that it leads through. Each leading dot is one level up."""
         dots = len(key) - len(key.lstrip("."))
         path: KeyPath = ()
@@ -133,7 +133,7 @@ def _value(view: Any, path: KeyPath) -> Any:
 
 
 @contextmanager
-def _explained(where: Where) -> Iterator[None]:
+def _explained(where: Location) -> Iterator[None]:
     try:
         yield
     except RecursionError:

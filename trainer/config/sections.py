@@ -8,15 +8,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from ..datamodule import DataModule
-from ..module import Module
-from ..notices import did_you_mean
+from ..core.datamodule import DataModule
+from ..core.module import Module
 from ..porting import LEFT_OUT_ARGUMENTS
 from ..trainer import Trainer
+from ..utils.messages import did_you_mean
 from .checker import Checker
 from .layers import SCHEDULING_KEYS, as_section, with_init_args
-from .recipes import Recipe
-from .tree import Scalar, Section, Where, is_null, is_reference, is_spec, put, scalars, to_python
+from .object_spec import ObjectSpec
+from .tree import Location, Scalar, Section, is_null, is_reference, is_spec, put, scalars, to_python
 from .yaml_io import write_yaml
 
 OptimizerCallable = Callable[[Iterable[Tensor]], Optimizer]
@@ -75,20 +75,20 @@ class Scheduling:
 
 
 @dataclass(frozen=True)
-class Plan:
+class CheckedConfig:
     """A checked config, of which nothing has been built yet."""
 
     options: Options
     objects: dict[str, Any]
     """A recipe for each of `OBJECTS` that is given."""
     scheduling: Scheduling
-    trainer: Recipe
+    trainer: ObjectSpec
     tree: Section
     text: str
     """The config in full as YAML, without the environment's values."""
 
 
-def plan(config: Section, trainer_class: type[Trainer]) -> Plan:
+def plan(config: Section, trainer_class: type[Trainer]) -> CheckedConfig:
     """Check `config`, which is changed in place: defaults are added and references resolved."""
     as_written = {}
     if any(is_reference(scalar) for _, scalar in scalars(config)):
@@ -101,13 +101,13 @@ def plan(config: Section, trainer_class: type[Trainer]) -> Plan:
     saved = to_python({key: config[key] for key in [*order, *config] if key in config})
     for path, reference in as_written.items():
         put(saved, tuple(getattr(key, "value", key) for key in path), reference)
-    return Plan(options(), objects, scheduling(), trainer, config, write_yaml(saved))
+    return CheckedConfig(options(), objects, scheduling(), trainer, config, write_yaml(saved))
 
 
 def _check(
     config: Section, trainer_class: type[Trainer], checker: Checker
-) -> tuple[Recipe, dict[str, Any], Recipe, Recipe]:
-    at = {key: Where() / key for key in config}
+) -> tuple[ObjectSpec, dict[str, Any], ObjectSpec, ObjectSpec]:
+    at = {key: Location() / key for key in config}
     for key in config:
         if key not in (valid := [*OBJECTS, "trainer", *Options.__dataclass_fields__]) and key[:2] != "x-":
             advice = (
@@ -116,11 +116,11 @@ def _check(
             )
             raise at[key].error(f"A config has no key {key!r}.{advice}")
     given = {key: value for key, value in config.items() if key in Options.__dataclass_fields__}
-    options = checker.arguments(Recipe(Options, Where()), given)
+    options = checker.arguments(ObjectSpec(Options, Location()), given)
     config.update(given)
 
-    timing = _take_scheduling(config, at.get("lr_scheduler", Where()))
-    scheduling = checker.arguments(Recipe(Scheduling, at.get("lr_scheduler", Where())), timing)
+    timing = _take_scheduling(config, at.get("lr_scheduler", Location()))
+    scheduling = checker.arguments(ObjectSpec(Scheduling, at.get("lr_scheduler", Location())), timing)
     objects = {
         name: checker.check(config, name, hint, at[name])
         for name, hint in OBJECTS.items()
@@ -134,13 +134,13 @@ def _check(
     if is_plateau and is_null(timing["monitor"]):
         raise at["lr_scheduler"].error("ReduceLROnPlateau needs a monitor, such as 'monitor: val/loss'.")
 
-    where = at.get("trainer", Where() / "trainer")
+    where = at.get("trainer", Location() / "trainer")
     arguments = config["trainer"] = as_section(config.get("trainer"), where)
-    trainer = checker.arguments(Recipe(trainer_class, where), arguments, extra=LEFT_OUT_ARGUMENTS)
+    trainer = checker.arguments(ObjectSpec(trainer_class, where), arguments, extra=LEFT_OUT_ARGUMENTS)
     return options, objects, scheduling, trainer
 
 
-def _take_scheduling(config: Section, where: Where) -> Section:
+def _take_scheduling(config: Section, where: Location) -> Section:
     """Remove from the scheduler's section the keys that are not for its constructor."""
     spec = config.get("lr_scheduler")
     if not is_spec(spec):

@@ -9,13 +9,13 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from ..state import Entry
-from ..storage.reading import CheckpointError, read_checkpoint
+from ..checkpoint.storage.reading import CheckpointError, read_checkpoint
+from ..state import TrainerFn
 from ..trainer import Trainer
 from .classes import path_of, search_in
 from .layers import as_section, merge, override
 from .record import CHECKPOINT_KEY
-from .tree import Scalar, Section, Tree, Where, as_tree, from_python, is_null, is_reference, scalars
+from .tree import Location, Scalar, Section, Tree, as_tree, from_python, is_null, is_reference, scalars
 from .yaml_io import read_file, read_yaml
 
 Setting = tuple[Scalar, Tree]
@@ -56,11 +56,14 @@ class Defaults:
 
 def settings_from(values: Mapping[str, Any], place: str) -> list[Setting]:
     """Settings for Python values by their dotted keys."""
-    return [(Scalar(key, place), from_python(value, Where(place) / key)) for key, value in values.items()]
+    return [(Scalar(key, place), from_python(value, Location(place) / key)) for key, value in values.items()]
 
 
 def gather(
-    command: Entry, paths: Sequence[str | os.PathLike[str]], overrides: Sequence[Setting], defaults: Defaults
+    command: TrainerFn,
+    paths: Sequence[str | os.PathLike[str]],
+    overrides: Sequence[Setting],
+    defaults: Defaults,
 ) -> Section:
     """All the layers as one config, with the folders of its modules made importable."""
     settings = [setting for path in paths for setting in _read_settings(path, command)]
@@ -83,14 +86,16 @@ def _layered(defaults: Defaults, settings: Sequence[Setting]) -> Section:
         config = override(config, key, value)
     # Last, or arguments written without a class would belong to the default, and go if another is named.
     for name, spec in defaults.classes().items():
-        config[name] = merge(spec, config[name], Where() / name) if name in config else spec
+        config[name] = merge(spec, config[name], Location() / name) if name in config else spec
     return config
 
 
-def _read_settings(path: str | os.PathLike[str], command: Entry) -> list[Setting]:
+def _read_settings(path: str | os.PathLike[str], command: TrainerFn) -> list[Setting]:
     """A file's settings, then those in its section for this command."""
     content = read_file(path)
-    per_command = {entry: as_section(content.pop(entry, None), Where(str(path)) / entry) for entry in Entry}
+    per_command = {
+        entry: as_section(content.pop(entry, None), Location(str(path)) / entry) for entry in TrainerFn
+    }
     settings = [*content.items(), *per_command[command].items()]
     return [_included(key, value, Path(path).parent) for key, value in settings]
 
@@ -103,7 +108,7 @@ def _included(key: Scalar, value: Tree, folder: Path) -> Setting:
 
 
 def _stored_settings(path: Scalar, required: bool, trusted: bool) -> list[Setting]:
-    where = Where(path.place) / "ckpt_path"
+    where = Location(path.source) / "ckpt_path"
     try:
         text = read_checkpoint(str(path), "meta", weights_only=not trusted).get(CHECKPOINT_KEY)
     except (CheckpointError, OSError) as error:
@@ -121,7 +126,9 @@ def _prepare_imports(config: Section, beside_files: list[str]) -> None:
     given = config.pop("import_paths", [])
     for _, folder in scalars(given):
         if is_reference(folder):
-            raise (Where(folder.place) / "import_paths").error("This is read before references are resolved.")
+            raise (Location(folder.source) / "import_paths").error(
+                "This is read before references are resolved."
+            )
     listed = [os.path.abspath(str(folder)) for _, folder in scalars(given) if not is_null(folder)]
     folders = [*map(os.path.abspath, [".", *reversed(beside_files)]), *listed]
     search_in(folders)
@@ -134,4 +141,4 @@ def _prepare_imports(config: Section, beside_files: list[str]) -> None:
         for folder in dict.fromkeys(folders)
         if folder in listed or any(PathFinder.find_spec(module, [folder]) for module in modules)
     ]
-    config[Scalar("import_paths")] = from_python(served, Where())
+    config[Scalar("import_paths")] = from_python(served, Location())

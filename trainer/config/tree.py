@@ -11,7 +11,7 @@ from typing import Any, Self, TypeAlias, TypeGuard
 
 import numpy as np
 
-from ..notices import describe, printable
+from ..utils.messages import describe, printable
 
 MAX_VALUES = 50_000
 MAX_DEPTH = 50
@@ -50,13 +50,13 @@ def usual_reading(text: str) -> Any:
 class Scalar(str):
     """A key or a value, as text. `value` is its usual reading, until a type hint picks another."""
 
-    place: str
+    source: str
     value: Any
 
     def __new__(cls, text: str, place: str = "", quoted: bool = False) -> Self:
         """`place` is a file and a line, or what stands for them."""
         scalar = super().__new__(cls, text)
-        scalar.place = place
+        scalar.source = place
         scalar.value = str(text) if quoted else usual_reading(str(text))
         return scalar
 
@@ -68,23 +68,23 @@ KeyPath: TypeAlias = tuple[str | int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
-class Where:
+class Location:
     """The place and the key that an error is about."""
 
-    place: str = ""
+    source: str = ""
     path: KeyPath = ()
 
-    def __truediv__(self, key: str | int) -> Where:
-        return Where(getattr(key, "place", "") or self.place, (*self.path, key))
+    def __truediv__(self, key: str | int) -> Location:
+        return Location(getattr(key, "place", "") or self.source, (*self.path, key))
 
-    def at(self, tree: Tree) -> Where:
+    def at(self, tree: Tree) -> Location:
         """The same key, on the line where `tree` begins."""
         first = tree if isinstance(tree, Scalar) else next(iter(tree), "")
-        return Where(getattr(first, "place", "") or self.place, self.path)
+        return Location(getattr(first, "place", "") or self.source, self.path)
 
     def error(self, message: str) -> ConfigError:
         """An error that is led by the place and the key."""
-        heading = ": ".join(filter(None, [self.place, dotted(self.path)]))
+        heading = ": ".join(filter(None, [self.source, dotted(self.path)]))
         lines = [f"{heading}:", *(f"  {line}" for line in message.splitlines())] if heading else [message]
         return ConfigError("\n".join(map(printable, lines)))
 
@@ -142,19 +142,19 @@ def to_python(tree: Tree) -> Any:
     return [to_python(child) for child in tree] if isinstance(tree, list) else tree.value
 
 
-def from_python(value: object, where: Where) -> Tree:
+def from_python(value: object, where: Location) -> Tree:
     """The tree that a file would hold for `value`."""
     match value:
         case Scalar():
-            return Scalar(value, value.place, quoted=isinstance(value.value, str))
+            return Scalar(value, value.source, quoted=isinstance(value.value, str))
         case Enum():
-            return Scalar(value.name, where.place, quoted=True)
+            return Scalar(value.name, where.source, quoted=True)
         case np.generic():
             return from_python(value.item(), where)
         case str() | os.PathLike():
-            return Scalar(str(os.fspath(value)), where.place, quoted=True)
+            return Scalar(str(os.fspath(value)), where.source, quoted=True)
         case None | bool() | int() | float():
-            scalar = Scalar("null" if value is None else repr(value).lower(), where.place)
+            scalar = Scalar("null" if value is None else repr(value).lower(), where.source)
             scalar.value = value
             return scalar
         case list() | tuple():
@@ -167,6 +167,6 @@ def from_python(value: object, where: Where) -> Tree:
 def as_tree(value: object) -> Tree | None:
     """As `from_python`, or `None` for what a file cannot hold."""
     try:
-        return from_python(value, Where())
+        return from_python(value, Location())
     except ConfigError:
         return None

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from .tree import MAX_DEPTH, MAX_VALUES, Scalar, Section, Tree, Where, is_null, usual_reading
+from .tree import MAX_DEPTH, MAX_VALUES, Location, Scalar, Section, Tree, is_null, usual_reading
 
 MAX_BYTES = 2**20
 
@@ -17,7 +17,7 @@ _UNTAGGED = "?"
 
 def read_file(path: str | os.PathLike[str]) -> Section:
     """The settings in a YAML file."""
-    where = Where(str(path))
+    where = Location(str(path))
     try:
         with open(path, "rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -42,9 +42,9 @@ def read_yaml(content: bytes | str, name: str, lines: bool = True) -> Tree:
         raise reader.syntax_error(error) from None
     except yaml.reader.ReaderError as error:
         message = f"Unreadable text at offset {error.position} ({error.reason}). Save the file as UTF-8."
-        raise Where(name).error(message) from None
+        raise Location(name).error(message) from None
     except RecursionError:
-        raise Where(name).error(f"Values may be nested at most {MAX_DEPTH} deep.") from None
+        raise Location(name).error(f"Values may be nested at most {MAX_DEPTH} deep.") from None
     return Scalar("", name) if node is None else reader.tree(node, 0)
 
 
@@ -76,8 +76,8 @@ class _Reader:
     def __init__(self, name: str, lines: bool) -> None:
         self.name, self.lines, self.values = name, lines, 0
 
-    def where(self, mark: Any) -> Where:
-        return Where(f"{self.name}:{mark.line + 1}" if self.lines and mark else self.name)
+    def where(self, mark: Any) -> Location:
+        return Location(f"{self.name}:{mark.line + 1}" if self.lines and mark else self.name)
 
     def syntax_error(self, error: yaml.MarkedYAMLError) -> Exception:
         message = f"This is not valid YAML: {error.problem}"
@@ -101,7 +101,7 @@ class _Reader:
             tag = node.tag.replace(_TAG, "!!")
             raise where.error(f"The tag {tag} is not read. Describe an object with class_path and init_args.")
         if isinstance(node, yaml.ScalarNode):
-            scalar = Scalar(node.value, where.place, quoted=node.tag == _TAG + "str")
+            scalar = Scalar(node.value, where.source, quoted=node.tag == _TAG + "str")
             if node.tag == _TAG + "float" and type(scalar.value) is int:
                 scalar.value = float(scalar.value)
             return scalar
@@ -126,5 +126,5 @@ class _Reader:
                         raise where.error("<< takes an alias of a mapping, or a list of them.")
                     inherited |= source
             else:
-                own[key], first_places[key] = value, key.place
+                own[key], first_places[key] = value, key.source
         return inherited | own

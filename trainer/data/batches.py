@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import default_collate
 
-from .. import nested
+from ..utils import nested
 
 
 def leading_size(batch: Any) -> int | None:

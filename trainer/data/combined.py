@@ -6,9 +6,9 @@ from typing import Any, Literal, get_args
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from .. import nested
-from ..notices import did_you_mean
-from .streams import Changes, Fetched, Stream
+from ..utils import nested
+from ..utils.messages import did_you_mean
+from .resumable import Changes, Fetched, ResumableLoader
 
 Mode = Literal["max_size_cycle", "min_size", "max_size", "sequential"]
 
@@ -83,16 +83,16 @@ def _arranged(paths: list[tuple[Any, ...]], loaders: Any) -> nested.Structure:
     return (dict, keys, parts) if isinstance(loaders, Mapping) else (list, None, parts)
 
 
-class CombinedStream(Stream):
+class ZippedLoaders(ResumableLoader):
     """Gives one batch from each of its streams at a time.
 
     Args:
         streams: One for each loader, by the paths that `flatten_loaders` gave.
     """
 
-    def __init__(self, loader: CombinedLoader, streams: dict[tuple[Any, ...], Stream]) -> None:
+    def __init__(self, loader: CombinedLoader, streams: dict[tuple[Any, ...], ResumableLoader]) -> None:
         self._mode, self._structure = loader.mode, _arranged(list(streams), loader.iterables)
-        self.streams: dict[Any, Stream] = {
+        self.streams: dict[Any, ResumableLoader] = {
             path[0] if len(path) == 1 else path: stream for path, stream in streams.items()
         }
         self._ended: set[Any] = set()
@@ -188,7 +188,7 @@ class CombinedStream(Stream):
         for stream in self.streams.values():
             stream.note_rng_rewound()
 
-    def place(self, put_back: bool = False, is_brief: bool = False) -> dict[str, Any]:
+    def position_state(self, put_back: bool = False, is_brief: bool = False) -> dict[str, Any]:
         """Every stream's position."""
         return self._place(put_back, is_brief)
 
@@ -198,7 +198,7 @@ class CombinedStream(Stream):
             "consumed": self._consumed - put_back,
             "ended": list(self._ended),
             "places": {
-                key: stream.place(unused.get(key) is not None, is_brief) if stream.is_open else None
+                key: stream.position_state(unused.get(key) is not None, is_brief) if stream.is_open else None
                 for key, stream in self.streams.items()
             },
             "states": self.state_dict(
@@ -224,16 +224,16 @@ class CombinedStream(Stream):
             stream.load_state_dict(state[key])
 
 
-def kind_of(stream: Stream) -> Any:
+def kind_of(stream: ResumableLoader) -> Any:
     """What a stream's resume state depends on: its class, or its loaders' keys and kinds."""
-    if isinstance(stream, CombinedStream):
+    if isinstance(stream, ZippedLoaders):
         return {key: kind_of(part) for key, part in stream.streams.items()}
     return type(stream).__name__
 
 
-def is_of_kind(stream: Stream, kind: Any) -> bool:
+def is_of_kind(stream: ResumableLoader, kind: Any) -> bool:
     """Whether `kind_of` gave `kind` for such a stream. `None` stands for any single loader."""
-    if not isinstance(stream, CombinedStream):
+    if not isinstance(stream, ZippedLoaders):
         return kind in (None, kind_of(stream))
     has_same_keys = isinstance(kind, dict) and kind.keys() == stream.streams.keys()
     return has_same_keys and all(is_of_kind(part, kind[key]) for key, part in stream.streams.items())

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
-from ..torch_private import pin
+from ..utils.torch_private import pin
 from .batches import Counting
 from .search import is_unpatched
 

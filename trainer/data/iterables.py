@@ -8,31 +8,38 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
-from .. import randomness
-from ..storage.copying import deep_copy
-from ..torch_private import copy_loader
+from ..utils import rng
+from ..utils.copying import deep_copy
+from ..utils.torch_private import copy_loader
 from .batches import Counting, leading_size
 from .batching import EarlierSizes, Resized, add_size
+from .epoch_indices import (
+    Fresh,
+    RankBatches,
+    is_plain_batching,
+    iterates_as_torch_does,
+    samplers_of,
+    share_of,
+)
 from .huggingface import forget_loaded_positions, is_hf_stream
 from .lengths import UpToLength, ask_length, length_or_none
-from .memory import restore_generators
-from .order import Fresh, Share, is_plain_batching, iterates_as_torch_does, samplers_of, share_of
-from .passes import Passes
+from .loader_state import restore_generators
+from .loader_workers import LoaderWorkers
 from .replay import END, Replayable, rewound
+from .resumable import Changes, DataSharding, Fetched, ResumableLoader
 from .sampler_check import SamplerCheck
 from .search import has_state, is_model
 from .signature import contents_of, digest
-from .streams import Changes, Fetched, Sharing, Stream
 
 _DIGEST_EVERY = 256
 
 
-class IteratedStream(Stream):
+class IteratedLoader(ResumableLoader):
     """What streams share that leave the iteration to the loader: its length, and where its epochs end."""
 
     _source: Any
     """What is iterated: the loader, or a copy of it."""
-    _passes: Passes
+    _passes: LoaderWorkers
 
     def _measure(self) -> None:
         self.length = self._ask_length()
@@ -49,19 +56,19 @@ class IteratedStream(Stream):
 
     @property
     def _batch_size(self) -> int | None:
-        batch_sampler = getattr(self.loader, "batch_sampler", None)
-        size = getattr(batch_sampler, "batch_size", None) or getattr(self.loader, "batch_size", None)
+        batch_sampler = getattr(self.user_loader, "batch_sampler", None)
+        size = getattr(batch_sampler, "batch_size", None) or getattr(self.user_loader, "batch_size", None)
         return size if isinstance(size, int) else None
 
     def _read_signature(self) -> dict[str, Any]:
         reading = {"batch size": self._batch_size, "length": self.length}
-        if isinstance(self.loader, DataLoader):
-            reading["dataset length"] = length_or_none(self.loader.dataset)
+        if isinstance(self.user_loader, DataLoader):
+            reading["dataset length"] = length_or_none(self.user_loader.dataset)
         return reading | contents_of(self._memory.parts)
 
     def _ask_samples(self) -> int | None:
         """The epoch's samples, if it ends by those: each worker may end on a short batch of its own."""
-        loader, size = self.loader, self._batch_size
+        loader, size = self.user_loader, self._batch_size
         if not (isinstance(loader, DataLoader) and isinstance(loader.dataset, IterableDataset) and size):
             return None
         if type(loader).__len__ is not DataLoader.__len__:
@@ -75,7 +82,7 @@ class IteratedStream(Stream):
         """`batches`, ended at the stated length. `count_items` gives a batch's samples, if they are known."""
         if self.length is None:
             return batches
-        has_workers = isinstance(self.loader, DataLoader) and self.loader.num_workers > 0
+        has_workers = isinstance(self.user_loader, DataLoader) and self.user_loader.num_workers > 0
         if (count_items or has_workers) and (samples := self._ask_samples()):
             weigh = count_items or self._estimate_items
             return UpToLength(batches, samples, self._ask_samples, self._memory, weigh)
@@ -97,18 +104,18 @@ class IteratedStream(Stream):
         return min(leading_size(batch) or 1, self._batch_size or 1)
 
 
-class IterableStream(IteratedStream):
+class ReplayedLoader(IteratedLoader):
     """Any iterable. It is resumed by running it again up to its place."""
 
-    def __init__(self, loader: Any, sharing: Sharing) -> None:
+    def __init__(self, loader: Any, sharing: DataSharding) -> None:
         is_loader = isinstance(loader, DataLoader)
-        self.loader, self._sharing = loader, sharing
+        self.user_loader, self._sharing = loader, sharing
         self._counts = is_loader and loader.batch_sampler is not None and iterates_as_torch_does(loader)
         self._source = copy_loader(loader) if is_loader else loader
         self._settings: dict[str, Any] = {}  # The user's loader's attributes, as the copy last took them.
         self._resized: Resized | None = None
         self.is_one_shot = isinstance(loader, Iterator) and not isinstance(loader, Sized)
-        self._passes = Passes(self._source)
+        self._passes = LoaderWorkers(self._source)
         self._batches: Replayable | None = None
         self._latest: Any = END
         self._put_back = self._is_fetching = False
@@ -124,7 +131,7 @@ class IterableStream(IteratedStream):
 
     def _follow_loader(self) -> None:
         """Give the copy what the user has set on the loader since, such as another `collate_fn`."""
-        loader = self.loader
+        loader = self.user_loader
         if self._source is loader:
             return
         settings = {name: value for name, value in vars(loader).items() if name != "_iterator"}
@@ -135,10 +142,12 @@ class IterableStream(IteratedStream):
         if self._counts and "collate_fn" in changes:
             changes["collate_fn"] = Counting(loader.collate_fn)
         vars(self._source).update(changes)
-        if self._sharing.streams or self._resized is not None:
+        if self._sharing.shared_rng or self._resized is not None:
             batches: Any = samplers_of(loader)[0] if self._resized is None else self._resized
             name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-            vars(self._source)[name] = Share(batches, self._sharing) if self._sharing.streams else batches
+            vars(self._source)[name] = (
+                RankBatches(batches, self._sharing) if self._sharing.shared_rng else batches
+            )
 
     def _open(self, saved: dict[str, Any] | None, changes: Changes) -> None:
         self._is_fetching = False
@@ -150,7 +159,7 @@ class IterableStream(IteratedStream):
         if saved and "batch size" in changes:
             saved = rewound(saved, saved["count"] - saved["put_back"]) | {"put_back": False}
             if self._can_resize():
-                ranks = self._sharing.size if self._sharing.streams else 1
+                ranks = self._sharing.size if self._sharing.shared_rng else 1
                 earlier_sizes = add_size(earlier_sizes, saved["count"] * ranks, changes["batch size"][0])
             else:
                 saved = self._at_nearest_batch(saved, *changes["batch size"])
@@ -158,10 +167,10 @@ class IterableStream(IteratedStream):
         self._replay(Fresh(self._begin), saved)
 
     def _can_resize(self) -> bool:
-        if not isinstance(self.loader, DataLoader):
+        if not isinstance(self.user_loader, DataLoader):
             return False
-        batches = self.loader.batch_sampler
-        is_stream = isinstance(self.loader.dataset, IterableDataset)
+        batches = self.user_loader.batch_sampler
+        is_stream = isinstance(self.user_loader.dataset, IterableDataset)
         return is_plain_batching(batches) or (is_stream and isinstance(batches, BatchSampler))
 
     def _at_nearest_batch(self, saved: dict[str, Any], then: int | None, now: int | None) -> dict[str, Any]:
@@ -175,17 +184,17 @@ class IterableStream(IteratedStream):
         if self._resized is None and not earlier_sizes:
             return
         if self._resized is None:
-            self._resized = Resized(self.loader.batch_sampler, earlier_sizes)
+            self._resized = Resized(self.user_loader.batch_sampler, earlier_sizes)
         self._resized.earlier = earlier_sizes  # The same object, since persistent workers' iterator holds it.
         self._measure()
-        if isinstance(self.loader.dataset, IterableDataset) and self.length:
-            self.length = share_of(self._resized.count_batches(len(self.loader.dataset)), self._sharing)  # type: ignore[arg-type]
+        if isinstance(self.user_loader.dataset, IterableDataset) and self.length:
+            self.length = share_of(self._resized.count_batches(len(self.user_loader.dataset)), self._sharing)  # type: ignore[arg-type]
 
     def _begin(self) -> Iterator[Any]:
         batches = self._passes.begin(self.epoch)
         if self._may_be_unfinished:
             batches = self._or_next_pass(batches)
-        self._may_be_unfinished = isinstance(self.loader, Iterator) and self.length is not None
+        self._may_be_unfinished = isinstance(self.user_loader, Iterator) and self.length is not None
         return self._up_to_length(batches, itemgetter(1) if self._counts else None)
 
     def _replay(self, batches: Any, saved: dict[str, Any] | None) -> None:
@@ -246,7 +255,7 @@ class IterableStream(IteratedStream):
 
     def _place(self, put_back: bool, is_brief: bool) -> dict[str, Any]:
         assert self._batches is not None
-        place, put_back = self._batches.place(), put_back or self._put_back
+        place, put_back = self._batches.position_state(), put_back or self._put_back
         if put_back and self._is_rng_rewound:
             place, put_back = rewound(place, place["count"] - 1), False
         return place | {
@@ -274,16 +283,16 @@ class IterableStream(IteratedStream):
         passes, spent = carried
         self._passes.load_state_dict(passes)
         if spent and self.is_one_shot and self._batches is None:
-            self._replay(self.loader, spent)
+            self._replay(self.user_loader, spent)
 
 
-class StatefulStream(IteratedStream):
+class StatefulLoader(IteratedLoader):
     """A loader with `state_dict` and `load_state_dict`, such as torchdata's."""
 
     def __init__(self, loader: Any) -> None:
-        self._source, self._passes = loader, Passes(loader)
+        self._source, self._passes = loader, LoaderWorkers(loader)
         self._batches: Iterator[Any] = iter(())
-        self._streams_at_start: randomness.RandomState = {}
+        self._streams_at_start: rng.RNGState = {}
         self._has_ended = self._is_fetching = False
         self._loaded: dict[str, Any] | None = None  # The state from which this pass began, after a resume.
         self._count = 0  # The batches since then, or since the epoch began.
@@ -294,16 +303,16 @@ class StatefulStream(IteratedStream):
 
     def _open(self, saved: dict[str, Any] | None, changes: Changes) -> None:
         self._has_ended = bool(saved and saved["has_ended"])
-        self._streams_at_start = saved["streams"] if saved else randomness.capture(randomness.HOST_STREAMS)
+        self._streams_at_start = saved["streams"] if saved else rng.capture(rng.HOST_RNGS)
         self._loaded, self._count, self._is_fetching = saved and saved["loader"], 0, False
         self._done_at_load = saved["done"] if saved else 0
-        self._sampler_check = None if self._loaded else SamplerCheck(self.loader, self._memory)
+        self._sampler_check = None if self._loaded else SamplerCheck(self.user_loader, self._memory)
         left_off, self._left_off = self._left_off, None
         if saved is None:
             self._batches = self._up_to_length(self._begin_epoch(left_off), None)
             return
-        with randomness.preserved():  # A sampler without a state of its own draws its order again.
-            randomness.restore(self._streams_at_start)
+        with rng.preserved():  # A sampler without a state of its own draws its order again.
+            rng.restore(self._streams_at_start)
             self._batches = self._up_to_length(self._begin_again(left_off), None)
             if "batch size" in changes:
                 self._follow_batch_size(saved, *changes["batch size"])
@@ -314,12 +323,12 @@ class StatefulStream(IteratedStream):
     def _begin_again(self, left_off: dict[str, Any] | None) -> Iterator[Any]:
         if self._loaded is None:
             return self._begin_epoch(left_off)
-        self.loader.load_state_dict(deep_copy(self._loaded))
+        self.user_loader.load_state_dict(deep_copy(self._loaded))
         return iter(()) if self._has_ended else self._passes.begin(self.epoch)
 
     def _follow_batch_size(self, saved: dict[str, Any], then: int | None, now: int | None) -> None:
         """torchdata counts samples, except that it skips batches of an iterable dataset without a state."""
-        dataset = getattr(self.loader, "dataset", None)
+        dataset = getattr(self.user_loader, "dataset", None)
         if saved["skip"] or (isinstance(dataset, IterableDataset) and not has_state(dataset)):
             self.differences.append(f"its batch size was {then} and is {now}, and it counts in batches")
         if then and now and isinstance(self._batches, UpToLength) and self._batches.counts_batches:
@@ -338,7 +347,7 @@ class StatefulStream(IteratedStream):
         return batches if left_off is None else self._or_next_pass(batches, self._undo_draws)
 
     def _undo_draws(self) -> None:
-        randomness.restore(self._streams_at_start)
+        rng.restore(self._streams_at_start)
         restore_generators(self.generators, self._at_start["memory"]["generators"])
 
     def next(self) -> Fetched | None:
@@ -363,7 +372,7 @@ class StatefulStream(IteratedStream):
 
     def _place(self, put_back: bool, is_brief: bool) -> dict[str, Any]:
         place = {"streams": self._streams_at_start, "has_ended": self._has_ended}
-        waits_for_workers = isinstance(self.loader, DataLoader) and self.loader.num_workers > 0
+        waits_for_workers = isinstance(self.user_loader, DataLoader) and self.user_loader.num_workers > 0
         is_too_far = put_back or (self._is_fetching and not waits_for_workers)
         if is_too_far or (self._sampler_check is not None and self._sampler_check.needs_replay()):
             # The loader's own state will not do, so a resume starts from an earlier one and skips batches.
@@ -373,17 +382,17 @@ class StatefulStream(IteratedStream):
                 "done": self._done_at_load,
             }
         done = self._batches.done if isinstance(self._batches, UpToLength) else 0
-        return place | {"loader": deep_copy(self.loader.state_dict()), "skip": 0, "done": done}
+        return place | {"loader": deep_copy(self.user_loader.state_dict()), "skip": 0, "done": done}
 
     @property
     def _keeper(self) -> Any:
         """What holds state between epochs. That of torchdata's loader is only a place within one."""
-        return self.loader.dataset if isinstance(self.loader, DataLoader) else self.loader
+        return self.user_loader.dataset if isinstance(self.user_loader, DataLoader) else self.user_loader
 
     def _carried(self) -> Any:
         keeper = self._keeper
-        is_between_passes = self._has_ended or (self.length is None and keeper is self.loader)
-        is_here = keeper is self.loader or not self.loader.num_workers
+        is_between_passes = self._has_ended or (self.length is None and keeper is self.user_loader)
+        is_here = keeper is self.user_loader or not self.user_loader.num_workers
         is_kept = has_state(keeper) and not is_hf_stream(keeper)
         if self._left_off is None and is_between_passes and is_here and is_kept:
             return self._passes.state_dict(), deep_copy(keeper.state_dict())

@@ -6,9 +6,9 @@ from contextlib import suppress
 from multiprocessing import queues
 from typing import Any
 
-from .. import nested, randomness
-from ..notices import notice
-from .memory import Memory
+from ..utils import nested, rng
+from ..utils.messages import notice
+from .loader_state import LoaderState
 from .replay import END
 from .search import is_data
 
@@ -23,10 +23,10 @@ def length_or_none(value: Any) -> int | None:
     return None
 
 
-def ask_length(value: Any, memory: Memory) -> int | None:
+def ask_length(value: Any, memory: LoaderState) -> int | None:
     """`length_or_none`, undoing what it did to the loader. Some samplers shuffle in order to count."""
     before = memory.capture()
-    with randomness.preserved():
+    with rng.preserved():
         length = length_or_none(value)
     # An attribute that was None may now hold the length itself, which can take long to work out again.
     now = memory.capture()["attributes"]
@@ -58,7 +58,7 @@ class UpToLength(Iterator[Any]):
         batches: Iterator[Any],
         stated: int,
         ask_again: Callable[[], int | None],
-        memory: Memory,
+        memory: LoaderState,
         weigh: Callable[[Any], int] | None = None,
     ) -> None:
         self._batches, self._stated, self._ask_again = batches, stated, ask_again
@@ -79,11 +79,11 @@ class UpToLength(Iterator[Any]):
         self._memory.search()
         if _holds_cursor(self._memory.parts):
             return next(self._batches, END) if self._has_grown() else self._end()
-        state, rng_state = self._memory.capture(), randomness.capture()
+        state, rng_state = self._memory.capture(), rng.capture()
         if (batch := next(self._batches, END)) is END or self._has_grown():
             return batch
         self._memory.restore(state)
-        randomness.restore(rng_state)
+        rng.restore(rng_state)
         if not self._memory.has_outlasted_length:
             self._memory.has_outlasted_length = True
             notice("A loader has more data than its len() says. Each epoch ends at the stated length.")

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
-from .. import randomness
-from ..torch_private import copy_loader
+from ..utils import rng
+from ..utils.torch_private import copy_loader
+from .epoch_indices import is_divided
 from .lengths import length_or_none
-from .order import is_divided
 
 _SAMPLERS_OF_ALL = (SequentialSampler, RandomSampler, DistributedSampler)
 
@@ -49,6 +49,6 @@ def _one_epoch(sampler: Iterable[Any], most: int | None) -> list[Any]:
     for part in (sampler, getattr(sampler, "sampler", None)):
         if callable(set_epoch := getattr(part, "set_epoch", None)):
             set_epoch(0)
-    with randomness.SideStreams(randomness.capture(randomness.HOST_STREAMS)):
-        randomness.seed_host(0)
+    with rng.ForkedRNG(rng.capture(rng.HOST_RNGS)):
+        rng.seed_host(0)
         return [list(item) if isinstance(item, list) else item for item in islice(sampler, count)]

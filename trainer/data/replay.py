@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from typing import Any
 
-from .. import randomness
-from ..notices import warn
-from ..randomness import HOST_STREAMS, RandomState
+from ..utils import rng
+from ..utils.messages import warn
+from ..utils.rng import HOST_RNGS, RNGState
 
 END: Any = object()
 _MOST_MARKS = 1024  # Each holds a few kilobytes.
@@ -24,18 +24,18 @@ class Replayable:
     """
 
     def __init__(
-        self, iterable: Iterable[Any], start: RandomState | None = None, draws_once: bool = False
+        self, iterable: Iterable[Any], start: RNGState | None = None, draws_once: bool = False
     ) -> None:
         self.count = 0
-        self._marks: dict[int, RandomState] = {}
+        self._marks: dict[int, RNGState] = {}
         self._draws_once = draws_once
-        self._watched: Collection[str] = ("torch",) if draws_once else HOST_STREAMS
-        self._left_at: RandomState = {}
+        self._watched: Collection[str] = ("torch",) if draws_once else HOST_RNGS
+        self._left_at: RNGState = {}
         if start is None:
             self.iterator: Iterator[Any] = self._watch(partial(iter, iterable), 0)
         else:
-            with randomness.preserved():
-                randomness.restore(start)
+            with rng.preserved():
+                rng.restore(start)
                 self.iterator = iter(iterable)
         self.start = self._marks.pop(0, start or {})
         self._left_at = {}
@@ -48,7 +48,7 @@ class Replayable:
         self.count += 1  # Only now, since a signal handler may ask for the position while `next` blocks.
         return item
 
-    def place(self) -> dict[str, Any]:
+    def position_state(self) -> dict[str, Any]:
         """What `catch_up` needs to come this far."""
         return {"start": self.start, "count": self.count, "marks": self._marks}
 
@@ -58,10 +58,10 @@ class Replayable:
         The iterable may leave out its first `skipped` items, if it draws only once.
         """
         self._marks, self.count = dict(place["marks"]), place["count"]
-        with randomness.preserved():
+        with rng.preserved():
             for number in range(1, self.count - skipped + 1):
                 if number in self._marks:
-                    randomness.restore(self._marks[number])
+                    rng.restore(self._marks[number])
                 see(number, item := next(self.iterator, END))
                 if item is END:
                     break
@@ -74,10 +74,10 @@ class Replayable:
             )
 
     def _watch(self, advance: Callable[[], Any], number: int) -> Any:
-        before = randomness.capture(self._watched)
+        before = rng.capture(self._watched)
         item = advance()
         self.count = number
-        for name, after in randomness.capture(self._watched).items():
+        for name, after in rng.capture(self._watched).items():
             if after != before[name]:
                 if before[name] != self._left_at.get(name):
                     self._marks.setdefault(self.count, {})[name] = before[name]

@@ -4,10 +4,10 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from .. import randomness
+from ..utils import rng
 from .attributes import is_same
-from .memory import Memory
-from .order import samplers_of
+from .epoch_indices import samplers_of
+from .loader_state import LoaderState
 from .search import has_state
 
 _LIBRARIES = ("torch.", "torchdata.", "builtins")
@@ -20,7 +20,7 @@ class SamplerCheck:
     if `iter` itself shuffles or counts, unless the sampler's state holds its position.
     """
 
-    def __init__(self, loader: Any, memory: Memory) -> None:
+    def __init__(self, loader: Any, memory: LoaderState) -> None:
         is_map_style = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
         samplers = samplers_of(loader) if is_map_style else []
         custom = [sampler for sampler in samplers if not type(sampler).__module__.startswith(_LIBRARIES)]
@@ -40,10 +40,10 @@ class SamplerCheck:
         return self._first_states is None or is_same(self._first_states, self._memory.sampler_states())
 
 
-def _iter_has_effects(sampler: Any, memory: Memory) -> bool:
-    before = memory.capture(), randomness.capture()
+def _iter_has_effects(sampler: Any, memory: LoaderState) -> bool:
+    before = memory.capture(), rng.capture()
     is_positioned = has_state(iter(sampler))
-    after = memory.capture(), randomness.capture()
+    after = memory.capture(), rng.capture()
     memory.restore(before[0])
-    randomness.restore(before[1])
+    rng.restore(before[1])
     return not (is_positioned or is_same(before, after))

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from .. import nested
+from ..utils import nested
 
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _LOADER_PARTS = (Dataset, Sampler, DataLoader)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
-from .. import nested
-from ..randomness import derive_seed
+from ..utils import nested
+from ..utils.rng import derive_seed
 from .lengths import length_or_none
 
 _ELEMENTS = 32  # How many of an array's elements a digest reads.

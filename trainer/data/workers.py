@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from ..randomness import derive_seed, seed_host
-from ..signals import STOP_SIGNALS, ignore_stop_signals_in_worker
-from .memory import find_generators, reseed
+from ..loops.signals import STOP_SIGNALS, ignore_stop_signals_in_worker
+from ..utils.rng import derive_seed, seed_host
+from .loader_state import find_generators, reseed
 
 
 @dataclass

@@ -4,9 +4,9 @@ import os
 
 import torch
 
-from ..notices import describe, did_you_mean, notice
 from ..settings import check_count
-from .environment import Seat, given_seat, started_by_srun
+from ..utils.messages import describe, did_you_mean, notice
+from .environment import RankInfo, given_rank_info, started_by_srun
 from .strategy import Strategy
 
 Devices = int | str | list[int]
@@ -28,29 +28,29 @@ def choose_strategy(
     """The strategy for these arguments. Nothing is started yet."""
     on_gpu, name = _is_on_gpu(accelerator), _strategy_name(strategy)
     check_count("num_nodes", num_nodes, 1)
-    indices, seat = _indices(devices, on_gpu), given_seat()
-    if seat is None:
+    indices, rank_info = _indices(devices, on_gpu), given_rank_info()
+    if rank_info is None:
         indices = indices or list(range(torch.cuda.device_count() if on_gpu else 1))
         node = int(os.environ.get("NODE_RANK", 0)) if num_nodes > 1 else 0
-        seat = Seat(node * len(indices), num_nodes * len(indices), 0, len(indices))
-    elif indices and len(indices) == 1 < seat.local_size and name == "auto" and num_nodes == 1:
+        rank_info = RankInfo(node * len(indices), num_nodes * len(indices), 0, len(indices))
+    elif indices and len(indices) == 1 < rank_info.local_size and name == "auto" and num_nodes == 1:
         notice(f"With devices={devices!r} this Trainer runs alone, apart from the job's other processes.")
-        seat = Seat(0, 1, 0, 1)
+        rank_info = RankInfo(0, 1, 0, 1)
     else:
-        indices = indices or list(range(seat.local_size))
-        _check_fits(seat, len(indices), num_nodes)
-    device = _gpu(indices, seat) if on_gpu else torch.device("cpu")
-    if name == "auto" and seat.size == 1:
+        indices = indices or list(range(rank_info.local_size))
+        _check_fits(rank_info, len(indices), num_nodes)
+    device = _gpu(indices, rank_info) if on_gpu else torch.device("cpu")
+    if name == "auto" and rank_info.size == 1:
         return Strategy(device)
     has_own_gpu = on_gpu and len(set(indices)) == len(indices)  # NCCL cannot share one.
     backend = "cpu:gloo,cuda:nccl" if has_own_gpu else "gloo"
     if name.startswith("fsdp"):
         from .fsdp import FullySharded
 
-        return FullySharded(device, seat, backend, sync_batchnorm, saves_shards=name == "fsdp_sharded")
+        return FullySharded(device, rank_info, backend, sync_batchnorm, saves_shards=name == "fsdp_sharded")
     from .ddp import DataParallel
 
-    return DataParallel(device, seat, backend, sync_batchnorm)
+    return DataParallel(device, rank_info, backend, sync_batchnorm)
 
 
 def _is_on_gpu(accelerator: str) -> bool:
@@ -90,17 +90,17 @@ def _indices(devices: object, on_gpu: bool) -> list[int] | None:
     raise ValueError(f'devices expected {expected} or "auto", received {devices!r}.')
 
 
-def _check_fits(seat: Seat, per_node: int, num_nodes: int) -> None:
-    nodes = seat.size // seat.local_size
-    if per_node != seat.local_size or num_nodes not in (1, nodes):
+def _check_fits(rank_info: RankInfo, per_node: int, num_nodes: int) -> None:
+    nodes = rank_info.size // rank_info.local_size
+    if per_node != rank_info.local_size or num_nodes not in (1, nodes):
         raise ValueError(
             f"The Trainer asks for {per_node} processes on each of {num_nodes} machines, but the job was "
-            f"started with {seat.local_size} on each of {nodes}. Leave devices and num_nodes out, or match "
+            f"started with {rank_info.local_size} on each of {nodes}. Leave devices and num_nodes out, or match "
             "them with torchrun's --nproc-per-node and --nnodes, or srun's --ntasks-per-node and --nodes."
         )
 
 
-def _gpu(indices: list[int], seat: Seat) -> torch.device:
+def _gpu(indices: list[int], rank_info: RankInfo) -> torch.device:
     count = torch.cuda.device_count()
     if count == 1 and started_by_srun():  # With --gpus-per-task, each task sees only its own.
         return torch.device("cuda", 0)
@@ -109,4 +109,4 @@ def _gpu(indices: list[int], seat: Seat) -> torch.device:
             f"The processes need the GPUs {indices}, but torch sees {count}. Ask for fewer devices, "
             'or use accelerator="cpu".'
         )
-    return torch.device("cuda", indices[seat.local_rank])
+    return torch.device("cuda", indices[rank_info.local_rank])

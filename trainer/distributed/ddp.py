@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ..state import Request
-from ..torch_private import copy_each
+from ..utils.torch_private import copy_each
 from .batchnorm import BATCH_NORMS, SyncedForward, layers_to_synchronise
-from .environment import Seat
+from .environment import RankInfo
 from .gradients import Exchange, room_for
 from .lockstep import Lockstep
 from .strategy import Weight
@@ -26,8 +26,10 @@ _Slot = tuple[nn.Module, str]  # Where a buffer is. Modules may put another tens
 class DataParallel(Lockstep):
     """DDP without a wrapper, so that any step may use any parameters, or none."""
 
-    def __init__(self, root_device: torch.device, seat: Seat, backend: str, sync_batchnorm: bool) -> None:
-        super().__init__(root_device, seat, backend)
+    def __init__(
+        self, root_device: torch.device, rank_info: RankInfo, backend: str, sync_batchnorm: bool
+    ) -> None:
+        super().__init__(root_device, rank_info, backend)
         self._sync_batchnorm = sync_batchnorm
         self._undo = ExitStack()
         self._exchanges: dict[tuple[int, ...], Exchange] = {}
@@ -39,17 +41,17 @@ class DataParallel(Lockstep):
         self._backward_is_joint = False  # It has collectives, through which gradients cross processes.
 
     @contextmanager
-    def connected(self) -> Iterator[None]:
+    def connect(self) -> Iterator[None]:
         """Also leaves every process with the same buffers, and takes its hooks off the model."""
         self._statistics, self._other_buffers = [], []
-        with super().connected(), self._undo:
+        with super().connect(), self._undo:
             self._undo.callback(self._drop_exchanges)
             yield
-            self.agree_on_buffers()
+            self.broadcast_buffers()
 
     # The model.
 
-    def place(self, module: nn.Module) -> None:
+    def set_up_model(self, module: nn.Module) -> None:
         """Give every process the first one's weights and buffers."""
         self._check_alike(module)
         self._move(module)
@@ -66,7 +68,7 @@ class DataParallel(Lockstep):
         slots = _buffer_slots(module, saved_only=True)
         self._statistics = [slot for slot in slots if isinstance(slot[0], BATCH_NORMS)]
         self._other_buffers = [slot for slot in slots if not isinstance(slot[0], BATCH_NORMS)]
-        self.agree_on_buffers()
+        self.broadcast_buffers()
 
     def _move(self, module: nn.Module) -> None:
         module.to(self.root_device)
@@ -102,7 +104,7 @@ class DataParallel(Lockstep):
             parts = flat.split([tensor.numel() for tensor in group])
             copy_each(group, [part.view(tensor.shape) for part, tensor in zip(parts, group, strict=True)])
 
-    def agree_on_buffers(self) -> None:
+    def broadcast_buffers(self) -> None:
         """Give every process the first one's buffers, which are those that a checkpoint holds."""
         self._copy_from_first(_tensors(self._statistics + self._other_buffers))
 
@@ -119,7 +121,7 @@ class DataParallel(Lockstep):
         return not self._is_filling
 
     @contextmanager
-    def filling(self, module: nn.Module) -> Iterator[None]:
+    def filler_step(self, module: nn.Module) -> Iterator[None]:
         """The step gets copies of the buffers, apart from the statistics that all processes move together."""
         slots = [slot for slot in _buffer_slots(module, saved_only=False) if slot[0] not in self._synced]
         with ExitStack() as undo:

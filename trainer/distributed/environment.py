@@ -14,7 +14,7 @@ FOLDER_AT_START = os.getcwd()  # A script that is run again may change folder ag
 _INTERACTIVE_JOB_NAMES = ("bash", "interactive")  # Those of `srun --pty bash` and of `salloc`.
 
 
-class Seat(NamedTuple):
+class RankInfo(NamedTuple):
     """A process's place in its job. The local figures count the processes on its machine."""
 
     rank: int
@@ -23,7 +23,7 @@ class Seat(NamedTuple):
     local_size: int
 
 
-def given_seat() -> Seat | None:
+def given_rank_info() -> RankInfo | None:
     """This process's seat, if something has started it as one of a job."""
     env = os.environ
     if "RANK" in env and "WORLD_SIZE" in env:
@@ -31,12 +31,12 @@ def given_seat() -> Seat | None:
     elif started_by_srun():
         size = int(env["SLURM_STEP_NUM_TASKS"])
         nodes = int(env["SLURM_STEP_NUM_NODES"])
-        return Seat(int(env["SLURM_PROCID"]), size, int(env["SLURM_LOCALID"]), -(-size // nodes))
+        return RankInfo(int(env["SLURM_PROCID"]), size, int(env["SLURM_LOCALID"]), -(-size // nodes))
     elif dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
         rank, size = dist.get_rank(), dist.get_world_size()
     else:
         return None
-    return Seat(rank, size, int(env.get("LOCAL_RANK", rank)), int(env.get("LOCAL_WORLD_SIZE", size)))
+    return RankInfo(rank, size, int(env.get("LOCAL_RANK", rank)), int(env.get("LOCAL_WORLD_SIZE", size)))
 
 
 def started_by_srun() -> bool:
@@ -73,10 +73,10 @@ def is_requeued() -> bool:
     return slurm_job_id() is not None and int(os.environ.get("SLURM_RESTART_COUNT") or 0) > 0
 
 
-def is_first_process() -> bool:
+def is_rank_zero() -> bool:
     """Whether this is rank 0, or alone."""
-    seat = given_seat()
-    return seat is None or seat.rank == 0
+    rank_info = given_rank_info()
+    return rank_info is None or rank_info.rank == 0
 
 
 def rank_zero_only(function: Callable[P, T], default: T | None = None) -> Callable[P, T | None]:
@@ -84,6 +84,6 @@ def rank_zero_only(function: Callable[P, T], default: T | None = None) -> Callab
 
     @functools.wraps(function)
     def on_first(*args: P.args, **kwargs: P.kwargs) -> T | None:
-        return function(*args, **kwargs) if is_first_process() else default
+        return function(*args, **kwargs) if is_rank_zero() else default
 
     return on_first

@@ -17,12 +17,12 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .. import nested
-from ..storage import shards
-from ..storage.files import PathLike
-from ..storage.writer import Writer
+from ..checkpoint.storage import shards
+from ..checkpoint.storage.writer import Writer
+from ..utils import nested
+from ..utils.files import PathLike
 from .ddp import DataParallel
-from .environment import Seat
+from .environment import RankInfo
 from .strategy import Weight
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -33,9 +33,14 @@ class FullySharded(DataParallel):
     """Each process holds a slice of the parameters, of their gradients and of the optimizers' state."""
 
     def __init__(
-        self, root_device: torch.device, seat: Seat, backend: str, sync_batchnorm: bool, saves_shards: bool
+        self,
+        root_device: torch.device,
+        rank_info: RankInfo,
+        backend: str,
+        sync_batchnorm: bool,
+        saves_shards: bool,
     ) -> None:
-        super().__init__(root_device, seat, backend, sync_batchnorm)
+        super().__init__(root_device, rank_info, backend, sync_batchnorm)
         self._saves_shards = saves_shards
         self._parameters: list[Tensor] = []
 
@@ -48,9 +53,9 @@ class FullySharded(DataParallel):
 
     # The model.
 
-    def place(self, module: nn.Module) -> None:
+    def set_up_model(self, module: nn.Module) -> None:
         """Shard the model, unless `configure_model` has."""
-        super().place(module)
+        super().set_up_model(module)
         self._backward_is_joint = self.world_size > 1
         self._parameters = list(module.parameters())
         self._undo.callback(self._parameters.clear)

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from ..torch_private import copy_each
+from ..utils.torch_private import copy_each
 from .strategy import Weight
 
 _BUCKET_BYTES = 16 * 2**20

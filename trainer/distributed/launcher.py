@@ -16,15 +16,15 @@ import torch
 import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SubprocessContext, start_processes
 
-from .environment import FOLDER_AT_START, Seat
-from .watch import BYSTANDER_STATUS, GRACE_SECONDS
+from .environment import FOLDER_AT_START, RankInfo
+from .watchdog import BYSTANDER_STATUS, GRACE_SECONDS
 
 _FORWARDED = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _STOPPING = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1")
 _Processes = dict[int, "subprocess.Popen[bytes]"]
 
 
-def launch(first: Seat) -> NoReturn:
+def launch(first: RankInfo) -> NoReturn:
     """Start this machine's processes, of which `first` is the first, and exit with their status."""
     arguments = _arguments()
     with ExitStack() as cleanup:

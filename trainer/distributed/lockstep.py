@@ -9,11 +9,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..state import Activity, Request
-from .ballots import Ballots
-from .environment import Seat
-from .job import Job, host_group, join
+from .environment import RankInfo
+from .groups import ProcessGroups, host_group, join
+from .step_sync import StepSync
 from .strategy import Strategy
-from .watch import Watch
+from .watchdog import Watchdog
 
 T = TypeVar("T")
 _SAVE = "the start of save_checkpoint"
@@ -27,35 +27,38 @@ class _Call(NamedTuple):
 class Lockstep(Strategy):
     """All that a strategy for several processes does, apart from the model and its gradients."""
 
-    def __init__(self, root_device: torch.device, seat: Seat, backend: str) -> None:
+    def __init__(self, root_device: torch.device, rank_info: RankInfo, backend: str) -> None:
         super().__init__(root_device)
-        self._seat, self._backend = seat, backend
-        self.global_rank, self.world_size, self.local_rank, _ = seat
-        self.node_rank, self.num_nodes = seat.rank // seat.local_size, -(-seat.size // seat.local_size)
-        self._ballots: Ballots | None = None
+        self._rank_info, self._backend = rank_info, backend
+        self.global_rank, self.world_size, self.local_rank, _ = rank_info
+        self.node_rank, self.num_nodes = (
+            rank_info.rank // rank_info.local_size,
+            -(-rank_info.size // rank_info.local_size),
+        )
+        self._ballots: StepSync | None = None
         self._progress = 0
         self._is_in_hook = self._is_settling = False
 
-    def _join(self) -> Job:
-        return join(self._seat, self.root_device, self._backend)
+    def _join(self) -> ProcessGroups:
+        return join(self._rank_info, self.root_device, self._backend)
 
     @property
-    def _votes(self) -> Ballots:
+    def _votes(self) -> StepSync:
         assert self._ballots is not None, "Batches run only inside `connected`"
         return self._ballots
 
     @contextmanager
-    def connected(self) -> Iterator[None]:
+    def connect(self) -> Iterator[None]:
         """Start or join the other processes, and watch them for the length of one run."""
         job = self._join()
         own_connection = job.store.clone()  # type: ignore[attr-defined]
         store = dist.PrefixStore(f"treadle/run{next(job.run_numbers)}", own_connection)
         self._progress, job.has_failed = 0, True  # Until the run has ended well.
-        self._store, self._watch = store, Watch(store, self._seat, self._tick)
-        with super().connected(), self._watch:
+        self._store, self._watch = store, Watchdog(store, self._rank_info, self._tick)
+        with super().connect(), self._watch:
             self.barrier("the start of a run")
             group = host_group()  # A run that fails may leave a vote uncounted, so each has its own.
-            self._ballots = Ballots(group)
+            self._ballots = StepSync(group)
             try:
                 yield
             finally:
@@ -134,11 +137,11 @@ class Lockstep(Strategy):
 
     # Keeping in step.
 
-    def settle(self, requests: Request, everyone_asks: bool) -> Request:
+    def sync_requests(self, requests: Request, everyone_asks: bool) -> Request:
         """The requests that all processes carry out now."""
         self._progress += everyone_asks
         self._is_settling = True
-        agreed = self._votes.settle(requests)
+        agreed = self._votes.sync_requests(requests)
         self._is_settling = False
         return agreed
 

@@ -12,16 +12,16 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .. import nested
-from ..device import protect_forks
+from ..accelerator import protect_forks
 from ..state import Activity, Request
+from ..utils import nested
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
     from torch.distributed.device_mesh import DeviceMesh
 
-    from ..storage.files import PathLike
-    from ..storage.writer import Writer
+    from ..checkpoint.storage.writer import Writer
+    from ..utils.files import PathLike
 
 T = TypeVar("T")
 Weight = float | Tensor  # A tensor if it was summed on the accelerators, where reading it would stall.
@@ -52,7 +52,7 @@ class Strategy:
         return self.global_rank == 0
 
     @contextmanager
-    def connected(self) -> Iterator[None]:
+    def connect(self) -> Iterator[None]:
         """Start or join the other processes, for the length of one run."""
         if self.root_device.type == "cuda":
             torch.cuda.set_device(self.root_device)
@@ -98,7 +98,7 @@ class Strategy:
 
     # Keeping in step.
 
-    def settle(self, requests: Request, everyone_asks: bool) -> Request:
+    def sync_requests(self, requests: Request, everyone_asks: bool) -> Request:
         """The requests that all processes carry out now.
 
         Between two batches only a process that has requests asks, and it gets none back if others
@@ -136,17 +136,17 @@ class Strategy:
         self.saver(*arguments)
 
     @contextmanager
-    def filling(self, module: nn.Module) -> Iterator[None]:
+    def filler_step(self, module: nn.Module) -> Iterator[None]:
         """A step runs inside only to keep other processes' collectives going, and must leave no trace."""
         yield
 
     # The model.
 
-    def place(self, module: nn.Module) -> None:
+    def set_up_model(self, module: nn.Module) -> None:
         """Put the model where it runs, after `configure_model` and before any optimizer exists."""
         module.to(self.root_device)
 
-    def agree_on_buffers(self) -> None:
+    def broadcast_buffers(self) -> None:
         """Make batch norm's statistics and the like the same on all processes, before an evaluation."""
 
     def release(self, module: nn.Module, optimizers: Sequence[Optimizer]) -> None:

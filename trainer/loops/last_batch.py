@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
-from .. import nested
 from ..data.fetching import as_sampled
-from ..notices import notice
 from ..results import BatchResult, OutputStore
 from ..results.store import Tags
 from ..results.types import Steps
+from ..utils import nested
+from ..utils.messages import notice
 from .epoch import Epoch
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from inspect import Parameter
 from typing import Any, Self
 
-from ..notices import did_you_mean, warn
-from ..parts import Parts
+from ..context import RunContext
+from ..utils.messages import did_you_mean, warn
 
 _NAMES = ("batch", "batch_idx", "optimizer_idx", "hiddens", "dataloader_idx")
 Arguments = tuple[Any, int, int, Any, int]
@@ -29,9 +29,9 @@ class Call:
         """Run the step."""
         return self.function(*arguments[: self.arity])
 
-    def in_precision(self, parts: Parts) -> Self:
+    def in_precision(self, context: RunContext) -> Self:
         """The same call, in the run's precision."""
-        return replace(self, function=parts.precision.wrap(self.function))
+        return replace(self, function=context.precision.wrap(self.function))
 
 
 class Step:

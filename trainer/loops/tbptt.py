@@ -4,12 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import nested
+from ..core.module import Module
 from ..data.batches import time_lengths
-from ..module import Module
-from ..notices import describe, warn
 from ..settings import check_count
 from ..state import Stage
+from ..utils import nested
+from ..utils.messages import describe, warn
 
 # A part of a batch, its length in time (0 if the batch is whole), and how many like it would make the batch.
 Split = tuple[Any, int, float]

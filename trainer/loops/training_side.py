@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from .. import randomness
-from ..data.memory import generator_states, restore_generators
-from ..data.source import Source
+from ..data.loader_state import generator_states, restore_generators
+from ..data.stage_loaders import StageLoaders
+from ..utils import rng
 from .batches import BatchRunner
 from .evaluation import set_modes
 
@@ -16,7 +16,7 @@ from .evaluation import set_modes
 class TrainingSide:
     """Training's random streams, and which parameters and submodules the run has frozen or thawed."""
 
-    def __init__(self, module: nn.Module, source: Source, runner: BatchRunner) -> None:
+    def __init__(self, module: nn.Module, source: StageLoaders, runner: BatchRunner) -> None:
         self._module, self._source, self._runner = module, source, runner
         self._flags_at_start = self._flags()
         self._set_aside: dict[str, Any] | None = None
@@ -48,14 +48,14 @@ class TrainingSide:
             return self._set_aside
         before_batch = self._runner.random_before_batch  # If so, the feed's bookmark holds the generators.
         return {
-            "random": before_batch or randomness.capture(),
+            "random": before_batch or rng.capture(),
             "generators": {} if before_batch else generator_states(self._source.generators),
             "flags": dict(sorted(self._flags().items() - self._flags_at_start.items())),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take back what `state_dict` returned."""
-        randomness.restore(state["random"])
+        rng.restore(state["random"])
         restore_generators(self._source.generators, state["generators"])
         if flags := state["flags"]:
             for name in flags:  # They count as changed in later checkpoints, too.

@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..device import move_to
-from ..parts import Parts
+from ..accelerator import move_to
+from ..context import RunContext
 
 
-def transfers_of(parts: Parts) -> list[Callable[[Any, int], Any]]:
+def transfers_of(context: RunContext) -> list[Callable[[Any, int], Any]]:
     """What is done to a batch on its way to the step. On the CPU, by default, that is nothing."""
-    device, precision = parts.strategy.root_device, parts.precision
+    device, precision = context.strategy.root_device, context.precision
     before, move, after = map(
-        parts.hooks.of_data,
+        context.hooks.of_data,
         ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"),
     )
     candidates: list[tuple[object, Callable[[Any, int], Any]]] = [
@@ -21,4 +21,4 @@ def transfers_of(parts: Parts) -> list[Callable[[Any, int], Any]]:
         (not move and device.type != "cpu", lambda batch, _: move_to(batch, device)),
         (after, after),
     ]
-    return [parts.profiled("transfer", transfer) for is_needed, transfer in candidates if is_needed]
+    return [context.profiled("transfer", transfer) for is_needed, transfer in candidates if is_needed]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..notices import warn
+from ..utils.messages import warn
 
 Reduce = str | Callable[[Tensor], Tensor | float]
 

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..notices import warn
+from ..utils.messages import warn
 from .finding import MODULE_INTERNALS, find_metrics, is_metric, is_tracker
 
 _DATA = (type(None), int, float, complex, str, bytes, Enum, Tensor, np.ndarray, np.generic)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..notices import describe
+from ..utils.messages import describe
 from .finding import is_collection, metric_at
 
 

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 from torch.optim import LBFGS
 
-from .. import nested
-from ..notices import describe, warn
-from ..parts import Parts
-from ..torch_private import run_backward, version_of
+from ..context import RunContext
+from ..utils import nested
+from ..utils.messages import describe, warn
+from ..utils.torch_private import run_backward, version_of
 from .base import Optimization
-from .configuration import Configuration, SavedOrder
+from .configuration import OptimizerConfig, SavedOrder
 from .scheduling import Scheduling
-from .stepping import Stepper
-from .window import Window
+from .stepping import FastOptimizerStep
+from .window import AccumulationWindow
 from .wrappers import parameters_of
 
 
@@ -44,9 +44,9 @@ def loss_of(output: Any) -> Tensor | None:
 class AutomaticOptimization(Optimization):
     """One window for each optimizer if the step takes `optimizer_idx`, and otherwise one for all."""
 
-    def __init__(self, parts: Parts, configuration: Configuration, takes_turns: bool) -> None:
-        super().__init__(parts, configuration)
-        if configuration.frequencies and not takes_turns and len(self.steppers) > 1:
+    def __init__(self, context: RunContext, configuration: OptimizerConfig, takes_turns: bool) -> None:
+        super().__init__(context, configuration)
+        if configuration.frequencies and not takes_turns and len(self.optimizer_steps) > 1:
             raise TypeError(
                 'With "frequency" the optimizers take turns, so training_step must take optimizer_idx.'
             )
@@ -54,8 +54,10 @@ class AutomaticOptimization(Optimization):
             raise ValueError(
                 'LBFGS cannot work with the loss scaling of "16-mixed". Use precision="bf16-mixed".'
             )
-        groups = [[stepper] for stepper in self.steppers] if takes_turns else []
-        self.windows = [Window(steppers, self._strategy) for steppers in groups or [self.steppers]]
+        groups = [[stepper] for stepper in self.optimizer_steps] if takes_turns else []
+        self.windows = [
+            AccumulationWindow(steppers, self._strategy) for steppers in groups or [self.optimizer_steps]
+        ]
         self._all_turns = tuple(range(len(self.windows)))
         cycle = configuration.frequencies if takes_turns else []
         self._cycle = [(index,) for index, count in enumerate(cycle) for _ in range(count)]
@@ -65,16 +67,16 @@ class AutomaticOptimization(Optimization):
         self._is_unscaled = False
         self._last_total: float = 1
         self._scheduling = Scheduling(
-            configuration, self.steppers, parts.book, self._module.lr_scheduler_step
+            configuration, self.optimizer_steps, context.metric_tracker, self._module.lr_scheduler_step
         )
-        self._watch = parts.book.tape.watch
-        self._run_backward = parts.profiled("backward", self._backward_into)
-        self._run_step = parts.profiled("optimizer", self._step)
+        self._watch = context.metric_tracker.buffer.check_loss
+        self._run_backward = context.profiled("backward", self._backward_into)
+        self._run_step = context.profiled("optimizer", self._step)
 
-    def turns(self, weight: float) -> Sequence[int]:
+    def optimizer_indices(self, weight: float) -> Sequence[int]:
         """Every optimizer's turn, or with frequencies the one whose batch this is."""
         cycle = self._cycle
-        return cycle[self._parts.progress.total_batches % len(cycle)] if cycle else self._all_turns
+        return cycle[self._context.progress.total_batches % len(cycle)] if cycle else self._all_turns
 
     def backward(
         self, optimizer_idx: int, output: Any, weight: float | None, share: float, updates_now: bool
@@ -101,7 +103,7 @@ class AutomaticOptimization(Optimization):
             hooks.on_after_backward()
 
     def _weighted(
-        self, window: Window, loss: Tensor, weight: float, share: float, updates_now: bool
+        self, window: AccumulationWindow, loss: Tensor, weight: float, share: float, updates_now: bool
     ) -> Tensor | None:
         """Count a loss into its window, and return it scaled, or `None` if it needs no backward pass."""
         accumulate, hooks = self._settings.accumulate, self._hooks
@@ -112,26 +114,26 @@ class AutomaticOptimization(Optimization):
             self._strategy.before_last_backward(window.parameters(), window.unit, window.total)
         return loss
 
-    def _hand_shared_to(self, window: Window) -> None:
+    def _hand_shared_to(self, window: AccumulationWindow) -> None:
         if window is not self._holder:
             for parameter in self._shared:
                 self._holder.set_aside[parameter] = parameter.grad
                 parameter.grad = window.set_aside.pop(parameter, None)
             self._holder = window
 
-    def _zero_grad(self, window: Window) -> None:
+    def _zero_grad(self, window: AccumulationWindow) -> None:
         hooks = self._hooks
-        for stepper in window.steppers:
+        for stepper in window.optimizer_steps:
             if hooks.on_before_zero_grad:
                 hooks.on_before_zero_grad(stepper.optimizer)
             if hooks.optimizer_zero_grad:
                 hooks.optimizer_zero_grad(
-                    self._parts.progress.epoch, self._parts.progress.batch_idx, stepper.optimizer
+                    self._context.progress.epoch, self._context.progress.batch_idx, stepper.optimizer
                 )
             else:
                 stepper.zero_grad()
 
-    def _backward_into(self, loss: Tensor, window: Window) -> None:
+    def _backward_into(self, loss: Tensor, window: AccumulationWindow) -> None:
         if len(self.windows) == 1:
             (self._hooks.backward or run_backward)(loss)
         elif self._hooks.backward or window.recomputes(loss):  # Neither can be told which gradients to fill.
@@ -157,7 +159,7 @@ class AutomaticOptimization(Optimization):
                 closure = self._closure(optimizer_idx, stepper, loss, again)
             self._run_step(stepper, closure)
 
-    def _prepare(self, window: Window) -> list[Stepper]:
+    def _prepare(self, window: AccumulationWindow) -> list[FastOptimizerStep]:
         """Make the window's gradients final, and return the optimizers that can step on them."""
         total, window.total = window.total, None
         is_mean = type(total) is int and type(window.unit) is int and total == window.unit
@@ -165,41 +167,45 @@ class AutomaticOptimization(Optimization):
             self._hand_shared_to(window)
         if not is_mean or self._strategy.world_size > 1:
             if total is None:  # No backward pass has cleared the last update's gradients.
-                for stepper in window.steppers:
+                for stepper in window.optimizer_steps:
                     stepper.zero_grad()
             self._last_total = 0 if total is None else total
             if not self._strategy.finish_gradients(window.parameters(), window.unit, total):
                 return []
-        ready, hooks = window.steppers, self._hooks
+        ready, hooks = window.optimizer_steps, self._hooks
         if self._scaler is not None:
             ready = [stepper for stepper in ready if self._unscale(stepper)]
         if hooks.on_before_optimizer_step:
-            for stepper in window.steppers:
+            for stepper in window.optimizer_steps:
                 hooks.on_before_optimizer_step(stepper.optimizer)
         value, algorithm = self._settings.clip_value, self._settings.clip_algorithm
         if hooks.configure_gradient_clipping:
-            for stepper in window.steppers:
+            for stepper in window.optimizer_steps:
                 hooks.configure_gradient_clipping(stepper.optimizer, value, algorithm)
         elif value:
             self.clip_parameters(window.parameters(), value, algorithm)
         return ready
 
-    def _unscale(self, stepper: Stepper) -> bool:
+    def _unscale(self, stepper: FastOptimizerStep) -> bool:
         if all(parameter.grad is None for parameter in parameters_of(stepper.optimizer)):
             return False
         self._is_unscaled = True
-        return not self._strategy.unscale(stepper.optimizer, self._parts.precision.unscale)
+        return not self._strategy.unscale(stepper.optimizer, self._context.precision.unscale)
 
-    def _step(self, stepper: Stepper, closure: Callable[[], Any] | None) -> None:
+    def _step(self, stepper: FastOptimizerStep, closure: Callable[[], Any] | None) -> None:
         if self._hooks.optimizer_step:
-            progress = self._parts.progress
+            progress = self._context.progress
             self._hooks.optimizer_step(progress.epoch, progress.batch_idx, stepper.optimizer, closure)
             stepper.has_stepped = True
         else:
             stepper.step(closure)
 
     def _closure(
-        self, optimizer_idx: int, stepper: Stepper, loss: Tensor | None, again: Callable[[], Any] | None
+        self,
+        optimizer_idx: int,
+        stepper: FastOptimizerStep,
+        loss: Tensor | None,
+        again: Callable[[], Any] | None,
     ) -> Callable[[], Tensor | None]:
         """Its first call is answered by the step that has just run, if the parameters have not moved."""
         window = self.windows[optimizer_idx]
@@ -242,15 +248,15 @@ class AutomaticOptimization(Optimization):
 
     def after_batches(self) -> None:
         """An epoch's batches have run, and its validation has not."""
-        self._scheduling.after_batches(self._parts.progress.epoch)
+        self._scheduling.after_batches(self._context.progress.epoch)
 
     def after_validation(self, names: set[str], ends_epoch: bool) -> None:
         """A whole validation has ended, which logged these names."""
-        self._scheduling.after_validation(self._parts.progress.epoch, names, ends_epoch)
+        self._scheduling.after_validation(self._context.progress.epoch, names, ends_epoch)
 
     def after_epoch(self) -> None:
         """An epoch's hooks have run."""
-        self._scheduling.after_epoch(self._parts.progress.epoch)
+        self._scheduling.after_epoch(self._context.progress.epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """Also the pending gradients, and the schedulers' clocks."""
@@ -266,13 +272,13 @@ class AutomaticOptimization(Optimization):
             window.load_state_dict(saved if with_gradients else None)
 
     def _reorder(self, state: dict[str, Any], order: SavedOrder) -> None:
-        origins = map(order.schedulers.get, range(len(self.configuration.schedulers)))
+        origins = map(order.schedulers.get, range(len(self.config.schedulers)))
         state["clocks"] = [None if origin is None else state["clocks"][origin] for origin in origins]
         if not order.has_same_parameters:
             state["windows"] = [None] * len(self.windows)
 
 
-def _version(stepper: Stepper) -> object:
+def _version(stepper: FastOptimizerStep) -> object:
     """It changes when an optimizer moves its parameters, or clears their gradients."""
     parameters = parameters_of(stepper.optimizer)
     return version_of(parameters), [parameter.grad is None for parameter in parameters]

@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..device import own_part
-from ..parts import Parts
-from .configuration import Configuration, SavedOrder
-from .stepping import Stepper
+from ..accelerator import local_shard
+from ..context import RunContext
+from .configuration import OptimizerConfig, SavedOrder
+from .stepping import FastOptimizerStep
 from .wrappers import parameters_of
 
 
 class Updates:
     """What follows each step of a batch. In evaluation, nothing does."""
 
-    def turns(self, weight: float) -> Sequence[int]:
+    def optimizer_indices(self, weight: float) -> Sequence[int]:
         """The `optimizer_idx` of each call of the step, for a split of so many samples times time steps."""
         return (0,)
 
@@ -44,15 +44,17 @@ class Updates:
 class Optimization(Updates):
     """A fit's optimizers, and what a module may ask of them."""
 
-    def __init__(self, parts: Parts, configuration: Configuration) -> None:
-        self._parts, self._module, self._hooks = parts, parts.module, parts.hooks
-        self._settings, self._strategy = parts.settings.updates, parts.strategy
-        self._scaler = parts.precision.scaler
-        self.configuration, self.modes = configuration, configuration.modes
-        self.steppers = [Stepper(optimizer) for optimizer in configuration.optimizers]
+    def __init__(self, context: RunContext, configuration: OptimizerConfig) -> None:
+        self._context, self._module, self._hooks = context, context.module, context.hooks
+        self._settings, self._strategy = context.settings.updates, context.strategy
+        self._scaler = context.precision.scaler
+        self.config, self.modes = configuration, configuration.modes
+        self.optimizer_steps = [FastOptimizerStep(optimizer) for optimizer in configuration.optimizers]
         self.handles: Sequence[Any] = configuration.optimizers
         """What `Module.optimizers` returns."""
-        self._positions = {id(parameter): index for index, parameter in enumerate(parts.module.parameters())}
+        self._positions = {
+            id(parameter): index for index, parameter in enumerate(context.module.parameters())
+        }
         self._toggled: list[Tensor] = []
 
     def close_window(self, is_applied: bool) -> None:
@@ -88,7 +90,7 @@ class Optimization(Updates):
         if algorithm not in ("norm", "value"):
             raise ValueError(f"gradient_clip_algorithm expected 'norm' or 'value', received {algorithm!r}.")
         if value and algorithm == "value":
-            for gradient in (own_part(p.grad) for p in parameters if p.grad is not None):
+            for gradient in (local_shard(p.grad) for p in parameters if p.grad is not None):
                 gradient.detach().clamp_(-value, value)
         elif value:  # In the module's order, so that the norm rounds as that of `model.parameters()`.
             last = len(self._positions)
@@ -114,7 +116,9 @@ class Optimization(Updates):
         return frozen
 
     def _all_parameters(self) -> list[Tensor]:
-        return [parameter for stepper in self.steppers for parameter in parameters_of(stepper.optimizer)]
+        return [
+            parameter for stepper in self.optimizer_steps for parameter in parameters_of(stepper.optimizer)
+        ]
 
     def state_dict(self) -> dict[str, Any]:
         """What this process holds between batches, beyond the optimizers' and schedulers' own state."""
@@ -122,8 +126,8 @@ class Optimization(Updates):
 
     def load_state_dict(self, state: dict[str, Any], with_gradients: bool) -> None:
         """Take back what `state_dict` returned."""
-        if (order := self.configuration.saved_order) is not None:
-            self.configuration.saved_order = None
+        if (order := self.config.saved_order) is not None:
+            self.config.saved_order = None
             self._reorder(state, order)
         if self._scaler is not None and state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
@@ -135,8 +139,8 @@ class Optimization(Updates):
 def restore_gradients(parameters: list[Tensor], gradients: list[Tensor | None]) -> None:
     """Give each parameter a copy of its saved gradient."""
     for parameter, gradient in zip(parameters, gradients, strict=False):
-        if gradient is not None and own_part(parameter) is not parameter:
+        if gradient is not None and local_shard(parameter) is not parameter:
             parameter.grad = torch.empty_like(parameter)
-            own_part(parameter.grad).copy_(gradient)
+            local_shard(parameter.grad).copy_(gradient)
         else:
             parameter.grad = None if gradient is None else gradient.to(parameter.device, copy=True)

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 
-from .configuration import Configuration
+from .configuration import OptimizerConfig
 from .configured import SETTINGS_KEY, OptimizerSettings, SchedulerSettings, Settings, bound_values
 from .options import Options, is_sequence, same
 from .scheduler_state import REFERENCE, SCALARS
@@ -40,7 +40,7 @@ class Changes:
 
 
 def changed_settings(
-    checkpoint: dict[str, Any], configuration: Configuration, same_run: bool = False
+    checkpoint: dict[str, Any], configuration: OptimizerConfig, same_run: bool = False
 ) -> list[str]:
     """A phrase for each setting that `configure_optimizers` now gives another value than in that run."""
     if "optimizer_states" not in checkpoint:
@@ -52,7 +52,7 @@ def changed_settings(
 
 
 def settings_of(
-    checkpoint: dict[str, Any], configuration: Configuration, same_run: bool
+    checkpoint: dict[str, Any], configuration: OptimizerConfig, same_run: bool
 ) -> tuple[Settings, list[str]]:
     """The settings of the checkpoint's run, and the differences that could not be told from training's."""
     if SETTINGS_KEY in checkpoint:
@@ -60,7 +60,7 @@ def settings_of(
     return infer_settings(checkpoint, configuration, same_run)
 
 
-def compare(old: Settings, checkpoint: dict[str, Any], configuration: Configuration) -> list[Changes]:
+def compare(old: Settings, checkpoint: dict[str, Any], configuration: OptimizerConfig) -> list[Changes]:
     """The changes of each optimizer."""
     found = []
     for index, new in enumerate(configuration.settings["optimizers"]):
@@ -105,7 +105,7 @@ def _comparable(old: Options, new: Options) -> tuple[Options, Options]:
 
 
 def _compare_schedulers(
-    changes: Changes, optimizer: int, old: Settings, states: list[Any], configuration: Configuration
+    changes: Changes, optimizer: int, old: Settings, states: list[Any], configuration: OptimizerConfig
 ) -> None:
     left = [(i, one) for i, one in enumerate(old["schedulers"]) if one["optimizer"] == optimizer]
     added, lines = [], []

@@ -2,26 +2,26 @@
 
 from collections.abc import Collection
 
-from ..notices import warn
-from ..parts import Parts
+from ..context import RunContext
+from ..utils.messages import warn
 from .automatic import AutomaticOptimization
 from .base import Optimization
-from .configuration import Configuration
+from .configuration import OptimizerConfig
 from .manual import ManualOptimization
 from .wrappers import parameters_of
 
 
 def choose_optimization(
-    parts: Parts, configuration: Configuration, step_names: Collection[str]
+    context: RunContext, configuration: OptimizerConfig, step_names: Collection[str]
 ) -> Optimization:
     """Automatic or manual, for a `training_step` whose arguments have these names."""
     takes_turns = "optimizer_idx" in step_names
-    if not parts.module.automatic_optimization:
+    if not context.module.automatic_optimization:
         if takes_turns:
             raise TypeError(
                 "In manual mode training_step runs once per batch. Remove its optimizer_idx argument."
             )
-        return ManualOptimization(parts, configuration)
+        return ManualOptimization(context, configuration)
     if len(configuration.optimizers) > 1 and not step_names:
         raise TypeError(
             "With several optimizers, training_step(*args) does not say whether it runs once for each. "
@@ -31,4 +31,4 @@ def choose_optimization(
     parameters = [p for optimizer in configuration.optimizers for p in parameters_of(optimizer)]
     if parameters and not any(p.requires_grad for p in parameters):
         warn("The optimizers' parameters are all frozen, so nothing is trained until one is unfrozen.")
-    return AutomaticOptimization(parts, configuration, takes_turns)
+    return AutomaticOptimization(context, configuration, takes_turns)

@@ -7,8 +7,8 @@ from typing import Any, Literal
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from ..notices import describe, did_you_mean, warn
 from ..settings import check_count
+from ..utils.messages import describe, did_you_mean, warn
 from .configured import SchedulerSettings, Settings, optimizer_settings, scheduler_settings
 from .modes import OptimizerModes
 from .options import LayerOptions
@@ -63,7 +63,7 @@ class Resumed:
 
 
 @dataclass
-class Configuration:
+class OptimizerConfig:
     """The optimizers, their schedulers, and the batches that each gets in turn if they take turns."""
 
     optimizers: list[Optimizer] = field(default_factory=list)
@@ -95,7 +95,7 @@ def owner_of(scheduler: Any, optimizers: Sequence[Optimizer]) -> int | None:
     return next(owners, None)
 
 
-def read_configuration(returned: Any, is_automatic: bool) -> Configuration:
+def read_optimizer_config(returned: Any, is_automatic: bool) -> OptimizerConfig:
     """The configuration in any of the forms that Lightning accepts."""
     is_sequence = isinstance(returned, list | tuple)
     if is_sequence and len(returned) == 2 and isinstance(returned[0], list | tuple):
@@ -125,7 +125,7 @@ def read_configuration(returned: Any, is_automatic: bool) -> Configuration:
         raise ValueError(
             'configure_optimizers gave "frequency" to only some optimizers. Give it to all or none.'
         )
-    return Configuration(
+    return OptimizerConfig(
         optimizers, [_read_scheduler(s, optimizers, is_automatic) for s in schedulers], frequencies
     )
 

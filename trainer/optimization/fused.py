@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, strided
 from torch.optim import Optimizer
 
-from .. import torch_private
+from ..utils import torch_private
 
 _FUSED_TYPES = (torch.float32, torch.float64)
 _PLAIN_TYPES = (

@@ -7,13 +7,13 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..notices import notice
-from ..parts import Parts
-from ..storage.errors import CheckpointError
-from ..storage.placeholders import restore
-from ..torch_private import note_stepped
+from ..checkpoint.storage.errors import CheckpointError
+from ..checkpoint.storage.placeholders import restore
+from ..context import RunContext
+from ..utils.messages import notice
+from ..utils.torch_private import note_stepped
 from .changes import Changes, compare, settings_of
-from .configuration import Configuration, Resumed, SavedOrder
+from .configuration import OptimizerConfig, Resumed, SavedOrder
 from .merging import Snapshot, apply_changes
 from .optimizer_state import load_optimizer, save_optimizer, saved_options
 from .options import without, write_options
@@ -24,10 +24,10 @@ Names = list[list[str | None]]
 
 
 def load_optimizers(
-    parts: Parts,
+    context: RunContext,
     checkpoint: dict[str, Any],
     path: str,
-    configuration: Configuration,
+    configuration: OptimizerConfig,
     again: bool,
     same_run: bool = False,
 ) -> bool:
@@ -46,20 +46,20 @@ def load_optimizers(
         Whether all is loaded. If not, the checkpoint has parameters that training added to an optimizer.
     """
     if configuration.resumed is None:
-        configuration.resumed = _resolve(parts, checkpoint, path, configuration, same_run)
+        configuration.resumed = _resolve(context, checkpoint, path, configuration, same_run)
     resumed, is_complete = configuration.resumed, True
     for index, optimizer in enumerate(configuration.optimizers):
         names, options = _saved_names(checkpoint, index), resumed.options[index]
         if again:  # The weights may have been converted since, and the mode belongs with them.
             options = without(options, configuration.modes.flags)
         if again and index not in resumed.regrouped:
-            _add_missing_parameters(parts, optimizer, names)
+            _add_missing_parameters(context, optimizer, names)
         is_complete &= index in resumed.regrouped or sum(map(len, names)) <= len(parameters_of(optimizer))
         if index in resumed.fresh:
             write_options(optimizer, options)
         else:
-            heirs = _heirs(parts, optimizer, names)
-            load_optimizer(parts, optimizer, checkpoint["optimizer_states"][index], options, heirs)
+            heirs = _heirs(context, optimizer, names)
+            load_optimizer(context, optimizer, checkpoint["optimizer_states"][index], options, heirs)
         if checkpoint.get("global_step"):  # Or a scheduler that steps next would warn that it is first.
             for layer in layers_of(optimizer):
                 note_stepped(layer)
@@ -69,7 +69,7 @@ def load_optimizers(
 
 
 def _resolve(
-    parts: Parts, checkpoint: dict[str, Any], path: str, configuration: Configuration, same_run: bool
+    context: RunContext, checkpoint: dict[str, Any], path: str, configuration: OptimizerConfig, same_run: bool
 ) -> Resumed:
     """Decide once what is to be loaded."""
     entries, states = checkpoint["optimizer_states"], checkpoint.get("lr_schedulers", [])
@@ -84,7 +84,7 @@ def _resolve(
     for index, changes in enumerate(compare(old, checkpoint, configuration)):
         kept = {i: match[0] for i, match in changes.schedulers.items() if match is not None}
         optimizer = configuration.optimizers[index]
-        live = partial(save_optimizer, parts, optimizer)
+        live = partial(save_optimizer, context, optimizer)
         entries[index] = restore(entries[index], live, f"checkpoint['optimizer_states'][{index}]", path)
         for i, saved in kept.items():
             live_state, name = (
@@ -94,7 +94,7 @@ def _resolve(
             states[saved] = restore(states[saved], live_state, name, path)
         values = Snapshot(saved_options(entries[index]), {i: states[saved] for i, saved in kept.items()})
         if changes.lines:
-            origins = _group_origins(parts, optimizer, checkpoint, index, changes)
+            origins = _group_origins(context, optimizer, checkpoint, index, changes)
             try:
                 values = apply_changes(configuration, index, changes, values, origins)
             except ValueError as error:  # As from a OneCycleLR that is now shorter than what has been run.
@@ -109,7 +109,7 @@ def _resolve(
         resumed.options.append(values.options)
         resumed.schedulers |= values.schedulers
         order.schedulers |= kept
-        heirs = _heirs(parts, optimizer, _saved_names(checkpoint, index))
+        heirs = _heirs(context, optimizer, _saved_names(checkpoint, index))
         order.has_same_parameters &= all(map(operator.is_, heirs, parameters_of(optimizer)))
         lines += changes.lines
     configuration.saved_order = order if checkpoint.get("loop") else None
@@ -130,9 +130,9 @@ def _saved_names(checkpoint: dict[str, Any], index: int) -> Names:
     return [[None] * len(group["params"]) for group in groups]
 
 
-def _heirs(parts: Parts, optimizer: Optimizer, names: Names) -> list[Tensor | None]:
+def _heirs(context: RunContext, optimizer: Optimizer, names: Names) -> list[Tensor | None]:
     """The parameter that each saved one has become: by name, or by position where names do not tell."""
-    by_name: dict[str | None, Tensor] = dict(parts.module.named_parameters())
+    by_name: dict[str | None, Tensor] = dict(context.module.named_parameters())
     groups = [group["params"] for group in optimizer.param_groups]
     is_aligned = all(len(saved) == len(group) for saved, group in zip(names, groups, strict=False))
     flat = [name for group in names for name in group]
@@ -149,23 +149,23 @@ def _heirs(parts: Parts, optimizer: Optimizer, names: Names) -> list[Tensor | No
 
 
 def _group_origins(
-    parts: Parts, optimizer: Optimizer, checkpoint: dict[str, Any], index: int, changes: Changes
+    context: RunContext, optimizer: Optimizer, checkpoint: dict[str, Any], index: int, changes: Changes
 ) -> list[int | None]:
     """For each parameter group, the saved group that it continues."""
     if changes.old["sizes"] == changes.new["sizes"]:
         return list(range(len(optimizer.param_groups)))
     names = _saved_names(checkpoint, index)
     numbers = [number for number, group in enumerate(names) for _ in group]
-    origins = dict(zip(_heirs(parts, optimizer, names), numbers, strict=True))
+    origins = dict(zip(_heirs(context, optimizer, names), numbers, strict=True))
     return [
         next((origins[parameter] for parameter in group["params"] if parameter in origins), None)
         for group in optimizer.param_groups
     ]
 
 
-def _add_missing_parameters(parts: Parts, optimizer: Optimizer, names: Names) -> None:
+def _add_missing_parameters(context: RunContext, optimizer: Optimizer, names: Names) -> None:
     """Add the groups, and the parameters within a group, that training had added."""
-    by_name: dict[str | None, Tensor] = dict(parts.module.named_parameters())
+    by_name: dict[str | None, Tensor] = dict(context.module.named_parameters())
     own = set(parameters_of(optimizer))
     for number, group in enumerate(names):
         missing = [by_name[name] for name in group if name in by_name and by_name[name] not in own]

@@ -7,19 +7,19 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..device import own_part
-from ..parts import Parts
+from ..accelerator import local_shard
+from ..context import RunContext
 from .base import Optimization, restore_gradients
-from .configuration import Configuration, SavedOrder
-from .stepping import Stepper
+from .configuration import OptimizerConfig, SavedOrder
+from .stepping import FastOptimizerStep
 from .wrappers import parameters_of
 
 
 class ManualOptimization(Optimization):
     """Applies the precision, the processes and the hooks to the module's own calls."""
 
-    def __init__(self, parts: Parts, configuration: Configuration) -> None:
-        super().__init__(parts, configuration)
+    def __init__(self, context: RunContext, configuration: OptimizerConfig) -> None:
+        super().__init__(context, configuration)
         refused = {
             "gradient_clip_val": (self._settings.clip_value, "Call self.clip_gradients in training_step"),
             "accumulate_grad_batches": (self._settings.accumulate > 1, "Step every so many batches yourself"),
@@ -28,21 +28,21 @@ class ManualOptimization(Optimization):
         for name, (is_set, remedy) in refused.items():
             if is_set:
                 raise ValueError(f"With automatic_optimization = False, {name} would do nothing. {remedy}.")
-        self.handles = [OptimizerHandle(stepper, self) for stepper in self.steppers]
-        self._backward = parts.profiled("backward", self._module.backward)
+        self.handles = [OptimizerHandle(stepper, self) for stepper in self.optimizer_steps]
+        self._backward = context.profiled("backward", self._module.backward)
         self._weight = 1.0
         self._overflowed: dict[int, bool] = {}  # By optimizer, once its gradients have been unscaled.
 
-    def turns(self, weight: float) -> Sequence[int]:
+    def optimizer_indices(self, weight: float) -> Sequence[int]:
         """One turn, in which this process's gradients count as much as `weight`."""
         self._weight = weight
         return (0,)
 
     def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         """See `Module.manual_backward`."""
-        if self._overflowed and any(stepper.has_stepped for stepper in self.steppers):
+        if self._overflowed and any(stepper.has_stepped for stepper in self.optimizer_steps):
             self.end_split()
-        with self._parts.precision.outside_forward():
+        with self._context.precision.outside_forward():
             self._hooks.on_before_backward(loss)
             loss = self._strategy.before_manual_backward(loss, self._weight)
             self._backward(loss if self._scaler is None else self._scaler.scale(loss), *args, **kwargs)
@@ -58,32 +58,36 @@ class ManualOptimization(Optimization):
         if self._scaler is None or all(parameter.grad is None for parameter in parameters_of(optimizer)):
             return False
         if id(optimizer) not in self._overflowed:
-            self._overflowed[id(optimizer)] = self._strategy.unscale(optimizer, self._parts.precision.unscale)
+            self._overflowed[id(optimizer)] = self._strategy.unscale(
+                optimizer, self._context.precision.unscale
+            )
         return self._overflowed[id(optimizer)]
 
-    def step(self, stepper: Stepper, closure: Callable[[], Any] | None, options: dict[str, Any]) -> Any:
+    def step(
+        self, stepper: FastOptimizerStep, closure: Callable[[], Any] | None, options: dict[str, Any]
+    ) -> Any:
         """Step one optimizer, unless its gradients overflowed."""
         loss = None
         if closure is not None and (self._scaler is not None or not stepper.wants_closure):
             loss, closure = closure(), None
         if closure is not None:
             return stepper.step(lambda: self._evaluate(stepper, closure), **options)
-        with self._parts.precision.outside_forward():
+        with self._context.precision.outside_forward():
             overflowed = self._unscale(stepper.optimizer)
             self._hooks.on_before_optimizer_step(stepper.optimizer)
             if not overflowed:
-                self._parts.profiled("optimizer", stepper.step)(**options)
+                self._context.profiled("optimizer", stepper.step)(**options)
             stepper.has_stepped = True
         return loss
 
-    def _evaluate(self, stepper: Stepper, closure: Callable[[], Any]) -> Any:
+    def _evaluate(self, stepper: FastOptimizerStep, closure: Callable[[], Any]) -> Any:
         loss = closure()
         self._hooks.on_before_optimizer_step(stepper.optimizer)
         return self._strategy.mean_loss(loss, self._weight) if isinstance(loss, Tensor) else loss
 
     def state_dict(self) -> dict[str, Any]:
         """Also the gradients: only the module knows whether it is accumulating them."""
-        return super().state_dict() | {"gradients": [own_part(p.grad) for p in self._all_parameters()]}
+        return super().state_dict() | {"gradients": [local_shard(p.grad) for p in self._all_parameters()]}
 
     def load_state_dict(self, state: dict[str, Any], with_gradients: bool) -> None:
         """Take back what `state_dict` returned."""
@@ -100,14 +104,14 @@ class ManualOptimization(Optimization):
         if self._scaler is not None and self._overflowed:
             self._scaler.update()
             self._overflowed.clear()
-        for stepper in self.steppers:
+        for stepper in self.optimizer_steps:
             stepper.has_stepped = False
 
 
 class OptimizerHandle:
     """An optimizer as `Module.optimizers` returns it in manual mode. All else passes through to it."""
 
-    def __init__(self, stepper: Stepper, optimization: ManualOptimization) -> None:
+    def __init__(self, stepper: FastOptimizerStep, optimization: ManualOptimization) -> None:
         vars(self).update(optimizer=stepper.optimizer, _stepper=stepper, _optimization=optimization)
 
     def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from torch.optim import Optimizer, lr_scheduler
 
 from .changes import Changes
-from .configuration import Configuration, SchedulerConfig
+from .configuration import OptimizerConfig, SchedulerConfig
 from .options import LayerOptions, Options, read_options, same, write_options
 from .scheduler_state import same_sequence
 
@@ -33,7 +33,7 @@ class Snapshot(NamedTuple):
 
 
 def apply_changes(
-    configuration: Configuration, index: int, changes: Changes, saved: Snapshot, origins: list[int | None]
+    configuration: OptimizerConfig, index: int, changes: Changes, saved: Snapshot, origins: list[int | None]
 ) -> Snapshot:
     """What to load into an optimizer and its schedulers. It uses both, so they must be loaded afterwards.
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..device import own_part
+from ..accelerator import local_shard
 from .wrappers import layers_of, parameters_of
 
 _TRAINING_WEIGHTS = "treadle_training_weights"
@@ -126,7 +126,7 @@ def _set_weights(weights: Weights) -> None:
 
 
 def _equal(first: Tensor, second: Tensor) -> bool:
-    return torch.equal(own_part(first.detach()), own_part(second))
+    return torch.equal(local_shard(first.detach()), local_shard(second))
 
 
 def _undo_rounding(kept: Weights, switch: Callable[[], None], switch_back: Callable[[], None]) -> None:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim import Adam, Optimizer, RMSprop
 
-from .. import nested
-from ..parts import Parts
-from ..torch_private import is_initialised
+from ..context import RunContext
+from ..utils import nested
+from ..utils.torch_private import is_initialised
 from .options import IMPLEMENTATION, LayerOptions, options_of, read_options, set_options, write_options
 from .wrappers import layers_of, parameters_of
 
@@ -26,11 +26,11 @@ class _StateHolder(Optimizer):
         self.state.update(state)
 
 
-def save_optimizer(parts: Parts, optimizer: Optimizer) -> dict[str, Any]:
+def save_optimizer(context: RunContext, optimizer: Optimizer) -> dict[str, Any]:
     """The optimizer's `state_dict`. A wrapper's gains the options and the state that it lacks."""
-    layers, save = layers_of(optimizer), parts.strategy.optimizer_state
+    layers, save = layers_of(optimizer), context.strategy.optimizer_state
     saver = next((layer for layer in layers if _can(layer, "state_dict")), None)
-    saved = save(parts.module, saver or _StateHolder(optimizer, {}))
+    saved = save(context.module, saver or _StateHolder(optimizer, {}))
     if layers == [saver] and _is_standard(saved):
         return saved | {"param_groups": list(map(_without_functions, saved["param_groups"]))}
     own = saver.state_dict() if saver else None
@@ -40,7 +40,7 @@ def save_optimizer(parts: Parts, optimizer: Optimizer) -> dict[str, Any]:
         state = _states_of(layer, optimizer)
         tensors = {id(leaf) for leaf in nested.leaves_of(list(state.values())) if isinstance(leaf, Tensor)}
         is_covered = not state or (tensors and tensors <= covered)
-        states.append(None if is_covered else save(parts.module, _StateHolder(optimizer, state)))
+        states.append(None if is_covered else save(context.module, _StateHolder(optimizer, state)))
         covered |= tensors
     entry = saved if _is_standard(saved) else {_OWN: saved}
     return entry | {_OPTIONS: read_options(optimizer), _STATES: states}
@@ -54,7 +54,7 @@ def saved_options(entry: dict[str, Any]) -> list[LayerOptions]:
 
 
 def load_optimizer(
-    parts: Parts,
+    context: RunContext,
     optimizer: Optimizer,
     entry: dict[str, Any],
     options: list[LayerOptions],
@@ -75,7 +75,7 @@ def load_optimizer(
         if _is_standard(saved):
             trains_copies = set(parameters_of(target)).isdisjoint(parameters_of(optimizer))
             saved = _renumbered(saved, target, [*parameters_of(target)] if trains_copies else parameters)
-        parts.strategy.load_optimizer_state(parts.module, target, saved)
+        context.strategy.load_optimizer_state(context.module, target, saved)
 
     write_options(optimizer, options)
     own = entry.get(_OWN, {key: value for key, value in entry.items() if key not in (_OPTIONS, _STATES)})

@@ -2,18 +2,18 @@
 
 from typing import Any
 
-from ..parts import Parts
-from .configuration import Configuration
+from ..context import RunContext
+from .configuration import OptimizerConfig
 from .configured import SETTINGS_KEY
 from .optimizer_state import save_optimizer
 
 
-def optimizer_entries(parts: Parts, configuration: Configuration) -> dict[str, Any]:
+def optimizer_entries(context: RunContext, configuration: OptimizerConfig) -> dict[str, Any]:
     """The checkpoint's entries for the optimizers and schedulers."""
     optimizers = configuration.optimizers
-    names = {id(parameter): name for name, parameter in parts.module.named_parameters()}
+    names = {id(parameter): name for name, parameter in context.module.named_parameters()}
     return {
-        "optimizer_states": [save_optimizer(parts, optimizer) for optimizer in optimizers],
+        "optimizer_states": [save_optimizer(context, optimizer) for optimizer in optimizers],
         "parameter_names": [
             [[names.get(id(parameter)) for parameter in group["params"]] for group in one.param_groups]
             for one in optimizers

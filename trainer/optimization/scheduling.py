@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from ..metrics.logbook import Logbook
-from .configuration import Configuration, SchedulerConfig
-from .stepping import Stepper
+from ..metrics.tracker import MetricTracker
+from .configuration import OptimizerConfig, SchedulerConfig
+from .stepping import FastOptimizerStep
 
 
 @dataclass
@@ -23,12 +23,12 @@ class Scheduling:
 
     def __init__(
         self,
-        configuration: Configuration,
-        steppers: list[Stepper],
-        book: Logbook,
+        configuration: OptimizerConfig,
+        steppers: list[FastOptimizerStep],
+        metric_tracker: MetricTracker,
         advance: Callable[[Any, Any], None],
     ) -> None:
-        self._book, self._advance, self._steppers = book, advance, steppers
+        self._metric_tracker, self._advance, self._steppers = metric_tracker, advance, steppers
         self._entries = [
             (config, steppers[settings["optimizer"]], _Clock())
             for config, settings in zip(
@@ -71,10 +71,10 @@ class Scheduling:
             return
         metric = None
         if config.reduce_on_plateau:
-            reading = self._book.monitor(str(config.monitor), config.strict)
-            if reading is None or reading.stamp <= clock.stamp:
+            reading = self._metric_tracker.monitor(str(config.monitor), config.strict)
+            if reading is None or reading.version <= clock.stamp:
                 return
-            clock.stamp, metric = reading.stamp, torch.tensor(reading.value, dtype=torch.float64)
+            clock.stamp, metric = reading.version, torch.tensor(reading.value, dtype=torch.float64)
         clock.advanced_at = clock.updates
         self._advance(config.scheduler, metric)
 

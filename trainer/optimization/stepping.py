@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim import LBFGS, Adam, AdamW, Optimizer
 
-from .. import torch_private
-from ..device import own_part
+from ..accelerator import local_shard
+from ..utils import torch_private
 from .fused import FusedAdam
 from .wrappers import layers_of, parameters_of
 
@@ -17,7 +17,7 @@ _WATCHED_UPDATES = 10
 _WATCHED_ELEMENTS = 64
 
 
-class Stepper:
+class FastOptimizerStep:
     """Steps one optimizer. It checks at each step that nobody has patched what it would skip."""
 
     def __init__(self, optimizer: Optimizer) -> None:
@@ -84,5 +84,5 @@ class Stepper:
 
     def _sample_weights(self) -> list[Tensor]:
         trained = [p for p in parameters_of(self.optimizer) if p.grad is not None]
-        dense = [own_part(p.detach()) for p in trained if p.layout is torch.strided]
+        dense = [local_shard(p.detach()) for p in trained if p.layout is torch.strided]
         return [weights.flatten()[:_WATCHED_ELEMENTS].nan_to_num() for weights in dense]

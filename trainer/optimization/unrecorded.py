@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from .configuration import Configuration
+from .configuration import OptimizerConfig
 from .configured import OptimizerSettings, SchedulerSettings, Settings
 from .optimizer_state import saved_options
 from .options import Options, same
@@ -23,7 +23,7 @@ _TELLS_OPTIMIZERS_APART = {"betas", "momentum", "eps", "alpha", "rho", "amsgrad"
 
 
 def infer_settings(
-    checkpoint: dict[str, Any], configuration: Configuration, same_run: bool
+    checkpoint: dict[str, Any], configuration: OptimizerConfig, same_run: bool
 ) -> tuple[Settings, list[str]]:
     """The likely settings, and the values that are in doubt and stay as they were saved.
 
@@ -97,7 +97,7 @@ def _explains_rate(scheduler: Any, saved: float, new: float) -> bool:
     return saved in scheduler.min_lrs or math.isclose(reductions, round(reductions), abs_tol=1e-5)
 
 
-def _infer_scheduler(index: int, saved: Any, configuration: Configuration) -> SchedulerSettings:
+def _infer_scheduler(index: int, saved: Any, configuration: OptimizerConfig) -> SchedulerSettings:
     schedulers = configuration.settings["schedulers"]
     if index < len(schedulers) and _could_be_same_class(saved, schedulers[index]["state"]):
         new, scheduler = schedulers[index], configuration.schedulers[index].scheduler

@@ -6,22 +6,22 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from ..device import own_part
+from ..accelerator import local_shard
 from ..distributed.strategy import Strategy, Weight
 from .base import restore_gradients
-from .stepping import Stepper
+from .stepping import FastOptimizerStep
 from .wrappers import parameters_of
 
 
-class Window:
+class AccumulationWindow:
     """The accumulation window of the optimizers that share a loss.
 
     Its gradients are the sum of weight * gradient, divided by `unit`. The unit is the total weight that
     the first loss suggests, so equal batches are scaled exactly as `loss / N` would scale them.
     """
 
-    def __init__(self, steppers: list[Stepper], strategy: Strategy) -> None:
-        self.steppers, self._strategy = steppers, strategy
+    def __init__(self, steppers: list[FastOptimizerStep], strategy: Strategy) -> None:
+        self.optimizer_steps, self._strategy = steppers, strategy
         self.unit: Weight = 1
         self.total: float | None = None
         """The sum of the weights so far; `None` before the first backward pass."""
@@ -32,10 +32,10 @@ class Window:
 
     def parameters(self) -> list[Tensor]:
         """What the window's optimizers train."""
-        if len(self.steppers) == 1:
-            return parameters_of(self.steppers[0].optimizer)
+        if len(self.optimizer_steps) == 1:
+            return parameters_of(self.optimizer_steps[0].optimizer)
         return list(
-            {id(p): p for stepper in self.steppers for p in parameters_of(stepper.optimizer)}.values()
+            {id(p): p for stepper in self.optimizer_steps for p in parameters_of(stepper.optimizer)}.values()
         )
 
     def recomputes(self, loss: Tensor) -> bool:
@@ -57,7 +57,7 @@ class Window:
         """The pending gradients, if there are any."""
         if self.total is None:
             return None
-        gradients = [own_part(self.set_aside.get(p, p.grad)) for p in self.parameters()]
+        gradients = [local_shard(self.set_aside.get(p, p.grad)) for p in self.parameters()]
         return {"unit": self.unit, "total": self.total, "gradients": gradients}
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:

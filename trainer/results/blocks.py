@@ -17,7 +17,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..device import mark
+from ..accelerator import record_event
 
 OFFSET_BITS = 40  # An address is a block's number, then an offset of this many bits.
 OFFSET_MASK = (1 << OFFSET_BITS) - 1
@@ -138,14 +138,14 @@ class Blocks:
         if self._capacity:
             self._blocks[-1] = self._open[: self._used]
             if self._device.type == "cuda":
-                self._copied[len(self._blocks) - 1] = mark(self._device)
+                self._copied[len(self._blocks) - 1] = record_event(self._device)
         self._used = self._capacity = 0
 
     def _await_copies(self, number: int) -> None:
         if number in self._copied:
             self._copied.pop(number).synchronize()
         elif self._device.type == "cuda" and self._blocks[number] is self._open:
-            mark(self._device).synchronize()
+            record_event(self._device).synchronize()
 
     def __getstate__(self) -> list[NDArray[np.uint8]]:
         return [np.array(self.read(number)) for number in range(len(self))]

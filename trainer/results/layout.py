@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .. import nested
+from ..utils import nested
 from .blocks import ALIGNMENT
 
 Key = str | int | None

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypedDict
 import torch
 from torch import Tensor
 
-from ..storage import attachments, portable
-from ..storage.attachments import Attachment
+from ..checkpoint.storage import attachments, serialize
+from ..checkpoint.storage.attachments import Attachment
 from .blocks import Blocks
 
 INLINE_BYTES = 2**20
@@ -89,7 +89,7 @@ def whole_blocks(contents: Iterable[Content]) -> Iterator[tuple[Tensor, dict[int
 def pack(content: Content) -> bytes:
     """A piece as a file that `torch.load(weights_only=True)` opens."""
     file = io.BytesIO()
-    torch.save(portable.encode(content), file)
+    torch.save(serialize.encode(content), file)
     return file.getvalue()
 
 
@@ -102,5 +102,5 @@ def _unpack(packed: bytes) -> Content:
         is_intact = False
     if not is_intact:
         raise zipfile.BadZipFile("one of their files is damaged")
-    content: Content = portable.decode(torch.load(io.BytesIO(packed), weights_only=True))
+    content: Content = serialize.decode(torch.load(io.BytesIO(packed), weights_only=True))
     return content

@@ -12,9 +12,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .. import nested
-from ..storage import attachments, portable
-from ..storage.attachments import Attachment
+from ..checkpoint.storage import attachments, serialize
+from ..checkpoint.storage.attachments import Attachment
+from ..utils import nested
 from . import pieces
 from .blocks import OFFSET_BITS, OFFSET_MASK, Blocks
 from .layout import Kind, Layout, Signature, Slot, aligned, as_tensor, signature_of
@@ -212,7 +212,7 @@ class OutputStore:
                 if (layout := self.layouts[row["layout"]]).objects:
                     with suppress(RuntimeError):  # Reading what is left out says later why it is gone.
                         found = self._objects(block, int(row["bulk"]), layout)
-                        if portable.is_plain(found):  # Or a resume would need weights_only=False.
+                        if serialize.is_plain(found):  # Or a resume would need weights_only=False.
                             objects[int(row["bulk"])] = found
         data = torch.from_numpy(block[piece.start : piece.stop])
         return Content(block=piece.block, data=data, objects=objects)
@@ -256,7 +256,7 @@ class OutputStore:
         head = self._scalar_state() | {"blocks": len(own) if own or not self._has_bulk else None}
 
         def share(value: Any, source: int) -> Any:
-            return portable.decode(broadcast(portable.encode(value) if source == rank else None, source))
+            return serialize.decode(broadcast(serialize.encode(value) if source == rank else None, source))
 
         for source in range(size):
             state = share(head, source)

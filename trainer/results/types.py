@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from typing_extensions import TypeVar
 
-from .. import nested
-from ..notices import did_you_mean
 from ..state import Stage, StopReason
+from ..utils import nested
+from ..utils.messages import did_you_mean
 from .layout import Key, Kind, Layout, Slot
 from .store import OutputStore, Rows, runs_of
 

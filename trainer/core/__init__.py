@@ -1,0 +1,1 @@
+"""The classes that users subclass (`Module`, `DataModule`, `Callback`), and how their hooks are found."""

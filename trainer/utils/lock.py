@@ -1,0 +1,213 @@
+"""Locks that give a run's folder one owner, and that go away by themselves when the owner is killed.
+
+On a disk the operating system holds the lock. An object store has no locks, so there the owner keeps
+rewriting a small object, and one that has not been rewritten for a while counts as abandoned.
+"""
+
+import hashlib
+import json
+import os
+import socket
+import sys
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from typing import Protocol, TypedDict
+
+from . import files
+from .messages import notice, printable
+
+LOCK_FILE = ".treadle-lock"
+RENEW_SECONDS = 30.0
+EXPIRY_SECONDS = 90.0
+
+_held_descriptors: set[int] = set()
+
+
+class Lock(Protocol):
+    """A lock that this process holds."""
+
+    def release(self) -> None:
+        """Let go, and leave no file behind."""
+
+
+def try_lock(folder: str) -> Lock | None:
+    """Create `folder` and lock it, or return `None` if a live process has it locked."""
+    path = files.without_caches(os.path.join(folder, LOCK_FILE))
+    if files.is_url(folder):
+        return _RemoteLock.acquire(path)
+    os.makedirs(folder, exist_ok=True)
+    return _FileLock.acquire(path)
+
+
+def is_locked(folder: str) -> bool:
+    """Whether a live process has `folder` locked. It changes nothing there, and does not wait."""
+    path = files.without_caches(os.path.join(folder, LOCK_FILE))
+    if files.is_url(folder):
+        lease = _read_lease(path)
+        if lease is not None and lease["host"] == socket.gethostname():
+            return _FileLock.is_held(_local_twin(path))
+        return lease is not None and _seconds_left(lease) > 0
+    return _FileLock.is_held(path)
+
+
+class _FileLock:
+    """An exclusive `flock` on a file. NFS and Lustre pass it on to their servers."""
+
+    def __init__(self, path: str, descriptor: int) -> None:
+        self._path, self._descriptor = path, descriptor
+        _held_descriptors.add(descriptor)
+
+    @classmethod
+    def acquire(cls, path: str) -> "_FileLock | None":
+        refusals = 0
+        while refusals < 3:  # `is_held` takes the lock for an instant, so one refusal proves nothing.
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+            if not _try_flock(descriptor):
+                refusals += 1
+                time.sleep(0.02)
+            elif _is_file_at(descriptor, path):  # Or its last owner removed it just after it was opened.
+                return cls(path, descriptor)
+            os.close(descriptor)
+        return None
+
+    @staticmethod
+    def is_held(path: str) -> bool:
+        with suppress(OSError), open(path, "r+b") as file:
+            return not _try_flock(file.fileno())
+        return False
+
+    def release(self) -> None:
+        if self._descriptor in _held_descriptors:  # A forked process has let go already.
+            _held_descriptors.remove(self._descriptor)
+            with suppress(OSError):
+                os.remove(self._path)
+            os.close(self._descriptor)
+
+
+def _try_flock(descriptor: int) -> bool:
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    except OSError as error:  # Some cluster file systems are mounted without locks.
+        notice(f"This file system has no locks ({error}), so take care that no other job uses this folder.")
+    return True
+
+
+def _is_file_at(descriptor: int, path: str) -> bool:
+    with suppress(FileNotFoundError):
+        return os.path.samestat(os.fstat(descriptor), os.stat(path))
+    return False
+
+
+def _close_inherited_locks() -> None:
+    """A forked loader worker shares its parent's locks, and would keep them after the parent is killed."""
+    while _held_descriptors:
+        os.close(_held_descriptors.pop())
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited_locks)
+
+
+class _Lease(TypedDict):
+    host: str
+    renewed_at: float
+
+
+class _RemoteLock:
+    """An object that names its owner's host, and that a thread renews.
+
+    The owner also locks a file on its own machine. So another process there knows at once whether the
+    owner lives, and only one on another machine has to wait for the lease to be renewed or to expire.
+    """
+
+    def __init__(self, url: str, twin: _FileLock) -> None:
+        self._url, self._twin = url, twin
+        self._is_released = threading.Event()
+        self._renewer = threading.Thread(target=self._renew, name="treadle-lock", daemon=True)
+        self._renewer.start()
+
+    @classmethod
+    def acquire(cls, url: str) -> "_RemoteLock | None":
+        twin = _FileLock.acquire(_local_twin(url))
+        if twin is None:
+            return None
+        is_ours = False
+        try:
+            is_ours = _take_lease(url)
+        finally:
+            if not is_ours:
+                twin.release()
+        return cls(url, twin) if is_ours else None
+
+    def _renew(self) -> None:
+        while not self._is_released.wait(RENEW_SECONDS):
+            with suppress(Exception):  # In an outage nobody else can take the lease either.
+                _write_lease(self._url, "wb")
+
+    def release(self) -> None:
+        self._is_released.set()
+        self._renewer.join()
+        with suppress(Exception):  # One that is left behind expires.
+            files.remove(self._url)
+        self._twin.release()
+
+
+def _take_lease(url: str) -> bool:
+    files.make_folder(os.path.dirname(url))
+    lease = _read_lease(url)
+    if lease is not None:
+        if lease["host"] != socket.gethostname() and not _wait_for_expiry(url, lease):
+            return False
+        files.remove(url)
+    with suppress(FileExistsError):
+        _write_lease(url, "xb")
+        return True
+    return False
+
+
+def _wait_for_expiry(url: str, lease: _Lease) -> bool:
+    """Wait until the lease expires or is released (`True`), or its owner renews it (`False`)."""
+    deadline = time.monotonic() + _seconds_left(lease)
+    if _seconds_left(lease) > 0:
+        folder = os.path.dirname(url)
+        notice(printable(f"Waiting to see whether the job on {lease['host']} that owns {folder} is alive."))
+    while time.monotonic() < deadline:
+        time.sleep(RENEW_SECONDS / 10)
+        if (now := _read_lease(url)) != lease:
+            return now is None
+    return True
+
+
+def _seconds_left(lease: _Lease) -> float:
+    age = max(0.0, time.time() - lease["renewed_at"])  # The owner's clock may be ahead.
+    return EXPIRY_SECONDS - age
+
+
+def _read_lease(url: str) -> _Lease | None:
+    with suppress(FileNotFoundError):
+        lease: _Lease = json.loads(files.read_bytes(url))
+        return lease
+    return None
+
+
+def _write_lease(url: str, mode: str) -> None:
+    with files.open_file(url, mode) as file:
+        file.write(json.dumps(_Lease(host=socket.gethostname(), renewed_at=time.time())).encode())
+
+
+def _local_twin(url: str) -> str:
+    """The file on this machine whose lock shows that the URL's owner is alive."""
+    return os.path.join(
+        tempfile.gettempdir(), f"treadle-{hashlib.sha256(url.encode()).hexdigest()[:32]}.lock"
+    )
