@@ -21,6 +21,8 @@ from typing import NoReturn, Protocol
 from torch.utils.data import get_worker_info
 
 from ..state import Request, TrainerState
+from ..utils.signals import ForkAwareHandler
+from ..utils.signals import ignore_stop_signals_in_worker as ignore_stop_signals_in_worker
 from ..utils.torch_private import keep_sigterm_handler
 
 STOP_SIGNALS: dict[int, Request] = {
@@ -86,7 +88,7 @@ def signals_as_requests(state: TrainerState, run: Interruptible, numbers: list[i
         raise_exit(received)
 
 
-class _Handler:
+class _Handler(ForkAwareHandler):
     """The signal handler of one run. Forked processes inherit it, among them the workers of any loader."""
 
     def __init__(self, state: TrainerState, run: Interruptible, numbers: list[int]) -> None:
@@ -280,13 +282,6 @@ def _discard_broken_output(wait_seconds: float = 0) -> None:
         if not events & select.POLLNVAL:
             with open(os.devnull, "w") as nowhere:
                 os.dup2(nowhere.fileno(), descriptor)
-
-
-def ignore_stop_signals_in_worker() -> None:
-    """Leave stopping to the main process. A forked worker has inherited a handler that does so already."""
-    for number in STOP_SIGNALS:
-        if not isinstance(signal.getsignal(number), _Handler):
-            signal.signal(number, lambda *_: None)  # Not SIG_IGN, which its own children would inherit.
 
 
 def _after_fork() -> None:
