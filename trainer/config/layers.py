@@ -29,7 +29,7 @@ def merge(old: Tree | None, new: Tree, where: Location) -> Tree:
     if is_reference(old) and new and (changes_part or (isinstance(new, dict) and not is_spec(new))):
         raise _part_of_reference(old, where)
     if isinstance(old, dict) and old and _is_class_for(old, new, where):
-        new = {Scalar("class_path", getattr(new, "place", "")): new}
+        new = {Scalar("class_path", getattr(new, "source", "")): new}
     if not isinstance(new, dict):
         return new
     if isinstance(old, list) and old and new and not is_spec(new):
@@ -105,7 +105,7 @@ def _merge_sections(old: Section, new: Section, where: Location) -> Section:
         if key not in appends:
             merged[key] = merge(old.get(key), value, where / key)
     for key in appends:
-        name = Scalar(key[:-1], key.place)
+        name = Scalar(key[:-1], key.source)
         earlier = merged.get(name, [])
         if is_reference(earlier):
             raise _part_of_reference(earlier, where / name)
@@ -151,7 +151,7 @@ def _edit_items(old: list[Tree], edits: Section, where: Location) -> Tree:
     items = dict(enumerate(old))
     for key, value in edits.items():
         if type(key.value) is not int and not _names_class(key):
-            key, value = Scalar("-1", key.place), {key: value}
+            key, value = Scalar("-1", key.source), {key: value}
         index = _index_of(key, old, where)
         if is_null(value) and _class_of(old[index]):
             items.pop(index, None)

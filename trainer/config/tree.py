@@ -75,12 +75,12 @@ class Location:
     path: KeyPath = ()
 
     def __truediv__(self, key: str | int) -> Location:
-        return Location(getattr(key, "place", "") or self.source, (*self.path, key))
+        return Location(getattr(key, "source", "") or self.source, (*self.path, key))
 
     def at(self, tree: Tree) -> Location:
         """The same key, on the line where `tree` begins."""
         first = tree if isinstance(tree, Scalar) else next(iter(tree), "")
-        return Location(getattr(first, "place", "") or self.source, self.path)
+        return Location(getattr(first, "source", "") or self.source, self.path)
 
     def error(self, message: str) -> ConfigError:
         """An error that is led by the place and the key."""
