@@ -231,3 +231,13 @@ def _without_torchdata(loader: Any) -> Any:
     plain = copy_loader(loader)
     plain.__class__ = DataLoader
     return plain
+
+
+def had_loaders(state: dict[str, Any]) -> bool:
+    """Whether the stage had made its loaders when `StageLoaders.state_dict` returned this."""
+    return bool(state["feeds"])
+
+
+def was_mid_epoch(state: dict[str, Any]) -> bool:
+    """Whether the stage's first loader had an epoch open when `StageLoaders.state_dict` returned this."""
+    return state["feeds"][0]["place"] is not None
