@@ -1,34 +1,266 @@
-"""Moving data between the host and the accelerator without making either wait."""
+"""Everything that depends on the kind of device, and moving data between the host and a device.
+
+The rest of Treadle asks `accelerator_for(device)` and never names a kind. To add one, subclass
+`Accelerator` as `CUDAAccelerator` does, and enter the class in `ACCELERATORS`. Only
+`compile="static"` has code of its own for each kind, and it refuses those that it does not know.
+"""
 
 import copy
 import gc
 import os
-from collections.abc import Sequence
-from functools import cache
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, cached_property
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from .utils import nested
+from .utils.messages import did_you_mean
 
-# A smaller copy travels inside the launch itself, and a second stream would only add overhead.
-_OVERLAP_BYTES = 64 * 1024
+# What torch raises when a device has failed. Any further use of that device would raise it again.
+DeviceError = torch.AcceleratorError
+
+
+class Event(Protocol):
+    """A point in a device's queue of work."""
+
+    def query(self) -> bool:
+        """Whether the device has finished all work that was queued before this point."""
+
+    def synchronize(self) -> None:
+        """Wait until it has."""
+
+
+class _FinishedEvent:
+    """The event of a device that has no queue."""
+
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        pass
+
+
+class Accelerator:
+    """One device. The defaults suit one that finishes each operation before the call returns."""
+
+    # A GPU has memory of its own and queues its work. Copies from it need pinned memory and an `Event`.
+    is_gpu = False
+    has_fused_adam = False
+    # The back end of `torch.distributed` for ranks that each have a device to themselves.
+    collective_backend = "gloo"
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    @staticmethod
+    def is_available() -> bool:
+        """Whether this machine has such a device."""
+        return True
+
+    @staticmethod
+    def device_count() -> int:
+        """How many of them `devices="auto"` takes."""
+        return 1
+
+    @staticmethod
+    def is_initialized() -> bool:
+        """Whether this process has begun to use such a GPU. Asking must not initialize one."""
+        return False
+
+    def set_up(self) -> None:
+        """Make this the calling thread's current device. Each run calls it first, and may call it again."""
+
+    def copy_to_device(self, tensor: Tensor) -> Tensor:
+        """The tensor on this device, without waiting for the copy where that is possible."""
+        return tensor.to(self.device)
+
+    def record_event(self) -> Event:
+        """An event that is reached once the work queued so far is done."""
+        return _FinishedEvent()
+
+    def synchronize(self) -> None:
+        """Wait for all queued work."""
+
+    def memory_stats(self) -> dict[str, int]:
+        """The figures about the device's own memory that `DeviceStatsMonitor` logs."""
+        return {}
+
+    def get_rng_state(self) -> Tensor:
+        """The state of the device's default generator."""
+        return torch.get_rng_state()
+
+    def set_rng_state(self, state: Tensor) -> None:
+        """Restore what `get_rng_state` returned."""
+        torch.set_rng_state(state)
+
+    def manual_seed(self, seed: int) -> None:
+        """Seed the device's default generator, and no other."""
+        torch.default_generator.manual_seed(seed)
+
+
+class CPUAccelerator(Accelerator):
+    """The host's processor."""
+
+    has_fused_adam = True
+
+
+class CUDAAccelerator(Accelerator):
+    """A GPU that torch reaches through `torch.cuda`."""
+
+    is_gpu = True
+    has_fused_adam = True
+    collective_backend = "cpu:gloo,cuda:nccl"
+
+    # A smaller copy travels inside the launch itself, and a second stream would only add overhead.
+    _OVERLAP_BYTES = 64 * 1024
+    _MEMORY_STATS = (
+        "allocated_bytes.all.current",
+        "allocated_bytes.all.peak",
+        "reserved_bytes.all.current",
+        "reserved_bytes.all.peak",
+        "inactive_split_bytes.all.current",
+        "num_alloc_retries",
+        "num_ooms",
+    )
+
+    @staticmethod
+    def is_available() -> bool:
+        """Whether torch sees a GPU."""
+        return torch.cuda.is_available()
+
+    @staticmethod
+    def device_count() -> int:
+        """How many GPUs torch sees."""
+        return torch.cuda.device_count()
+
+    @staticmethod
+    def is_initialized() -> bool:
+        """Whether this process has a CUDA context."""
+        return bool(torch.cuda.is_initialized())
+
+    def set_up(self) -> None:
+        """Select the GPU and create its context, so that its RNG state exists from the run's start."""
+        torch.cuda.set_device(self.device)
+        torch.cuda.init()
+        protect_forks()
+
+    def copy_to_device(self, tensor: Tensor) -> Tensor:
+        """Queue the copy. A large one gets its own stream, where it overlaps the previous batch's work."""
+        is_dense = tensor.layout is torch.strided and not tensor.is_nested
+        if not (tensor.is_cpu and is_dense and tensor.nbytes > self._OVERLAP_BYTES):
+            return tensor.to(self.device, non_blocking=True)
+        compute_stream = torch.cuda.current_stream(self.device)
+        with torch.cuda.stream(self._copy_stream):
+            moved = tensor.to(self.device, non_blocking=True)
+        compute_stream.wait_stream(self._copy_stream)
+        moved.record_stream(compute_stream)
+        return moved
+
+    @cached_property
+    def _copy_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.device)
+
+    def record_event(self) -> Event:
+        """An event at the end of the current stream."""
+        event = torch.cuda.Event()
+        event.record(torch.cuda.current_stream(self.device))
+        return event
+
+    def synchronize(self) -> None:
+        """Wait for all of the GPU's streams."""
+        torch.cuda.synchronize(self.device)
+
+    def memory_stats(self) -> dict[str, int]:
+        """The main figures of torch's caching allocator."""
+        stats = torch.cuda.memory_stats(self.device)
+        return {name: stats.get(name, 0) for name in self._MEMORY_STATS}
+
+    def get_rng_state(self) -> Tensor:
+        """The state of the GPU's default generator."""
+        return torch.cuda.get_rng_state(self.device)
+
+    def set_rng_state(self, state: Tensor) -> None:
+        """Restore the state only if it differs: setting it makes cuDNN reseed the dropout of its RNNs."""
+        if not torch.equal(state, self.get_rng_state()):
+            torch.cuda.set_rng_state(state, self.device)
+
+    def manual_seed(self, seed: int) -> None:
+        """Seed the current GPU's default generator."""
+        torch.cuda.manual_seed(seed)
+
+
+# The kinds of device, by `torch.device.type`. `accelerator="auto"` takes the first that is available.
+ACCELERATORS: dict[str, type[Accelerator]] = {"cuda": CUDAAccelerator, "cpu": CPUAccelerator}
+
+
+@cache
+def accelerator_for(device: torch.device) -> Accelerator:
+    """The accelerator of a device. A kind that is not in the table, such as "meta", gets the defaults."""
+    return ACCELERATORS.get(device.type, Accelerator)(device)
+
+
+def choose_device_type(accelerator: str) -> str:
+    """The key of `ACCELERATORS` that the Trainer's `accelerator` argument means on this machine."""
+    names = sorted(["auto", "gpu", *ACCELERATORS])
+    if accelerator not in names:
+        raise ValueError(
+            f"accelerator expected one of {names}, received {accelerator!r}."
+            f"{did_you_mean(str(accelerator), names)}"
+        )
+    for device_type, kind in ACCELERATORS.items():
+        is_meant = accelerator in ("auto", device_type) or (accelerator == "gpu" and kind.is_gpu)
+        if is_meant and kind.is_available():
+            return device_type
+    raise ValueError(f'accelerator={accelerator!r}, but torch sees no GPU. Use accelerator="auto" or "cpu".')
+
+
+def initialized_gpus() -> list[Accelerator]:
+    """The current device of each kind of GPU that this process has begun to use."""
+    return [
+        accelerator_for(torch.device(device_type))
+        for device_type, kind in ACCELERATORS.items()
+        if kind.is_initialized()
+    ]
+
+
+def can_pin_memory() -> bool:
+    """Whether there is a GPU to pin memory for. Without one, `DataLoader(pin_memory=True)` does nothing."""
+    return any(kind.is_gpu and kind.is_available() for kind in ACCELERATORS.values())
+
+
+@contextmanager
+def kernel_benchmarking(enabled: bool | None) -> Iterator[None]:
+    """Set whether cuDNN chooses kernels by timing them (`None` leaves it), and restore it afterwards."""
+    before = torch.backends.cudnn.benchmark
+    if enabled is not None:
+        torch.backends.cudnn.benchmark = enabled
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
+
+
+@cache
+def protect_forks() -> None:
+    """Keep a forked worker from collecting this process's garbage. Freeing pinned memory would abort it."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=gc.freeze)
 
 
 def move_to(batch: Any, device: torch.device) -> Any:
-    """Move every part of `batch` that has a `to` method."""
+    """Move every element of `batch` that has a `to` method."""
+    accelerator = accelerator_for(device)
 
     def move(leaf: Any) -> Any:
-        if not isinstance(leaf, Tensor):
-            moved = leaf.to(device) if callable(getattr(leaf, "to", None)) else None
-            return leaf if moved is None else moved
-        if device.type != "cuda":
-            return leaf.to(device)
-        is_dense = leaf.layout is torch.strided and not leaf.is_nested
-        if leaf.is_cpu and is_dense and leaf.nbytes > _OVERLAP_BYTES:
-            return _copy_beside_compute(leaf, device)
-        return leaf.to(device, non_blocking=True)
+        if isinstance(leaf, Tensor):
+            return accelerator.copy_to_device(leaf)
+        if not callable(getattr(leaf, "to", None)):
+            return leaf
+        moved = leaf.to(device)
+        return leaf if moved is None else moved  # Some objects move in place and return nothing.
 
     if callable(getattr(batch, "to", None)):
         return move(batch)
@@ -58,41 +290,17 @@ def cast_floats(batch: Any, dtype: torch.dtype | None) -> Any:
 
 
 def local_shard(tensor: Any) -> Any:
-    """This process's slice of a sharded tensor, or anything else as it is."""
+    """This rank's shard of a sharded tensor, or anything else as it is."""
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
-@cache
-def _copy_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
-
-
-def _copy_beside_compute(tensor: Tensor, device: torch.device) -> Tensor:
-    """The host runs ahead of the GPU, so on its own stream this copy overlaps the previous batch."""
-    compute, copying = torch.cuda.current_stream(device), _copy_stream(device)
-    with torch.cuda.stream(copying):
-        moved = tensor.to(device, non_blocking=True)
-    compute.wait_stream(copying)
-    moved.record_stream(compute)
-    return moved
-
-
-@cache
-def protect_forks() -> None:
-    """Keep a forked worker from collecting this process's garbage. Freeing pinned memory would abort it."""
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=gc.freeze)
-
-
-def record_event(device: torch.device) -> torch.cuda.Event:
+def record_event(device: torch.device) -> Event:
     """An event that is reached once all work queued on `device` so far is done."""
-    event = torch.cuda.Event()
-    event.record(torch.cuda.current_stream(device))
-    return event
+    return accelerator_for(device).record_event()
 
 
 class AsyncHostCopy:
-    """Scalars on their way from the accelerator to the host."""
+    """Copies scalars from a GPU to the host without waiting, in one transfer for each device and dtype."""
 
     def __init__(self, scalars: Sequence[Tensor]) -> None:
         groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
@@ -106,7 +314,7 @@ class AsyncHostCopy:
         return all(event.query() for event in self._events)
 
     def numbers(self) -> dict[int, float]:
-        """Each scalar's value, by the scalar's `id`."""
+        """Wait for the copies, and return each scalar's value by the scalar's `id`."""
         for event in self._events:
             event.synchronize()
         return {
