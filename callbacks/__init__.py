@@ -1,4 +1,4 @@
-"""The built-in callbacks, written on the public API alone."""
+"""The built-in callbacks. Each has Lightning's arguments, and can be subclassed as Lightning's can."""
 
 from typing import TYPE_CHECKING, NoReturn
 

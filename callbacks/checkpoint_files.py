@@ -28,9 +28,10 @@ _SECONDS_TO_WAIT_FOR_RANK_0 = 120
 
 
 class CheckpointFiles(MonitoringCallback):
-    """The base of `ModelCheckpoint`, which keeps the best files and `last.ckpt`. That decides when to save.
+    """The base class of `ModelCheckpoint`: it names, ranks, writes and deletes the files.
 
-    The methods that have Lightning's names can be overridden as they are there.
+    `ModelCheckpoint` adds when to save. The methods that have Lightning's names can be overridden as they are
+    there.
     """
 
     CHECKPOINT_JOIN_CHAR = "-"
@@ -143,7 +144,9 @@ class CheckpointFiles(MonitoringCallback):
             text += literal
             if name is not None:
                 label = name.replace("/", "_").replace("\\", "_") + self.CHECKPOINT_EQUALS_CHAR
-                text += label * self.auto_insert_metric_name + format(metrics.get(name, 0), spec or "")
+                if self.auto_insert_metric_name:
+                    text += label
+                text += format(metrics.get(name, 0), spec or "")
         return os.path.join(self.dirpath or "", self._file_name(text, ver, prefix))
 
     def last_name(self, version: int | None = None) -> str:

@@ -26,7 +26,7 @@ _CUDA_STATS = (
 
 
 class DeviceStatsMonitor(Callback):
-    """Logs the first process's memory under `DeviceStatsMonitor/`, every `log_every_n_steps`.
+    """Logs rank 0's memory under `DeviceStatsMonitor/`, every `log_every_n_steps`.
 
     A validation, test or prediction adds a point at its end, under `DeviceStatsMonitor/<stage>/`.
 

@@ -1,4 +1,4 @@
-"""Where progress is shown: a pipe, a terminal or a notebook."""
+"""Drawing the progress bar in a pipe, a terminal or a notebook."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ NOTEBOOK_WIDTH = 110
 
 @dataclass
 class Task:
-    """An epoch of some stage, and how far it has come."""
+    """The progress of one training or evaluation epoch."""
 
     label: str
     total: float
@@ -42,7 +42,7 @@ class Task:
         self.began_at = self.done
 
     def advance(self, done: int) -> None:
-        """Take note of the time, and of how many batches are done."""
+        """Record the time, and how many batches are done."""
         self.done, self.seconds = done, time.monotonic() - self.began
 
     @property
@@ -52,12 +52,12 @@ class Task:
 
     @property
     def count(self) -> str:
-        """Such as `12/300`."""
+        """The batches done and their total, such as `12/300`."""
         return f"{self.done:>{len(str(self.total))}}/{self.total}" if self.has_total else str(self.done)
 
     @property
     def pace(self) -> float:
-        """Seconds a batch, or 0 before the first."""
+        """The seconds that a batch takes, or 0 before the first."""
         return self.seconds / (self.done - self.began_at) if self.done > self.began_at else 0
 
     @property
@@ -113,7 +113,7 @@ def _bar_line(task: Task, metrics: Mapping[str, Any], width: int) -> Text:
 
 
 class Pipe:
-    """Plain lines, for a file that someone reads later."""
+    """Prints plain lines, for output that goes to a file or a pipe."""
 
     live = False
     interval = 60.0
@@ -124,11 +124,11 @@ class Pipe:
             print(f"{task.label}: {task.count.strip()}", task.timing, *_values(metrics), sep="  ", flush=True)
 
     def close(self) -> None:
-        """Nothing is open."""
+        """Do nothing, since each line is complete when it is printed."""
 
 
 class Notebook:
-    """One output of the running cell, updated in place."""
+    """Updates one output of the running notebook cell in place."""
 
     live = True
     interval = 0.5
@@ -145,7 +145,7 @@ class Notebook:
             self._output.update(line)
 
     def close(self) -> None:
-        """The last bar stays."""
+        """Leave the last bar on show."""
 
 
 class Terminal:
@@ -153,7 +153,7 @@ class Terminal:
 
     It wraps the streams' `write`. Replacing `sys.stdout`, as rich's `Live` does, would miss logging
     handlers that hold the stream already, and would reflow what the user prints. The other
-    processes of a job draw nothing, and erase the first one's bar before they print.
+    processes of a job draw nothing, and erase rank 0's bar before they print.
     """
 
     live = True

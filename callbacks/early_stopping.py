@@ -44,7 +44,7 @@ class EarlyStopping(MonitoringCallback):
         divergence_threshold: Stop as soon as the value is worse than this.
         check_on_train_epoch_end: Check after each training epoch, not after each validation. By
             default, it does so unless validation has a schedule of its own.
-        log_rank_zero_only: Either way only the first process speaks, since all see the same value.
+        log_rank_zero_only: Either way only rank 0 speaks, since all see the same value.
     """
 
     mode_dict: ClassVar[dict[str, Callable[..., Tensor]]] = {"min": torch.lt, "max": torch.gt}
@@ -112,7 +112,7 @@ class EarlyStopping(MonitoringCallback):
         return {name: getattr(self, name) for name in names} | {"stopping_reason": self.stopping_reason.value}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Take back the record."""
+        """Restore the record."""
         vars(self).update(
             state_dict, stopping_reason=EarlyStoppingReason(state_dict.get("stopping_reason", 0))
         )
@@ -153,7 +153,7 @@ class EarlyStopping(MonitoringCallback):
         if self.verbose:
             self._log_info(trainer, f"Stopping early: {message}", self.log_rank_zero_only)
 
-    def _act(self, trainer: Trainer, after_validation: bool, is_in_override: bool) -> None:
+    def _on_final_metrics(self, trainer: Trainer, after_validation: bool, is_in_override: bool) -> None:
         is_its_moment = after_validation != acts_at_epoch_end(trainer, self.check_on_train_epoch_end)
         if is_its_moment and not self._should_skip_check(trainer):
             self._run_early_stopping_check(trainer)

@@ -51,7 +51,8 @@ class FiniteCheck:
 
 
 def _floating_tensors(module: nn.Module, only_buffers: bool = False) -> Iterator[tuple[str, Tensor]]:
-    for name, tensor in chain(() if only_buffers else module.named_parameters(), module.named_buffers()):
+    parameters = () if only_buffers else module.named_parameters()
+    for name, tensor in chain(parameters, module.named_buffers()):
         if is_lazy(tensor) or tensor.is_meta or tensor.is_nested or tensor.layout is not torch.strided:
             continue
         shard = local_shard(tensor.detach())

@@ -79,7 +79,7 @@ class LearningRateMonitor(Callback):
         return {"epoch": self._epoch}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Take back the epoch."""
+        """Restore the epoch."""
         self._epoch = state_dict["epoch"]
 
     def on_train_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 _LIMITS = (StopReason.MAX_STEPS, StopReason.MAX_TIME, StopReason.EARLY_STOPPED)
 _TRIGGER_HOOKS = ("on_train_batch_end", "on_validation_end", "on_train_epoch_end")
 _SAVING_METHODS = ("_save_topk_checkpoint", "_save_last_checkpoint", "_save_checkpoint", "_remove_checkpoint")
+_AGE_CHECKS_PER_INTERVAL = 100  # So that most updates pay for one comparison only.
 _TRAINING_PER_STALL = 10  # Saves by the clock take at most a tenth of the time, however slow they are.
 
 
@@ -108,14 +109,15 @@ class ModelCheckpoint(CheckpointFiles):
 
         self._given_dirpath = self._chosen_dirpath = self.dirpath
         self._last_global_step_saved = 0  # The step of the latest candidate for a named file.
-        self._stamp: int | None = None  # The monitor's latest value that belongs to earlier weights.
-        self._due: int | None = None  # The epoch of a save that waits for the next save point.
+        self._used_version: int | None = None  # Of the monitor's last value that was used up.
+        self._due_epoch: int | None = None  # The epoch of a save that waits for the next save point.
         self._awaits_value = False  # A save fell due while the monitor had no fresh value.
         self._loaded_from: str | None = None  # The dirpath in a state that was just loaded.
         self._finite = FiniteCheck()
         self._is_batch_end_overridden = False
         self._timed_save_at = 0.0  # When `train_time_interval` last called for a save.
-        self._updated_at: float | None = None
+        self._updated_at: float | None = None  # When the latest update ended.
+        self._next_age_check = 0.0
 
     @property
     def given_dirpath(self) -> str | None:
@@ -140,11 +142,16 @@ class ModelCheckpoint(CheckpointFiles):
             "retired": list(ranking.retired),
             "inherited": list(ranking.inherited),
             "ancestors": list(ranking.ancestors),
-            "schedule": (self._last_global_step_saved, self._stamp, self._due, self._awaits_value),
+            "schedule": (
+                self._last_global_step_saved,
+                self._used_version,
+                self._due_epoch,
+                self._awaits_value,
+            ),
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Take back what `state_dict`, or Lightning's, returned."""
+        """Restore what `state_dict`, or Lightning's, returned."""
         scores = state_dict["best_k_models"] or {state_dict["best_model_path"]: 0.0}
         self._ranking.scores = {path: float(score) for path, score in scores.items() if path}
         self._ranking.retired = list(state_dict.get("retired", ()))
@@ -152,10 +159,12 @@ class ModelCheckpoint(CheckpointFiles):
         self._ranking.ancestors = list(state_dict.get("ancestors", ()))
         self._loaded_from = state_dict["dirpath"]
         if "schedule" in state_dict:
-            self._last_global_step_saved, self._stamp, self._due, self._awaits_value = state_dict["schedule"]
+            self._last_global_step_saved, self._used_version, self._due_epoch, self._awaits_value = (
+                state_dict["schedule"]
+            )
 
     def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
-        """Name the folder that the run expects to use. The Trainer settles it before `on_fit_start`."""
+        """Set `dirpath` to the folder that the run expects to use. `begin_fit` makes the final choice."""
         if stage != "fit" or trainer.fast_dev_run:
             return
         if self.save_on_exception and trainer.world_size > 1:
@@ -169,8 +178,12 @@ class ModelCheckpoint(CheckpointFiles):
         self._finite.excuse(pl_module, only_buffers=True)  # As built, before a checkpoint is loaded.
 
     def begin_fit(self, trainer: Trainer, pl_module: Module, folder: CheckpointFolder, start: Start) -> None:
-        """Take up the folder that the Trainer has locked, and the ranking of the run that is resumed."""
-        self._folder, self._resumed = folder, trainer.ckpt_path and files.resolve(trainer.ckpt_path)
+        """Called by the Trainer before `on_fit_start`, with the folder that it has locked for this run.
+
+        On a resume, this adapts the loaded ranking to that folder and to whether the run is a fork.
+        """
+        self._folder = folder
+        self._resumed = files.resolve(trainer.ckpt_path) if trainer.ckpt_path else None
         self._choose_dirpath(folder.path)
         if trainer.is_global_zero and self._resumed:
             self._ranking.carry_over(start, self._loaded_from or "", folder, self._resumed)
@@ -180,13 +193,14 @@ class ModelCheckpoint(CheckpointFiles):
         has_last = start is Start.CONTINUED and self.save_last is not False and folder.holds(folder.last_path)
         self._last_path = trainer.strategy.broadcast(folder.last_path if has_last else "")
         self._is_batch_end_overridden = overrides(self, "on_train_batch_end")
-        self._timed_save_at, self._updated_at = time.monotonic(), None
+        self._timed_save_at = self._next_age_check = time.monotonic()
+        self._updated_at = None
         self._finite.excuse(pl_module)
 
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
         """Make up for a save that was due when the run stopped."""
         self._timed_save_at = time.monotonic()
-        if self._due is not None:
+        if self._due_epoch is not None:
             trainer.request_save_point()
 
     def on_after_update(self, trainer: Trainer, pl_module: Module) -> None:
@@ -196,9 +210,8 @@ class ModelCheckpoint(CheckpointFiles):
         now = time.monotonic()
         if self._updated_at is None:
             self._finite.excuse(pl_module, only_masks=True)  # A start hook or the first step may set a mask.
-        elif self._is_last_stale_at(self._folder, 2 * now - self._updated_at):  # When the next update ends.
-            self._folder.is_last_due = True
-            trainer.request_save_point()
+        elif (next_update_ends := 2 * now - self._updated_at) >= self._next_age_check:
+            self._check_age_of_last(trainer, next_update_ends)
         self._updated_at = now
         if self._is_batch_end_overridden:
             return
@@ -219,7 +232,7 @@ class ModelCheckpoint(CheckpointFiles):
         if is_timed or (every and step % every == 0 and step != self._last_global_step_saved):
             self._request(trainer, at_once=trainer.world_size == 1)  # A rank with no batch skips this hook.
 
-    def _act(self, trainer: Trainer, after_validation: bool, is_in_override: bool) -> None:
+    def _on_final_metrics(self, trainer: Trainer, after_validation: bool, is_in_override: bool) -> None:
         """Ask for a save if this validation or epoch calls for one."""
         is_fresh = self.monitor is not None and self._fresh_score(trainer) is not None
         is_its_moment = after_validation != self._should_save_on_train_epoch_end(trainer)
@@ -227,20 +240,22 @@ class ModelCheckpoint(CheckpointFiles):
         if self._awaits_value and is_fresh:
             self._request(trainer, is_in_override)
         elif not self._is_saving_epoch(trainer):
-            self._use_up_score(trainer)
+            self._mark_score_used(trainer)
         elif is_its_moment or monitors_training:
             self._request(trainer, is_in_override)
 
     def on_save_point(self, trainer: Trainer, pl_module: Module) -> None:
-        """Write what is due."""
+        """Write the named file and `last.ckpt`, if either is due or the run is stopping."""
         if self._folder is None:
             return
         is_timed = trainer.is_global_zero and not self._is_batch_end_overridden and self._time_is_up()
-        own = trainer.current_epoch if is_timed or self._saves_at_limit(trainer) else self._due
-        wishes = trainer.strategy.gather_objects((own, self._folder.is_last_due))
-        epoch = next((epoch for epoch, _ in wishes if epoch is not None), None)
-        is_last_due = any(is_due for _, is_due in wishes) or trainer.stop_reason is not None
-        self._due, self._folder.is_last_due = None, False
+        if is_timed or self._saves_at_limit(trainer):
+            self._due_epoch = trainer.current_epoch
+        # Only rank 0 looks at the clock, so the ranks pool what each of them finds due.
+        by_rank = trainer.strategy.gather_objects((self._due_epoch, self._folder.is_last_due))
+        epoch = next((epoch for epoch, _ in by_rank if epoch is not None), None)
+        is_last_due = any(is_due for _, is_due in by_rank) or trainer.stop_reason is not None
+        self._due_epoch, self._folder.is_last_due = None, False
         if is_timed:
             self._timed_save_at = time.monotonic()
         if epoch is not None or is_last_due:
@@ -248,7 +263,7 @@ class ModelCheckpoint(CheckpointFiles):
             self._folder.last_written_at = time.monotonic()  # A save that was refused waits as long again.
 
     def on_exception(self, trainer: Trainer, pl_module: Module, exception: BaseException) -> None:
-        """Write the state as the exception found it, beside the good files and in place of none."""
+        """With `save_on_exception`, write one more file. It is not ranked, and replaces no other."""
         if self._should_save_on_exception(trainer):
             path = self._free_name(trainer, trainer.callback_metrics | _counters(trainer), reusable=[])
             self._save_checkpoint(trainer, path)
@@ -288,11 +303,11 @@ class ModelCheckpoint(CheckpointFiles):
     def _request(self, trainer: Trainer, at_once: bool = False) -> None:
         """Have a named file saved: at the next save point, or now for an override that may then use it."""
         if not at_once:
-            self._due = trainer.current_epoch
+            self._due_epoch = trainer.current_epoch
         elif not self._should_skip_saving_checkpoint(trainer):
             self._save_topk_checkpoint(trainer, self._monitor_candidates(trainer))
             self._claimed_folder.is_last_due = True  # A resume is exact only from a save point.
-            if trainer.stop_reason is not None:  # No other will come.
+            if trainer.stop_reason is not None:  # The run's last save point is over.
                 self._save(trainer, None)
         trainer.request_save_point()
 
@@ -319,7 +334,7 @@ class ModelCheckpoint(CheckpointFiles):
         if score is None:
             trainer.monitor(str(self.monitor))  # An error, if that name can no longer be logged.
             return None
-        self._use_up_score(trainer)
+        self._mark_score_used(trainer)
         self._last_global_step_saved = trainer.global_step
         return self._add_to_ranking(trainer, torch.as_tensor(score), values)
 
@@ -334,19 +349,24 @@ class ModelCheckpoint(CheckpointFiles):
             )
         return not spoilt
 
-    def _is_last_stale_at(self, folder: CheckpointFolder, moment: float) -> bool:
-        """Whether a save that began at this moment would come too late for `save_last_interval`."""
+    def _check_age_of_last(self, trainer: Trainer, next_update_ends: float) -> None:
+        """Ask for `last.ckpt` now, if a save after the next check would be too late for its interval."""
+        folder = self._claimed_folder
         if self.save_last_interval is None or self.save_last is False or folder.writer is None:
-            return False
-        age = moment - folder.last_written_at
-        if age + folder.writer.seconds_of_last_save < self.save_last_interval.total_seconds():
-            return False
+            self._next_age_check = math.inf
+            return
+        interval = self.save_last_interval.total_seconds()
+        self._next_age_check = next_update_ends + interval / _AGE_CHECKS_PER_INTERVAL
+        age = self._next_age_check - folder.last_written_at
+        is_stale = age + folder.writer.seconds_of_last_save >= interval
         is_affordable = age >= _TRAINING_PER_STALL * folder.stall_seconds
-        return is_affordable and not folder.is_being_written(folder.last_path)
+        if is_stale and is_affordable and not folder.is_being_written(folder.last_path):
+            folder.is_last_due = True
+            trainer.request_save_point()
 
     def _saves_at_limit(self, trainer: Trainer) -> bool:
         """A run that a limit stops within an epoch gets a named file too, unless a subclass decides that."""
-        if trainer.stop_reason not in _LIMITS or self._due is not None or self.monitor is not None:
+        if trainer.stop_reason not in _LIMITS or self._due_epoch is not None or self.monitor is not None:
             return False
         return self._is_saving_epoch(trainer) and not any(overrides(self, name) for name in _TRIGGER_HOOKS)
 
@@ -363,11 +383,11 @@ class ModelCheckpoint(CheckpointFiles):
             return trainer.current_epoch if self.monitor == "epoch" else trainer.global_step
         # An override of `_monitor_candidates` may compute a monitor that is never logged.
         reading = trainer.monitor(self.monitor, strict=not self._is_overridden("_monitor_candidates"))
-        return None if reading is None or reading.version == self._stamp else reading.value
+        return None if reading is None or reading.version == self._used_version else reading.value
 
-    def _use_up_score(self, trainer: Trainer) -> None:
+    def _mark_score_used(self, trainer: Trainer) -> None:
         if self.monitor is not None and (reading := trainer.monitor(self.monitor, strict=False)):
-            self._stamp = reading.version
+            self._used_version = reading.version
 
     def _choose_dirpath(self, folder: str) -> None:
         self._given_dirpath = self.given_dirpath

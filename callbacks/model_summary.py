@@ -104,4 +104,4 @@ def _shapes(module: Module, layers: Iterable[nn.Module]) -> dict[nn.Module, tupl
 def _sizes(value: Any) -> str:
     tensors = [leaf for _, leaf in named_leaves(value, "") if isinstance(leaf, Tensor)]
     sizes = ["nested" if tensor.is_nested else str(list(tensor.shape)) for tensor in tensors]
-    return " ".join(sizes[:3] + ["..."] * (len(sizes) > 3))
+    return " ".join([*sizes[:3], "..."] if len(sizes) > 3 else sizes)

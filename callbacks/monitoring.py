@@ -25,7 +25,7 @@ class MonitoringCallback(Callback):
     def on_monitor(self, trainer: Trainer, pl_module: Module) -> None:
         """Act, unless a subclass has taken over Lightning's hook for this moment."""
         if not overrides(self, "on_validation_end" if trainer.validating else "on_train_epoch_end"):
-            self._act(trainer, trainer.validating, is_in_override=False)
+            self._on_final_metrics(trainer, trainer.validating, is_in_override=False)
 
     @called_by_overrides
     def on_validation_end(self, trainer: Trainer, pl_module: Module) -> None:
@@ -35,14 +35,14 @@ class MonitoringCallback(Callback):
             and not trainer.sanity_checking
             and trainer.stop_reason is None
         ):
-            self._act(trainer, after_validation=True, is_in_override=True)
+            self._on_final_metrics(trainer, after_validation=True, is_in_override=True)
 
     @called_by_overrides
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:
         """Act on a training epoch."""
-        self._act(trainer, after_validation=False, is_in_override=True)
+        self._on_final_metrics(trainer, after_validation=False, is_in_override=True)
 
-    def _act(self, trainer: Trainer, after_validation: bool, is_in_override: bool) -> None:
+    def _on_final_metrics(self, trainer: Trainer, after_validation: bool, is_in_override: bool) -> None:
         raise NotImplementedError
 
 

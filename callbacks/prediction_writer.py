@@ -70,7 +70,7 @@ class BasePredictionWriter(Callback):
         batch_idx: int,
         dataloader_idx: int,
     ) -> None:
-        """Write what `predict_step` returned. `batch_indices` are its samples' places in the dataset."""
+        """Write what `predict_step` returned. `batch_indices` are its samples' indices in the dataset."""
         raise NotImplementedError(f"{type(self).__name__} does not define write_on_batch_end.")
 
     def write_on_epoch_end(
@@ -214,12 +214,12 @@ def _batch_files(folder: str) -> list[str]:
 
 
 def _on_host(tensor: torch.Tensor) -> torch.Tensor:
-    """Always a copy: a view would bring its whole storage along, and a buffer may change."""
+    """Copy a tensor to the CPU. A view would save its whole storage, and a buffer may change later."""
     return tensor.detach().to("cpu", copy=True)
 
 
 def plain_data(value: Any) -> Any:
-    """`value` in the types that `weights_only=True` reads."""
+    """Convert `value` to the types that `torch.load(weights_only=True)` reads."""
     if isinstance(value, np.ndarray | np.generic):
         is_array = isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
         return torch.from_numpy(np.array(value, order="C")) if is_array else plain_data(value.tolist())

@@ -1,4 +1,4 @@
-"""The progress bar."""
+"""The progress bar: what it shows and when. `displays.py` draws it."""
 
 from __future__ import annotations
 
@@ -119,12 +119,12 @@ class ProgressBar(Callback):
 
     @property
     def total_test_batches_current_dataloader(self) -> float:
-        """The same for a test."""
+        """The batches of the current test loader."""
         return self.trainer.num_test_batches[self._current_eval_dataloader_idx or 0]
 
     @property
     def total_predict_batches_current_dataloader(self) -> float:
-        """The same for a prediction."""
+        """The batches of the current prediction loader."""
         return self.trainer.num_predict_batches[self._current_eval_dataloader_idx or 0]
 
     def has_dataloader_changed(self, dataloader_idx: int) -> bool:
@@ -221,14 +221,14 @@ class ProgressBar(Callback):
     on_test_end = on_predict_end = on_validation_end
 
     def on_terminate(self, trainer: Trainer, pl_module: Module) -> None:
-        """Leave the place of the stop on show."""
+        """Leave the bar on show as it was when the run stopped."""
         task = self._epoch if trainer.training else self._evaluation
         if task and trainer.batches_done:
             task.advance(trainer.batches_done)
         self._finish(trainer, task)
 
     def on_exception(self, trainer: Trainer, pl_module: Module, exception: BaseException) -> None:
-        """Make way for the traceback."""
+        """Close the bar, so that the traceback starts on a line of its own."""
         self._close()
 
     def teardown(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
@@ -267,7 +267,7 @@ class ProgressBar(Callback):
         return sum(totals)
 
     def _update(self, trainer: Trainer, task: Task) -> None:
-        """Read the total again too, since the start hooks that run after the bar's may change the data."""
+        """Refresh the bar. Its total is read again, since a later start hook may have changed the data."""
         task.total = self.total_train_batches if task is self._epoch else self._evaluation_total(trainer)
         task.advance(trainer.batches_done)
 

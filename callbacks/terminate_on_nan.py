@@ -34,7 +34,7 @@ class TerminateOnNaN(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        """Read the batch's losses."""
+        """Read the batch's losses, and stop the run if one is not finite."""
         if self._arrived is not None:
             self._arrived.synchronize()
         values = [loss.item() if loss.ndim == 0 else loss.sum().item() for loss in self._losses]

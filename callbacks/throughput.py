@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class _Meter:
-    """The work done since a moment. With no moment, as when a subclass skips a start hook, it is off."""
+    """Counts batches, samples and tokens since a start time. Without a start time it counts nothing."""
 
     since: float | None = None
     work: Counter[str] = field(default_factory=Counter)
@@ -29,7 +29,7 @@ class ThroughputMonitor(Callback):
 
     A training point covers the steps since the last one, without the validations between them. A
     validation, test or prediction gives one point. With several processes, `train/samples_per_sec` and
-    its like are the first one's rates times their number.
+    its like are rank 0's rates times their number.
 
     Args:
         batch_size_fn: The number of samples in a batch. The default is the Trainer's own count.

@@ -81,7 +81,7 @@ class Timer(Callback):
         self._ends.pop(Stage.TRAINING, None)
 
     def on_fit_start(self, trainer: Trainer, pl_module: Module) -> None:
-        """A run whose time is already spent trains no further."""
+        """Stop at once if a resumed run has already used up its time."""
         self._check(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
@@ -90,7 +90,7 @@ class Timer(Callback):
         self._start(Stage.TRAINING)
 
     def on_after_update(self, trainer: Trainer, pl_module: Module) -> None:
-        """Look at the clock."""
+        """Stop the run if its time is up."""
         if self.interval == "step" and not self._subclass_ends_batches:
             self._check(trainer)
 
@@ -98,12 +98,12 @@ class Timer(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        """Look at the clock, in place of `on_after_update`."""
+        """As `on_after_update`, for a subclass that overrides this hook and calls `super()`."""
         if self.interval == "step":
             self._check(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:
-        """Look at the clock."""
+        """Stop the run if its time is up."""
         if self.interval == "epoch" or not self._subclass_ends_batches:
             self._check(trainer)
 

@@ -65,7 +65,9 @@ class WeightAveraging(Callback):
         self.n_averaged = 0
         self._average: dict[str, Tensor] = {}
         self._copied: set[str] = set()
-        self._set_aside: dict[str, Tensor] = {}  # The training weights, while the module holds the average.
+        self._training_weights_backup: dict[
+            str, Tensor
+        ] = {}  # The training weights, while the module holds the average.
         self._seen: set[str] = set()  # The module's tensors when the average was last matched to them.
         self._is_matched = True  # False from a load until the module has its loaded shapes and device.
         self._first_step = self._latest_update_step = 0
@@ -74,7 +76,10 @@ class WeightAveraging(Callback):
         self._twin: _AverageModel | None = None
 
     def should_update(self, step_idx: int | None = None, epoch_idx: int | None = None) -> bool:
-        """Whether to take in the weights now. Asked after each update and each epoch, with its index."""
+        """Whether to add the current weights to the average.
+
+        It is called after each update with `step_idx`, and after each epoch with `epoch_idx`.
+        """
         return step_idx is not None
 
     def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
@@ -93,7 +98,7 @@ class WeightAveraging(Callback):
         _refuse_shards(pl_module)
 
     def on_after_update(self, trainer: Trainer, pl_module: Module) -> None:
-        """Take in the weights, if `should_update` says so, before any callback can save a checkpoint."""
+        """Update the average if `should_update` says so, before any callback can save a checkpoint."""
         if not self._overrides("on_train_batch_end"):
             self._after_step(trainer, pl_module)
 
@@ -106,7 +111,7 @@ class WeightAveraging(Callback):
     on_train_batch_end.is_called_by_overrides = True  # type: ignore[attr-defined]
 
     def on_monitor(self, trainer: Trainer, pl_module: Module) -> None:
-        """Take in the weights after a whole epoch, if `should_update` says so."""
+        """Update the average after a whole epoch, if `should_update` says so."""
         if not trainer.validating and not self._overrides("on_train_epoch_end"):
             self._after_epoch(trainer, pl_module)
 
@@ -143,7 +148,7 @@ class WeightAveraging(Callback):
 
     def on_fit_end(self, trainer: Trainer, pl_module: Module) -> None:
         """The same after a resume with nothing left to do, which has no `on_train_end`."""
-        if trainer.global_step == self._first_step and self._average and not self._set_aside:
+        if trainer.global_step == self._first_step and self._average and not self._training_weights_backup:
             self.on_train_end(trainer, pl_module)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Module, checkpoint: dict[str, Any]) -> None:
@@ -154,7 +159,7 @@ class WeightAveraging(Callback):
         state = checkpoint["state_dict"]
         if "optimizer_states" in checkpoint:
             training = checkpoint[TRAINING_KEY] = copy.copy(state)  # With its `_metadata`.
-            training.update(_for_each_alias(self._set_aside, pl_module, state))
+            training.update(_for_each_alias(self._training_weights_backup, pl_module, state))
             checkpoint["averaging_state"] = {"n_averaged": self.n_averaged, "copied": sorted(self._copied)}
         state.update(_for_each_alias(self._average, pl_module, state))
 
@@ -172,7 +177,7 @@ class WeightAveraging(Callback):
         if trainer.state.fn is TrainerFn.FITTING:
             checkpoint["state_dict"] = training
         else:
-            self._set_aside = _clones(training)
+            self._training_weights_backup = _clones(training)
 
     def _run_earlier_hooks(self, trainer: Trainer, pl_module: Module, checkpoint: dict[str, Any]) -> None:
         """Run each `on_load_checkpoint` that comes before this callback's."""
@@ -206,7 +211,7 @@ class WeightAveraging(Callback):
     @property
     def _swap_models(self) -> Callable[[nn.Module], None]:
         """For subclasses to call, not to override: exchanges the module's weights and the average."""
-        return self._use_training_weights if self._set_aside else self._use_average
+        return self._use_training_weights if self._training_weights_backup else self._use_average
 
     def _copy_average_to_current(self, pl_module: Module) -> None:
         self._use_average(pl_module)
@@ -235,10 +240,13 @@ class WeightAveraging(Callback):
 
     def _forget(self) -> None:
         self.n_averaged, self._latest_update_epoch = 0, -1
-        self._average, self._set_aside, self._copied, self._seen = {}, {}, set(), set()
+        self._average, self._training_weights_backup, self._copied, self._seen = {}, {}, set(), set()
 
     def _match(self, module: nn.Module) -> None:
-        """Keep of a loaded average what the module has. Lazy layers get their shapes only by the load."""
+        """Drop the parts of a loaded average that the module lacks.
+
+        This runs after the weights are loaded, since only then do lazy layers have their shapes.
+        """
         if self._is_matched:
             return
         self._is_matched, tensors = True, _tensors(module)
@@ -246,13 +254,15 @@ class WeightAveraging(Callback):
         for name, tensor in tensors.items():
             if name in loaded and not nn.parameter.is_lazy(tensor) and loaded[name].shape == tensor.shape:
                 self._add(name, tensor, loaded[name])
-        self._set_aside = {name: one for name, one in self._set_aside.items() if name in self._average}
+        self._training_weights_backup = {
+            name: one for name, one in self._training_weights_backup.items() if name in self._average
+        }
 
     def _forget_if_replaced(self, module: nn.Module) -> None:
-        """Weights that the user has put in place of the average stand, and the average starts anew."""
+        """Start the average anew if the user has replaced the averaged weights in the module."""
         self._match(module)
         for name, tensor in _tensors(module).items():
-            if name in self._set_aside and isinstance(tensor, nn.Parameter):
+            if name in self._training_weights_backup and isinstance(tensor, nn.Parameter):
                 average = self._average[name].to(tensor)
                 if not torch.allclose(tensor, average, rtol=0, atol=0, equal_nan=True):
                     self._forget()
@@ -311,18 +321,20 @@ class WeightAveraging(Callback):
     @torch.no_grad()
     def _use_average(self, module: nn.Module) -> None:
         self._match(module)
-        if not self._set_aside:
+        if not self._training_weights_backup:
             tensors = _tensors(module)
-            self._set_aside = {name: tensors[name].to("cpu", copy=True) for name in self._average}
+            self._training_weights_backup = {
+                name: tensors[name].to("cpu", copy=True) for name in self._average
+            }
             for name, average in self._average.items():
                 tensors[name].copy_(average)
 
     @torch.no_grad()
     def _use_training_weights(self, module: nn.Module) -> None:
         tensors = _tensors(module)
-        for name, weights in self._set_aside.items():
+        for name, weights in self._training_weights_backup.items():
             tensors[name].copy_(weights)
-        self._set_aside = {}
+        self._training_weights_backup = {}
 
 
 class EMAWeightAveraging(WeightAveraging):
@@ -363,7 +375,7 @@ class EMAWeightAveraging(WeightAveraging):
         return epoch_idx is not None and first is not None and epoch_idx >= first
 
     def _decay(self, averages: list[Tensor], currents: list[Tensor], count: Tensor) -> None:
-        """A method, since torch's own closure cannot be pickled for other processes."""
+        """Apply the moving average. It is a method because torch's own closure cannot be pickled."""
         swa_utils.get_ema_multi_avg_fn(self.decay)(averages, currents, count)
 
 
@@ -402,7 +414,7 @@ def _tensors(module: nn.Module, *, aliases: bool = False) -> dict[str, Tensor]:
 
 
 def _for_each_alias(values: dict[str, Tensor], module: nn.Module, state: dict[str, Any]) -> dict[str, Tensor]:
-    """`values` under the names of `state`, where a tied weight has several."""
+    """Key `values` by the names in `state`, where a tied weight has several names."""
     tensors = _tensors(module, aliases=True)
     by_tensor = {id(tensors[name]): value for name, value in values.items()}
     return {name: by_tensor[id(t)] for name, t in tensors.items() if id(t) in by_tensor and name in state}

@@ -1,4 +1,8 @@
-"""Loggers, which record a run's values for later."""
+"""Loggers, which record a run's metrics and hyperparameters.
+
+`Logger` is the base class. TensorBoard and CSV write to a versioned folder (`folder.py`). W&B and MLflow send
+to a service from a background thread (`remote.py`, `sender.py`).
+"""
 
 from typing import TYPE_CHECKING, NoReturn
 

@@ -1,4 +1,4 @@
-"""A logger that writes one table."""
+"""The logger that writes a CSV file."""
 
 import csv
 import io
@@ -14,7 +14,7 @@ from treadle.utils.files import is_url
 
 from . import files
 from .folder import FolderLogger
-from .logger import Silent
+from .logger import NoOpExperiment
 from .values import number, prefixed
 
 METRICS_FILE = "metrics.csv"
@@ -27,7 +27,7 @@ Position = int | tuple[int, list[Row]]
 
 
 def _text(text: str) -> str:
-    """Text that a spreadsheet will not take for a formula."""
+    """Escape text so that a spreadsheet does not take it for a formula."""
     return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
 
 
@@ -57,7 +57,7 @@ class _Table:
     """
 
     def __init__(self, folder: str, mark: str | None, kept_rows: int | None) -> None:
-        self.folder, self._mark, self._kept_rows = folder, mark, kept_rows
+        self.folder, self._run_tag, self._kept_rows = folder, mark, kept_rows
         self._file: files.LogFile | None = None
         self._columns: dict[str, None] = {}
         self._marks_url, self._new_marks = os.path.join(folder, MARKS_FILE), b""
@@ -106,17 +106,17 @@ class _Table:
         return _encode([self._columns, *(map(row.get, self._columns) for row in rows)])
 
     def _take_over(self) -> files.LogFile:
-        """Rewrite the table with all rows of other runs, and the kept ones of this run."""
+        """Rewrite an existing file: other runs' rows stay, and this run's up to the resume position."""
         path = os.path.join(self.folder, METRICS_FILE)
         starts = {start: mark for mark, start in json.loads(files.read(self._marks_url) or b"[]")}
         rows, marks, mark, own_rows = [], [], None, 0
         for index, row in enumerate(_decode(files.read(path))):
             mark = starts.get(index, mark)
-            if mark != self._mark or own_rows != self._kept_rows:
+            if mark != self._run_tag or own_rows != self._kept_rows:
                 rows.append(row)
                 marks.append(mark)
-                own_rows += mark == self._mark
-        runs = groupby(enumerate([*marks, self._mark]), key=lambda pair: pair[1])
+                own_rows += mark == self._run_tag
+        runs = groupby(enumerate([*marks, self._run_tag]), key=lambda pair: pair[1])
         self._new_marks = json.dumps([(mark, next(run)[0]) for mark, run in runs]).encode()
         self._file, self._stored_rows = files.LogFile(path, self._lay_out(rows)), own_rows
         return self._file
@@ -160,11 +160,11 @@ class CSVLogger(FolderLogger):
     @property
     def experiment(self) -> Self:
         """The logger itself, which is its own writer."""
-        return self if self._writes else cast(Self, Silent())
+        return self if self._should_write else cast(Self, NoOpExperiment())
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         """Add a row, and a column for each new name."""
-        if not self._writes:
+        if not self._should_write:
             return
         row = {
             _text(name): _cell(name, value)
@@ -172,7 +172,7 @@ class CSVLogger(FolderLogger):
         }
         if self._table is None:
             self._start_writing()
-        table = self._table = self._table or _Table(self._path(), self._mark, None)
+        table = self._table = self._table or _Table(self._path(), self._run_tag, None)
         row["step"] = step = table.count() if step is None else int(step)
         table.add(row)
         if not is_url(table.folder) or abs(step - self._published_step) >= self._flush_every:
@@ -185,12 +185,12 @@ class CSVLogger(FolderLogger):
             self._file_writes.run(self._table.folder, self._table.store)
             self._file_writes.wait()
 
-    def _written(self) -> Position:
+    def _log_position(self) -> Position:
         return self._table.position() if self._table else 0
 
-    def _take_back(self, written: Position | None) -> None:
+    def _roll_back(self, written: Position | None) -> None:
         stored, unsent = (written or 0, []) if written is None or isinstance(written, int) else written
-        self._table = _Table(self._path(), self._mark, stored)
+        self._table = _Table(self._path(), self._run_tag, stored)
         self._table.add(*unsent)
         self._file_writes.run(self._table.folder, self._table.store)
 

@@ -22,7 +22,7 @@ Position = int | tuple[int, bytes]
 
 
 def new_file_name(suffix: str) -> str:
-    """A name after those of all earlier event files. Readers take a folder's files in that order."""
+    """A file name that sorts after all earlier event files, since readers take them in that order."""
     seconds, nanoseconds = divmod(time.time_ns(), 10**9)
     return f"events.out.tfevents.{seconds:010d}.{nanoseconds:09d}{suffix}"
 
@@ -33,7 +33,7 @@ def file_header() -> bytes:
 
 
 def read_records(content: bytes) -> Iterator[tuple[Any, bytes]]:
-    """Each event of a file with its record, up to one that a kill or a full disk has torn."""
+    """Yield each event with its stored bytes, and stop at one that a kill or a full disk cut short."""
     start = 0
     while start + 16 <= len(content):
         (length,) = struct.unpack_from("<Q", content, start)
@@ -62,7 +62,7 @@ class EventFile:
         self._log_dir, self._suffix, self._flush_secs = log_dir, suffix, flush_secs
         self._remote = is_url(log_dir)
         self._next_upload = 0.0
-        self._writes = writes
+        self._should_write = writes
         self._file: LogFile | None = None
         self._all_files: list[LogFile] = []
 
@@ -114,7 +114,7 @@ class EventFile:
         return self._file
 
     def positions(self) -> dict[str, Position]:
-        """Where each file that this has written stands, by name. It asks no store."""
+        """How far each file that this object wrote has come, by name. It makes no remote call."""
         positions: dict[str, Position] = {}
         for file in self._all_files:
             unsent = file.unsent()
@@ -128,15 +128,15 @@ class EventFile:
     def publish(self) -> None:
         """Begin to upload what there is."""
         if self._file:
-            self._writes.run(self._log_dir, self._file.upload)
+            self._should_write.run(self._log_dir, self._file.upload)
 
     def flush(self) -> None:
         """Make sure that readers can see every event, unless the store is down."""
         self.publish()
-        self._writes.wait()
+        self._should_write.wait()
 
     def close(self) -> None:
         """Close the file. A further event begins a new one."""
         if self._file:
-            self._writes.run(self._log_dir, self._file.close)
+            self._should_write.run(self._log_dir, self._file.close)
             self._file = None

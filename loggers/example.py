@@ -1,4 +1,4 @@
-"""Runs a module on its example input without leaving a trace in the training."""
+"""Runs a module on its example input without changing the training that follows."""
 
 from __future__ import annotations
 
@@ -18,13 +18,16 @@ if TYPE_CHECKING:
 
 
 def has_lazy_layers(module: Module) -> bool:
-    """Whether a forward pass would draw weights, which is the first training step's to do."""
+    """Whether a forward pass would initialise weights, which must be left to the first training step."""
     return any(map(is_lazy, chain(module.parameters(), module.buffers())))
 
 
 @contextmanager
 def example_forward(module: Module, example: Any) -> Iterator[Any]:
-    """Yields the example as a step would receive it. Modes, buffers and random streams are put back."""
+    """Yield the example as a step would receive it, for a forward pass that leaves no trace.
+
+    On exit the modules' modes, the buffers and the RNG state are restored.
+    """
     modes = [(layer, layer.training) for layer in module.modules()]
     buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
     with rng.preserved(), torch.no_grad(), torch.compiler.set_stance("force_eager"):

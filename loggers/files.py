@@ -50,7 +50,7 @@ class Writes:
             return
         if self._sender is None:
             store = "/".join(url.split("/")[:3])
-            self._sender = sender.Sender(store, _run_first, may_pass=is_transient, batch=1)
+            self._sender = sender.Sender(store, _run_first, is_transient=is_transient, batch=1)
             self._sender.has_answered = True  # The run's folder was claimed there.
         if self._sender.backlog("log upload").count(operation) < 2:
             self._sender.submit("log upload", operation)
@@ -58,13 +58,13 @@ class Writes:
     def wait(self) -> None:
         """Wait a little for the queued operations."""
         if self._sender:
-            self._sender.wait(sender.PATIENCE)
+            self._sender.wait(sender.SHORT_WAIT_SECONDS)
 
     def close(self, status: str) -> None:
         """A run has ended with this status: finish the queued operations, or say that they failed."""
         if self._sender:
-            self._sender.outlast_outage(status)
-            self._sender.close(sender.PATIENCE)
+            self._sender.wait_out_outage(status)
+            self._sender.close(sender.SHORT_WAIT_SECONDS)
             self._sender = None
 
     def __getstate__(self) -> dict[str, None]:

@@ -1,4 +1,4 @@
-"""What the loggers that write to `save_dir/name/version_N` share."""
+"""The base class of the loggers that write to `save_dir/name/version_N`."""
 
 import itertools
 import os
@@ -23,8 +23,8 @@ HPARAMS_FILE = "hparams.yaml"
 class FolderLogger(Logger):
     """Claims a run's folder, keeps its `hparams.yaml`, and finds it again on a resume.
 
-    What a run writes carries its *mark*, which a resume inherits. So a resume can take back what the
-    run wrote after its checkpoint, and spare what a `test` wrote to the same folder.
+    A fit and a later `test` may write to one folder, so each run labels what it writes with a random *run
+    tag*. A resume inherits the tag, and rolls back only what has that tag and came after the checkpoint.
     """
 
     def __init__(
@@ -37,8 +37,8 @@ class FolderLogger(Logger):
         self._given_version = self._version = version
         self._claimed = version is not None
         self._prefix = prefix
-        self._mark: str | None = None
-        self._resumed_at: Any = None
+        self._run_tag: str | None = None
+        self._resume_position: Any = None
         self._has_run = self._is_open = False
         self._file_writes = files.Writes()
         self.hparams: dict[str, Any] = {}
@@ -93,16 +93,17 @@ class FolderLogger(Logger):
 
     def open(self) -> dict[str, Any]:
         """Claim the folder. No other run gets it, even one that starts in the same instant."""
-        self._follows = False
+        self._is_on_other_rank = False
         if not self._is_open:  # Once for each run, so that training never waits for an object store.
             while self.given_version is None and not self._claim(resolve(self.version_dir)):
                 self._version = int(self.version) + 1
             make_folder(self._path())
             self._is_open = True
-        self._mark = self._mark or secrets.token_hex(4)
+        self._run_tag = self._run_tag or secrets.token_hex(4)
         return {"version": self.version}
 
     def _claim(self, folder: str) -> bool:
+        """Try to become the folder's first writer, and return whether this logger has a folder now."""
         if not self._claimed:
             make_folder(folder)
             # A file, because object stores have no folders to create exclusively.
@@ -120,7 +121,7 @@ class FolderLogger(Logger):
     def move_to_new_folder(self) -> None:
         """Leave this folder to the run that wrote it, before a fork of that run begins."""
         self._close()
-        self._is_open, self._mark, self._resumed_at, self.hparams = False, None, None, {}
+        self._is_open, self._run_tag, self._resume_position, self.hparams = False, None, None, {}
         if self.given_version is None:
             self._version, self._claimed = None, False
             return
@@ -136,24 +137,27 @@ class FolderLogger(Logger):
                 return
 
     def hand_over(self) -> None:
-        """If the script has used this logger, leave its folder to the processes that will repeat that."""
+        """If the script has already logged, keep that folder for the ranks and remove what was logged.
+
+        The ranks run the script again, so they would otherwise log the same things to a second folder.
+        """
         if self._version is None or self._has_run:
             return
         self.open()
         self._close()
-        self._take_back(None)
+        self._roll_back(None)
         self.finalize("success")
         if self._given_version is None:
             os.environ[self._handover_key] = str(self.version)
 
     def follow(self, identity: dict[str, Any]) -> None:
-        """Name the first process's folder, and write nothing."""
+        """Name rank 0's folder, and write nothing."""
         super().follow(identity)
         self._version = identity.get("version", self._version)
 
     def log_hyperparams(self, params: Params) -> None:
         """Add to `hparams.yaml`."""
-        if self._writes:
+        if self._should_write:
             self.hparams = self.hparams | plain_params(params)
             self.open()
             url = self._path(HPARAMS_FILE)
@@ -163,7 +167,7 @@ class FolderLogger(Logger):
         """Close the files. Later logging goes on in the same folder."""
         self.save()
         self._finish_writing(status)
-        self._mark = self._resumed_at = None
+        self._run_tag = self._resume_position = None
         self._has_run, self._is_open = True, False
 
     def _finish_writing(self, status: str) -> None:
@@ -172,45 +176,53 @@ class FolderLogger(Logger):
 
     def state_dict(self) -> dict[str, Any]:
         """The folder's name, and how much this run has written there."""
-        if not self._writes:
+        if not self._should_write:
             return {}
         self._start_writing()
-        place = {"name": self.name, "version": self.version, "mark": self._mark}
-        return place | {"hparams": self.hparams, "written": self._written()}
+        folder = {"name": self.name, "version": self.version, "mark": self._run_tag}
+        return folder | {"hparams": self.hparams, "written": self._log_position()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Continue that folder from that place, unless this logger was given another name or version."""
+        """Continue the checkpoint's folder, unless this logger was given another name or version."""
         if state.get("name") != self.name or not self.may_take_version(state["version"]):
             return
         self._close()
         self._is_open = False
-        self._version, self._mark, self._claimed = state["version"], state["mark"], True
-        self.hparams, self._resumed_at = state["hparams"], state["written"]
+        self._version, self._run_tag, self._claimed = state["version"], state["mark"], True
+        self.hparams, self._resume_position = state["hparams"], state["written"]
 
     def may_take_version(self, version: int | str) -> bool:
-        """Any version if none was given; otherwise that one, or one that `move_to_new_folder` made of it."""
+        """Whether a resume may continue the folder of this version.
+
+        Any will do if the user gave none. Otherwise it must be the user's, or one that `move_to_new_folder`
+        derived from it.
+        """
         given = self.given_version
         stem = given if isinstance(given, str) else f"version_{given}"
         return given in (None, version) or bool(re.fullmatch(rf"{re.escape(stem)}(-v\d+)+", str(version)))
 
     def _start_writing(self) -> None:
-        """Take back no sooner than this: a resume with nothing left to do would not log its end again."""
+        """Open the folder and, on a resume, roll the log back to the checkpoint's position.
+
+        This waits for the first write. A resume with nothing left to do writes nothing, and must keep the
+        points that the run logged after its last checkpoint.
+        """
         self.open()
-        written, self._resumed_at = self._resumed_at, None
+        written, self._resume_position = self._resume_position, None
         if written is not None:
-            self._take_back(written)
+            self._roll_back(written)
 
     @abstractmethod
-    def _written(self) -> Any:
-        """How much is there with this run's mark."""
+    def _log_position(self) -> Any:
+        """Return how much this run has written, in a form that `_roll_back` understands."""
 
     @abstractmethod
-    def _take_back(self, written: Any) -> None:
-        """Remove what has this run's mark and came after `written`; with `None`, all of it."""
+    def _roll_back(self, written: Any) -> None:
+        """Remove what this run wrote after the position `written`; with `None`, all that it wrote."""
 
     @abstractmethod
     def _close(self) -> None:
-        """Write out and close what is open."""
+        """Flush and close the open files."""
 
 
 def _merge_hparams(url: str, hparams: dict[str, Any]) -> None:

@@ -18,8 +18,8 @@ Params = Mapping[str, Any] | Namespace
 class Logger(ABC):
     """Records a run's values. Define `name`, `version`, `log_metrics` and `log_hyperparams`.
 
-    The Trainer calls `open`, then the logging methods, then `finalize`, on the first process. On
-    the others it calls `follow`.
+    On rank 0 the Trainer calls `open`, then the logging methods, then `finalize`. On the other ranks it calls
+    only `follow`. A *point* is one call of `log_metrics`: some values at one step.
 
     Example:
         >>> class Printer(Logger):
@@ -34,7 +34,7 @@ class Logger(ABC):
 
     LOGGER_JOIN_CHAR = "-"
     """What the built-in loggers put between their `prefix` and a metric's name."""
-    _follows = False
+    _is_on_other_rank = False
 
     @property
     @abstractmethod
@@ -81,15 +81,15 @@ class Logger(ABC):
             """The back end's own writer or client."""
 
     def open(self) -> dict[str, Any]:
-        """A run starts. Returns what the other processes' `follow` needs."""
+        """Called on rank 0 when a run starts. Returns what the other ranks need to name the same run."""
         return {}
 
     def follow(self, identity: dict[str, Any]) -> None:
-        """Name the same run as the first process, whose `open` returned `identity`, and write nothing."""
-        self._follows = True
+        """Called on the other ranks with the result of rank 0's `open`. From then on nothing is written."""
+        self._is_on_other_rank = True
 
     def hand_over(self) -> None:
-        """This process is about to start several, which run the script again and log in its place."""
+        """Called before the launcher starts the ranks, which run the script again and log in its place."""
 
     def log_graph(self, model: Module, input_array: Any = None) -> None:
         """Record the model's graph, if the back end can show one."""
@@ -98,7 +98,7 @@ class Logger(ABC):
         """A `ModelCheckpoint` has begun a save. The file is there by `finalize`."""
 
     def save(self) -> None:
-        """Write out what is held back."""
+        """Flush whatever has been buffered."""
 
     def finalize(self, status: str) -> None:
         """A run ends, as `"success"`, `"failed"` or `"interrupted"`. Another may follow."""
@@ -108,19 +108,20 @@ class Logger(ABC):
         """Wait for background writes. The Trainer calls it after `finalize`, which a subclass may skip."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the log stands, in plain types, for a checkpoint."""
+        """Return the log's identity and position in plain types. A checkpoint stores it."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Before `open`: go back to where the log stood at `state_dict`, and continue it."""
+        """Called before `open` on a resume, to continue the log from what `state_dict` returned."""
 
     @property
-    def _writes(self) -> bool:
-        return not self._follows and is_rank_zero()  # A script may log before any run has begun.
+    def _should_write(self) -> bool:
+        """False on every rank but 0, also before a run, since a script may log before it calls `fit`."""
+        return not self._is_on_other_rank and is_rank_zero()
 
 
-class Silent:
-    """The `experiment` of every process but the first: it takes any call and does nothing."""
+class NoOpExperiment:
+    """The `experiment` of every rank but 0: it takes any call and does nothing."""
 
     def __getattr__(self, name: str) -> Self:
         if name.startswith("__"):
@@ -139,3 +140,6 @@ class Silent:
 
     def __iter__(self) -> Any:
         return iter(())
+
+
+Silent = NoOpExperiment

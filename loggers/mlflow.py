@@ -13,7 +13,7 @@ from treadle.utils import rng
 from treadle.utils.messages import describe, notice
 
 from . import sender
-from .logger import Silent
+from .logger import NoOpExperiment
 from .mlflow_run import MLflowRun, RunSettings
 from .remote import RemoteLogger
 from .values import number
@@ -87,17 +87,17 @@ class MLFlowLogger(RemoteLogger):
     @property
     def experiment(self) -> MlflowClient:
         """The client. Its calls, unlike the logger's, wait for the server."""
-        return self._get_client() if self._writes else cast("MlflowClient", Silent())
+        return self._get_client() if self._should_write else cast("MlflowClient", NoOpExperiment())
 
     @property
     def run_id(self) -> str | None:
-        """MLflow's name for the run. It waits a little for the server, and is `None` with no answer."""
+        """MLflow's id of the run. It waits briefly for the server, and is `None` without an answer."""
         self._await_run()
         return self._current_run_id
 
     @property
     def experiment_id(self) -> str | None:
-        """MLflow's name for the experiment, as `run_id`."""
+        """MLflow's id of the experiment. It waits as `run_id` does."""
         self._await_run()
         return self._run.experiment_id if self._run else None
 
@@ -116,7 +116,7 @@ class MLFlowLogger(RemoteLogger):
     def _finish_other_run(self, state: dict[str, Any]) -> None:
         """Send a checkpoint's queued points to its own run, which this logger does not continue."""
         notice(f"The checkpoint's MLflow run is in {state['name']!r}. A new one starts in {self.name!r}.")
-        if state["unsent"] and self._writes:
+        if state["unsent"] and self._should_write:
             other = MLFlowLogger(state["name"], self._run_name, self._tracking_uri, self.tags)
             other._client = self._get_client()
             other.load_state_dict(state)
@@ -134,8 +134,8 @@ class MLFlowLogger(RemoteLogger):
         return self._run.run_id if self._run else self._known_run_id
 
     def _await_run(self) -> None:
-        if self._writes and not (self._run and self._run.experiment_id):
-            self._open_sender().wait(sender.PATIENCE)
+        if self._should_write and not (self._run and self._run.experiment_id):
+            self._open_sender().wait(sender.SHORT_WAIT_SECONDS)
 
     def _values(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
         texts = {name for name, value in metrics.items() if isinstance(value, str)}
@@ -167,7 +167,7 @@ class MLFlowLogger(RemoteLogger):
             if self._given_version is None and is_on_disk:
                 with rng.preserved():  # The file store draws a new experiment's id from `random`.
                     self._run.find_experiment()
-        return sender.Sender("MLflow", self._run.deliver, self._run.may_pass)
+        return sender.Sender("MLflow", self._run.deliver, self._run.is_transient)
 
     def __getstate__(self) -> dict[str, Any]:
         detached = {"_client": None, "_run": None, "_other": None, "_known_run_id": self._current_run_id}

@@ -73,7 +73,7 @@ class MLflowRun:
         self._is_over_http = client.tracking_uri.startswith(("http", "databricks", "azureml", "arn:"))
         self.experiment_id: str | None = None
         self._is_connected = False
-        self._resumed_at: int | None = None
+        self._resume_position: int | None = None
         self._metric_keys, self._param_keys, self._tag_keys = Keys(), Keys(), Keys()
         self._stored_metrics: set[str] = set()
         self._stored_params: dict[str, str] = {}
@@ -87,7 +87,7 @@ class MLflowRun:
         from mlflow.exceptions import MlflowException
 
         if kind == "start notice":
-            self._is_connected, self._resumed_at = False, items[-1]
+            self._is_connected, self._resume_position = False, items[-1]
         try:
             self._deliver(kind, items)
         except MlflowException as error:
@@ -97,7 +97,7 @@ class MLflowRun:
             if kind != "end notice":
                 self._deliver(kind, items)
 
-    def may_pass(self, error: Exception) -> bool:
+    def is_transient(self, error: Exception) -> bool:
         """Whether an error of `deliver` is worth another try. What MLflow refuses for good raises none."""
         return isinstance(error, OSError) or _status(error) is not None
 
@@ -138,9 +138,9 @@ class MLflowRun:
         self._sent_before_resume = {
             (key, old.step, repr(old.value))
             for key in run.data.metrics
-            if self._resumed_at is not None
+            if self._resume_position is not None
             for old in self.client.get_metric_history(self._id, key)
-            if old.step >= self._resumed_at
+            if old.step >= self._resume_position
         }
         self._send_tags(skip=run.data.tags)
         self._send_params(self._logged_params)  # A run that replaces a deleted one needs them again.

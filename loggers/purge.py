@@ -21,7 +21,7 @@ PURGE_SUFFIX = ".purge"
 
 
 def roll_back(folder: str, mark: str | None, written: dict[str, Position], purge_name: str) -> None:
-    """Bring the event files with this mark back to `written`. It is safe to repeat after an error.
+    """Cut the event files of one run back to the positions in `written`. It is safe to repeat.
 
     Args:
         written: Where each file stood, by its path within `folder`. The bytes in it that had not been

@@ -1,4 +1,4 @@
-"""What the loggers of tracking services share."""
+"""The base class of the loggers for tracking services."""
 
 import importlib.util
 import os
@@ -56,20 +56,20 @@ class RemoteLogger(Logger):
         self._unsent: list[Point] = []
         self._unsent_params: list[dict[str, Any]] = []
         self._step = 0
-        self._resumed_at: int | None = None
+        self._resume_position: int | None = None
         """The first step that an earlier process may have sent already."""
 
     @property
     def version(self) -> str:
-        """Names the run from the start, whether or not the service has answered."""
+        """The run's id. The logger chooses it, so it is known before the service has answered."""
         return self._version
 
     def open(self) -> dict[str, Any]:
         """Begin to connect, in the background."""
-        self._follows = False
+        self._is_on_other_rank = False
         if self._sender is None:
             self._sender = self._make_sender()
-            self._sender.submit("start notice", self._resumed_at)
+            self._sender.submit("start notice", self._resume_position)
             for params in self._unsent_params:
                 self._sender.submit("hyperparameter set", params)
             for point in self._unsent:
@@ -78,7 +78,7 @@ class RemoteLogger(Logger):
         return {"version": self._version}
 
     def follow(self, identity: dict[str, Any]) -> None:
-        """Name the first process's run, and send nothing."""
+        """Name rank 0's run, and send nothing."""
         super().follow(identity)
         self._version = identity.get("version", self._version)
 
@@ -100,7 +100,7 @@ class RemoteLogger(Logger):
     def save(self) -> None:
         """Wait a little for the queue to empty."""
         if self._sender:
-            self._sender.wait(sender.PATIENCE)
+            self._sender.wait(sender.SHORT_WAIT_SECONDS)
 
     def finalize(self, status: str) -> None:
         """Send the rest, waiting out an outage for a bounded time, and say what was not sent."""
@@ -116,17 +116,17 @@ class RemoteLogger(Logger):
 
     def _finish_writing(self, status: str) -> None:
         if self._sender:
-            self._sender.outlast_outage(status)
+            self._sender.wait_out_outage(status)
             is_uploading = self._sender.backlog("checkpoint") and not self._sender.backlog("point")
             self._close_sender(UPLOAD_PATIENCE if is_uploading and self._sender.has_answered else None)
 
     def _close_sender(self, seconds: float | None = None) -> None:
         """Make a last try. What is still unsent is kept for this logger's next run."""
         if self._sender:
-            left, self._sender = self._sender.close(seconds or sender.PATIENCE), None
+            left, self._sender = self._sender.close(seconds or sender.SHORT_WAIT_SECONDS), None
             self._unsent = [item for kind, item in left if kind == "point"]
             self._unsent_params = [item for kind, item in left if kind == "hyperparameter set"]
-            self._resumed_at = min((point.step for point in self._unsent), default=None)
+            self._resume_position = min((point.step for point in self._unsent), default=None)
 
     def state_dict(self) -> dict[str, Any]:
         """The run's name, and the numbers that have not arrived yet."""
@@ -149,10 +149,10 @@ class RemoteLogger(Logger):
             self._close_sender()
         self._version, self._step = state["version"], state["step"]
         self._unsent = [Point(*point) for point in state["unsent"]]
-        self._resumed_at = min([self._step, *(point.step for point in self._unsent)])
+        self._resume_position = min([self._step, *(point.step for point in self._unsent)])
 
     def _submit(self, kind: str, item: Any) -> None:
-        if self._writes:
+        if self._should_write:
             self._open_sender().submit(kind, item)
 
     def _open_sender(self) -> sender.Sender:
@@ -164,7 +164,7 @@ class RemoteLogger(Logger):
     def _checkpoints(self) -> dict[str, list[str]]:
         """The files to upload, each with its aliases."""
         return {
-            path: ["best"] * (path == callback.best_model_path)
+            path: ["best"] if path == callback.best_model_path else []
             for callback in self._checkpoint_callbacks
             for path in [*callback.best_k_models, callback.best_model_path, callback.last_model_path]
             if path and files.exists(path)
@@ -188,7 +188,7 @@ class RemoteLogger(Logger):
 
 @contextmanager
 def local_copy(path: str) -> Iterator[str]:
-    """The file on a local disk, which is all that the services' clients read."""
+    """Yield a local path for a file, downloading it if need be, since the clients read only those."""
     if not files.is_url(path):
         yield path
         return

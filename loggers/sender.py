@@ -1,4 +1,4 @@
-"""Sends to a remote service in the background, so that training never waits for it."""
+"""A queue and a background thread that send to a remote service, so that training never waits."""
 
 import threading
 import time
@@ -15,10 +15,10 @@ CAPACITY = 1_000_000
 """The most points that wait in memory: about 0.5 GB, or three hours at 100 points a second."""
 BATCH = 200
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 5.0
-PATIENCE = 10.0
+SHORT_WAIT_SECONDS = 10.0
 """The seconds for which `save()`, and the last try at the end of a run, wait for a service."""
 LONG_OUTAGE, SHORT_OUTAGE = 300.0, 45.0
-"""The seconds for which the end of a run waits for a service to come back: see `Sender.outlast_outage`."""
+"""The seconds for which the end of a run waits for a service to come back: see `Sender.wait_out_outage`."""
 THREAD_NAME = "treadle-sender"
 
 
@@ -28,7 +28,7 @@ class Sender:
     Args:
         service: Names the other end in notices.
         send: Takes a kind, such as `"point"`, and some consecutive items of that kind.
-        may_pass: Whether an error of `send` is worth another try. If not, those items are given up.
+        is_transient: Whether an error of `send` is worth another try. If not, those items are given up.
         batch: The most items for one call of `send`.
 
     Attributes:
@@ -39,16 +39,16 @@ class Sender:
         self,
         service: str,
         send: Callable[[str, list[Any]], None],
-        may_pass: Callable[[Exception], bool],
+        is_transient: Callable[[Exception], bool],
         batch: int = BATCH,
     ) -> None:
-        self._service, self._send, self._may_pass, self._batch = service, send, may_pass, batch
+        self._service, self._send, self._is_transient, self._batch = service, send, is_transient, batch
         self._queue: deque[tuple[str, Any]] = deque()
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self._lost: Counter[str] = Counter()
         self._failing = self._closed = self._retry_now = self.has_answered = False
-        self._moved_at = 0.0  # When an item last left the queue, or joined an empty one.
+        self._progress_at = 0.0  # When an item last left the queue, or joined an empty one.
         self._cause = ""
 
     def submit(self, kind: str, item: Any = None) -> None:
@@ -60,7 +60,7 @@ class Sender:
                 self._lost[kind] += 1
                 return
             if not self._queue:
-                self._moved_at = time.monotonic()
+                self._progress_at = time.monotonic()
             self._queue.append((kind, item))
             if self._thread is None:
                 self._thread = threading.Thread(target=self._work, name=THREAD_NAME, daemon=True)
@@ -77,10 +77,10 @@ class Sender:
         The time counts from when the queue last moved, so a service that hangs is waited for only once.
         """
         with self._changed:
-            left = None if seconds is None else self._moved_at + seconds - time.monotonic()
+            left = None if seconds is None else self._progress_at + seconds - time.monotonic()
             self._changed.wait_for(lambda: not self._queue or self._failing, left)
 
-    def outlast_outage(self, status: str) -> None:
+    def wait_out_outage(self, status: str) -> None:
         """At the end of a run, wait until all is sent, or until nothing has arrived for too long.
 
         A run that a signal stopped does not wait: it has to end soon, and its checkpoint holds the queue.
@@ -94,10 +94,10 @@ class Sender:
             self._changed.notify_all()
             while not self._changed.wait_for(lambda: not self._queue, FIRST_PAUSE):
                 limit = LONG_OUTAGE if self.has_answered and status == "success" else SHORT_OUTAGE
-                stuck_for = time.monotonic() - max(began, self._moved_at)
+                stuck_for = time.monotonic() - max(began, self._progress_at)
                 if stuck_for >= limit:
                     return
-                if not has_said and (self._failing or stuck_for >= PATIENCE):
+                if not has_said and (self._failing or stuck_for >= SHORT_WAIT_SECONDS):
                     has_said = True
                     notice(f"Waiting up to {limit:.0f} s for {self._service}, to send the rest of the log.")
 
@@ -118,17 +118,18 @@ class Sender:
         return left
 
     def _work(self) -> None:
+        """The thread's loop: send each batch, and retry with growing pauses while the service is down."""
         pause = FIRST_PAUSE
         while batch := self._next_batch():
             last_try = self._closed
             error = self._try(batch)
             with self._changed:
                 self.has_answered |= error is None
-                self._failing = error is not None and self._may_pass(error)
+                self._failing = error is not None and self._is_transient(error)
                 if not self._failing and self._queue:  # `close` may have emptied it.
                     given = [self._queue.popleft()[0] for _ in batch]
                     self._lost.update(given if error else ())
-                    self._moved_at = time.monotonic()
+                    self._progress_at = time.monotonic()
                 self._changed.notify_all()
                 if self._failing and last_try:
                     return
@@ -138,6 +139,7 @@ class Sender:
             pause = min(2 * pause, LONGEST_PAUSE) if self._failing else FIRST_PAUSE
 
     def _next_batch(self) -> list[tuple[str, Any]]:
+        """The leading items of one kind. With an empty queue, it marks the thread as ended."""
         with self._changed:
             if not self._queue:
                 self._thread = None

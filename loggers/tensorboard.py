@@ -13,7 +13,7 @@ from treadle.utils.messages import did_you_mean, warn
 
 from .example import example_forward, has_lazy_layers
 from .folder import FolderLogger
-from .logger import Params, Silent
+from .logger import NoOpExperiment, Params
 from .values import flat_params, prefixed
 
 if TYPE_CHECKING:
@@ -90,8 +90,8 @@ class TensorBoardLogger(FolderLogger):
     @property
     def experiment(self) -> SummaryWriter:
         """A `SummaryWriter`, for images, histograms and the like."""
-        if not self._writes:
-            return cast("SummaryWriter", Silent())
+        if not self._should_write:
+            return cast("SummaryWriter", NoOpExperiment())
         if self._writer is None:
             from .summary_writer import RunWriter
 
@@ -102,7 +102,7 @@ class TensorBoardLogger(FolderLogger):
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         """Write one point. A value that is a dict becomes one chart with a curve for each key."""
-        if not self._writes:
+        if not self._should_write:
             return
         metrics = prefixed(metrics, self._prefix, self.LOGGER_JOIN_CHAR)
         if dict in map(type, metrics.values()):
@@ -117,7 +117,7 @@ class TensorBoardLogger(FolderLogger):
         """Add to `hparams.yaml`. The HParams tab keeps a run's first set, with `metrics` as its columns."""
         known = repr(self.hparams)  # Text, since NaN differs from itself.
         super().log_hyperparams(params)
-        if not self._writes or (
+        if not self._should_write or (
             metrics is None and (repr(self.hparams) == known or not self._default_hp_metric)
         ):
             return
@@ -130,7 +130,7 @@ class TensorBoardLogger(FolderLogger):
 
     def log_graph(self, model: Module, input_array: Any = None) -> None:
         """With `log_graph=True`, trace the model on `input_array` or its `example_input_array`."""
-        if not (self._log_graph and self._writes) or self._resumed_at is not None:
+        if not (self._log_graph and self._should_write) or self._resume_position is not None:
             return
         example = model.example_input_array if input_array is None else input_array
         if example is None or isinstance(example, Mapping) or has_lazy_layers(model):
@@ -153,23 +153,25 @@ class TensorBoardLogger(FolderLogger):
             from .events import EventFile
 
             self._start_writing()
-            folder, suffix = self._path(subfolder).rstrip("/"), f".{self._mark}{self._filename_suffix}"
+            folder, suffix = self._path(subfolder).rstrip("/"), f".{self._run_tag}{self._filename_suffix}"
             self._events[subfolder] = EventFile(folder, suffix, self._flush_secs, self._file_writes)
         return self._events[subfolder]
 
-    def _written(self) -> dict[str, Position]:
-        written = {name: at for name, at in self._earlier_files.items() if f".{self._mark}" in name}
+    def _log_position(self) -> dict[str, Position]:
+        written = {name: at for name, at in self._earlier_files.items() if f".{self._run_tag}" in name}
         for subfolder, events in self._events.items():
             written |= {os.path.join(subfolder, name): at for name, at in events.positions().items()}
         return written
 
-    def _take_back(self, written: dict[str, Position] | None) -> None:
+    def _roll_back(self, written: dict[str, Position] | None) -> None:
         from .events import new_file_name
         from .purge import PURGE_SUFFIX, roll_back
 
         self._earlier_files = dict(written or {})
         folder, purge_name = resolve(self.log_dir), new_file_name(PURGE_SUFFIX)
-        self._file_writes.run(folder, partial(roll_back, folder, self._mark, self._earlier_files, purge_name))
+        self._file_writes.run(
+            folder, partial(roll_back, folder, self._run_tag, self._earlier_files, purge_name)
+        )
 
     def _close(self) -> None:
         if self._writer:
@@ -177,8 +179,8 @@ class TensorBoardLogger(FolderLogger):
         for events in self._events.values():
             events.close()
         if self._events:
-            self._earlier_files = self._written()
+            self._earlier_files = self._log_position()
         self._writer, self._events = None, {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_events": {}, "_writer": None, "_earlier_files": self._written()}
+        return vars(self) | {"_events": {}, "_writer": None, "_earlier_files": self._log_position()}

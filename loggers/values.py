@@ -16,12 +16,12 @@ from .logger import Params
 
 
 def prefixed(metrics: Mapping[str, Any], prefix: str, join: str) -> Mapping[str, Any]:
-    """The metrics, each named with the prefix, the joining text and its own name."""
+    """Put a logger's prefix before each metric's name."""
     return {f"{prefix}{join}{name}": value for name, value in metrics.items()} if prefix else metrics
 
 
 def number(name: str, value: Any) -> float:
-    """A logged value as a float."""
+    """Convert a logged value to a float."""
     try:
         return float(value.detach() if isinstance(value, Tensor) else value)
     except (TypeError, ValueError, RuntimeError):
@@ -32,7 +32,7 @@ def number(name: str, value: Any) -> float:
 
 
 def plain_params(params: Params) -> dict[str, Any]:
-    """Hyperparameters as dicts, lists, numbers and text."""
+    """Convert hyperparameters to dicts, lists, numbers and text."""
     plain = _plain(params)
     if not isinstance(plain, dict):
         raise TypeError(
@@ -60,7 +60,7 @@ def _plain(value: Any) -> Any:
 
 
 def flat_params(params: Mapping[str, Any], parent: str = "") -> dict[str, Any]:
-    """Nested dicts as one, with keys such as `optimizer/lr`."""
+    """Flatten nested dicts into one, with keys such as `optimizer/lr`."""
     flat = {}
     for key, value in params.items():
         if isinstance(value, dict) and value:

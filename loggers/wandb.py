@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from treadle.utils.messages import describe, did_you_mean, notice, printable
 
-from .logger import Silent
+from .logger import NoOpExperiment
 from .remote import UPLOAD_PATIENCE, Point, RemoteLogger, local_copy
 from .sender import Sender, cause_of, send_accepted
 
@@ -130,8 +130,8 @@ class WandbLogger(RemoteLogger):
     @property
     def experiment(self) -> Run:
         """The W&B run. This waits until it has started."""
-        if not self._writes:
-            return cast("Run", Silent())
+        if not self._should_write:
+            return cast("Run", NoOpExperiment())
         sender = self._open_sender()
         if not self._connected:
             sender.wait(None)
@@ -188,7 +188,7 @@ class WandbLogger(RemoteLogger):
                 raise ValueError(
                     f"{name!r} must be a list with an item for each {kind}, not {describe(given)}."
                 )
-        if self._writes:
+        if self._should_write:
             make = getattr(wandb, kind)
             media = [make(item, **{k: v[i] for k, v in options.items()}) for i, item in enumerate(items)]
             self.log_metrics({key: media}, step)
@@ -213,7 +213,7 @@ class WandbLogger(RemoteLogger):
             wandb.login(verify=False)  # It may ask for a key.
         self._connected = False
         # W&B's client does its own retrying. One item at a time, so that an error costs only that one.
-        return Sender("W&B", self._deliver, may_pass=lambda error: False, batch=1)
+        return Sender("W&B", self._deliver, is_transient=lambda error: False, batch=1)
 
     # The rest run in the sender's thread.
 
@@ -245,7 +245,7 @@ class WandbLogger(RemoteLogger):
             self._run = self._run.finish()  # It was started before a resume named another.
         if self._run is None:
             self._start_run()
-        self._reached = {} if self._resumed_at is None else dict(self._run.summary)
+        self._reached = {} if self._resume_position is None else dict(self._run.summary)
 
     def _start_run(self) -> None:
         import wandb

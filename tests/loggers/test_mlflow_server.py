@@ -148,7 +148,7 @@ def test_a_resume_under_another_experiment_name_starts_a_run_there(tracker):
 )
 def test_an_outage_that_outlasts_training_costs_no_step_and_no_point(fault, begins, tracker, monkeypatch):
     monkeypatch.setattr(
-        sender, "PATIENCE", 1000.0
+        sender, "SHORT_WAIT_SECONDS", 1000.0
     )  # A step that waited would run into the test's time limit.
     logger = logger_of(tracker)
 

@@ -156,7 +156,7 @@ def test_mlflow_continues_its_run_with_each_point_once(saved_before_the_answer, 
 def test_mlflow_says_what_it_could_not_send_and_a_resume_sends_it(
     server, port, tmp_path, monkeypatch, capsys
 ):
-    for name in ("PATIENCE", "SHORT_OUTAGE", "FIRST_PAUSE"):
+    for name in ("SHORT_WAIT_SECONDS", "SHORT_OUTAGE", "FIRST_PAUSE"):
         monkeypatch.setattr(sender, name, 0.1)
     if server == "never answers":
         port.listen()
