@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from treadle.checkpoint.storage.reading import CheckpointError, read_checkpoint
+from treadle.checkpoint.storage.serialize import AttributeDict
 
 GOOD = {"treadle_format": 1, "state_dict": {"w": torch.ones(10_000)}}
 
@@ -59,6 +60,19 @@ def test_code_in_a_file_runs_only_on_request():
     assert not os.path.exists("ran")
     read_checkpoint("a.ckpt", weights_only=False)
     assert os.path.exists("ran")
+
+
+@pytest.mark.parametrize("weights_only", [True, False])
+def test_a_format_1_file_names_attribute_dict_by_its_old_module(weights_only):
+    def stored(**items):
+        old_name = "treadle.storage.portable:AttributeDict"
+        return {"__treadle__": "dict", "value": list(items.items()), "class": old_name}
+
+    torch.save(GOOD | {"hyper_parameters": {"net": stored(width=8, head=stored(classes=3))}}, "a.ckpt")
+    net = read_checkpoint("a.ckpt", weights_only=weights_only)["hyper_parameters"]["net"]
+    assert net == {"width": 8, "head": {"classes": 3}}
+    assert type(net) is type(net.head) is AttributeDict
+    assert net.head.classes == 3
 
 
 def test_a_file_written_without_checksums_loads():

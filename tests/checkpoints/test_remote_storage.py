@@ -15,10 +15,10 @@ from hypothesis import strategies as st
 from toys import Net, assert_equal, by_hand, listener, loader, trainer
 
 from treadle.callbacks import ModelCheckpoint
-from treadle.checkpoint.storage import snapshot, writer
+from treadle.checkpoint.storage import writer
 from treadle.checkpoint.storage.writer import Writer
 from treadle.utils import files, outage
-from treadle.utils.atomic import ensure_writable, publish, publish_once
+from treadle.utils.files import ensure_writable, publish, write_once
 
 pytest_plugins = ["servers"]
 
@@ -121,7 +121,7 @@ def test_an_upload_that_breaks_off_leaves_the_old_object(s3, size):
 
     s3.write("last.ckpt", b"old")
     with pytest.raises(ConnectionResetError):
-        publish_once(write, [f"{s3.url}/last.ckpt"])
+        write_once(write, [f"{s3.url}/last.ckpt"])
     assert s3.keys() == ["last.ckpt"] and s3.read("last.ckpt") == b"old"
 
 
@@ -205,8 +205,8 @@ def test_an_outage_leaves_pythons_rng_alone(s3):
 
 
 def test_an_outage_holds_two_snapshots_at_most(s3, monkeypatch):
-    made, empty_like = [], snapshot._empty_like
-    monkeypatch.setattr(snapshot, "_empty_like", lambda tensor: made.append(0) or empty_like(tensor))
+    made, empty_like = [], writer._empty_like
+    monkeypatch.setattr(writer, "_empty_like", lambda tensor: made.append(0) or empty_like(tensor))
     saves = Writer()
     with s3.outage():
         for step in range(10):
@@ -267,7 +267,7 @@ def test_queued_saves_end_as_if_each_had_been_written_in_turn(saves):
         stored.update(dict.fromkeys(paths, load(content.getvalue())["state_dict"]["w"][0].item()))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(writer, "publish_once", upload)
+        patch.setattr(files, "write_once", upload)
         patch.setattr(writer, "_remove_all", lambda paths: [stored.pop(path, None) for path in paths])
         for step, (written, deleted, fails) in enumerate(saves):
             paths, replaces = ([f"memory://queue/{name}" for name in sorted(x)] for x in (written, deleted))
@@ -290,7 +290,7 @@ def test_a_save_fails_once_none_has_succeeded_for_long(s3, monkeypatch):
     assert values(s3) == {"a.ckpt": 2}
 
 
-def test_ctrl_c_ends_the_wait_for_a_store_that_is_away(s3, monkeypatch):
+def test_ctrl_c_ends_the_wait_for_a_store_that_is_down(s3, monkeypatch):
     monkeypatch.setattr(writer, "notice", lambda text: signal.default_int_handler(signal.SIGINT, None))
     saves = Writer()
     with s3.outage():

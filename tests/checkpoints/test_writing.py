@@ -10,7 +10,7 @@ import torch
 from treadle.checkpoint.storage.reading import read_checkpoint
 from treadle.checkpoint.storage.writer import Writer
 from treadle.utils import files
-from treadle.utils.atomic import ensure_writable, publish, remove_abandoned
+from treadle.utils.files import ensure_writable, publish, remove_abandoned
 
 
 def state(value, size=4):

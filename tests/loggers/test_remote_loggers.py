@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from treadle.checkpoint.storage.migration import loggers as migration
+from treadle.checkpoint.storage import migration
 from treadle.loggers import MLFlowLogger, WandbLogger, sender
 
 

@@ -12,7 +12,7 @@ from distributed.toys import make_trainer
 from toys import Net, listener, trainer
 
 from treadle.callbacks import ModelCheckpoint
-from treadle.checkpoint.storage import attachments, snapshot
+from treadle.checkpoint.storage import attachments, writer
 from treadle.utils import files
 
 pytest_plugins = ["servers"]
@@ -84,8 +84,8 @@ def test_outputs_outlast_an_outage(s3):
 
 
 def test_a_save_copies_no_large_outputs_into_memory(monkeypatch):
-    copied, empty_like = [], snapshot._empty_like
-    monkeypatch.setattr(snapshot, "_empty_like", lambda one: copied.append(one.nbytes) or empty_like(one))
+    copied, empty_like = [], writer._empty_like
+    monkeypatch.setattr(writer, "_empty_like", lambda one: copied.append(one.nbytes) or empty_like(one))
     fit("run", stop_at=11, saving={"every_n_train_steps": 11})
     assert sum(copied) < MB < sum(map(len, contents(f"run/{attachments.FOLDER}").values()))
 

@@ -1,4 +1,4 @@
-"""Finding this experiment's run among those in a folder, for `ckpt_path="last"` and `"best"`."""
+"""Finds the run that `ckpt_path="last"` or `"best"` means, among all the runs in a folder."""
 
 import itertools
 import os
@@ -12,6 +12,7 @@ from treadle.loggers.folder import FolderLogger
 
 from ..context import RunContext
 from ..utils import files
+from ..utils.errors import bad_input
 from ..utils.lock import is_locked
 from ..utils.messages import notice, printable
 from .identity import ExperimentKey, RunRecord
@@ -28,32 +29,35 @@ class SavedRun(NamedTuple):
 
 
 class RunFinder:
-    """Looks through the folders that a Trainer writes to. Only rank 0 uses it.
+    """Searches the folders that a Trainer writes to for runs' `last.ckpt` files. Only rank 0 uses it.
 
     Args:
         context: The Trainer's callbacks, loggers and root folder.
         experiment: The experiment whose run is wanted.
-        own_run: The run that this Trainer has trained, if any. It comes before others of its experiment.
+        own_run: The run that this Trainer has trained, if any. It is preferred to the experiment's others.
         weights_only: Whether a file of an earlier format is read without running code.
     """
 
     def __init__(
         self, context: RunContext, experiment: ExperimentKey, own_run: RunRecord | None, weights_only: bool
     ) -> None:
-        self._context, self._experiment, self._weights_only = context, experiment, weights_only
-        self._savers = [one for one in context.callbacks if isinstance(one, ModelCheckpoint)]
-        self._namers = self._savers or [ModelCheckpoint()]
+        self._context = context
+        self._experiment = experiment
+        self._weights_only = weights_only
+        self._checkpoint_callbacks = [one for one in context.callbacks if isinstance(one, ModelCheckpoint)]
+        self._naming_callbacks = self._checkpoint_callbacks or [ModelCheckpoint()]
+        first_logger = next(iter(context.loggers), None)
+        self._folder_logger = first_logger if isinstance(first_logger, FolderLogger) else None
         self._own_run = own_run
         self._unreadable: list[CheckpointError] = []
 
     def run_to_continue(self) -> SavedRun | None:
         """The run that `fit(ckpt_path="last")` continues, or `None` if it starts afresh."""
-        if run := self._newest(
-            [run for run in self._runs if not self._has_other_version(run)], self._experiment
-        ):
-            return run
+        candidates = [run for run in self._runs if not self._has_other_version(run)]
+        if newest := self._newest(candidates, self._experiment):
+            return newest
         self._raise_if_unreadable()
-        # Jobs of a sweep that start together find each other's runs, which is no sign of a mistake.
+        # Live runs raise no error, since the jobs of a sweep that start together find each other's.
         others = [run for run in self._runs if self._is_in_own_folder(run) and not _is_live(run)]
         if others:
             raise self._other_experiments_error("last", others, self._experiment)
@@ -65,12 +69,11 @@ class RunFinder:
         runs = [run for run in self._runs if run.record.job == job]
         # The job may choose its seed anew at each start, and is still the same job.
         experiment = self._experiment.without("seed")
-        return max(
-            (run for run in runs if not run.record.differences(experiment)), key=_saved_at, default=None
-        )
+        runs = [run for run in runs if not run.record.differences(experiment)]
+        return max(runs, key=_saved_at, default=None)
 
     def last(self, alias: str = "last") -> str:
-        """The `last.ckpt` that holds this experiment's weights. Its data may be other than the run's."""
+        """The `last.ckpt` to evaluate, whose run may have used other data. Errors quote `alias`."""
         wanted = self._experiment.of_weights()
         run = self._newest(self._runs, wanted, prefer=self._experiment)
         if run is not None:
@@ -78,31 +81,32 @@ class RunFinder:
         self._raise_if_unreadable()
         if self._runs:
             raise self._other_experiments_error(alias, self._runs, wanted)
-        raise FileNotFoundError(
-            f'ckpt_path="{alias}" found no checkpoint under {self._folders[0]}. Give a path, or fit first, '
-            "with a ModelCheckpoint that does not have save_last=False."
+        raise bad_input(
+            FileNotFoundError(
+                f'ckpt_path="{alias}" found no checkpoint under {self._folders[0]}. Give a path, or fit '
+                "first, with a ModelCheckpoint that does not have save_last=False."
+            )
         )
 
     def best(self) -> str:
         """The best checkpoint of the run that `last` finds."""
+        callback = next(iter(self._checkpoint_callbacks), None)
         own_run = self._own_run if self._own_run_matches(self._experiment.of_weights()) else None
-        for saver in self._savers[:1]:
-            if own_run is not None and saver.serves_run(own_run.id) and saver.best_model_path:
-                return saver.best_model_path
+        if callback is not None and own_run and callback.serves_run(own_run.id) and callback.best_model_path:
+            return callback.best_model_path
         last = self.last("best")
         states = read_checkpoint(last, "meta", self._weights_only).get("callbacks", {})
-        keys = [saver.state_key for saver in self._savers[:1] if saver.state_key in states] or list(states)
-        for state in (states[key] for key in keys if states[key].get("best_model_path")):
-            best = state["best_model_path"]
-            if found := next(filter(files.exists, _places_of(best, last, states.values())), None):
-                return found
-            raise FileNotFoundError(
-                f'ckpt_path="best" means {best}, which is gone. Give a path, or use ckpt_path="last".'
-            )
-        raise FileNotFoundError(
-            f'ckpt_path="best" found the run of {last}, which has kept no other checkpoint. '
-            'Use ckpt_path="last".'
-        )
+        candidates = list(states.values())
+        if callback is not None and callback.state_key in states:
+            candidates = [states[callback.state_key]]
+        best = next(filter(None, (state.get("best_model_path") for state in candidates)), None)
+        if best is None:
+            problem = f'found the run of {last}, which has kept no other checkpoint. Use ckpt_path="last".'
+        elif found := next(filter(files.exists, _possible_paths(best, last, states.values())), None):
+            return found
+        else:
+            problem = f'means {best}, which is gone. Give a path, or use ckpt_path="last".'
+        raise bad_input(FileNotFoundError(f'ckpt_path="best" {problem}'))
 
     def runs_in(self, folder: str) -> list[SavedRun]:
         """The runs whose `last.ckpt`, or `last-v1.ckpt` and so on, lies directly in `folder`."""
@@ -110,14 +114,15 @@ class RunFinder:
         return list(self._read({path: 0.0 for path in paths if self._is_last_file(path)}))
 
     def _newest(
-        self, among: list[SavedRun], wanted: ExperimentKey, prefer: ExperimentKey | None = None
+        self, candidates: list[SavedRun], wanted: ExperimentKey, prefer: ExperimentKey | None = None
     ) -> SavedRun | None:
         """The newest run that matches `wanted`. It is an error if runs of several experiments do."""
-        own = [run for run in among if self._own_run and run.record.id == self._own_run.id]
+        own = [run for run in candidates if self._own_run and run.record.id == self._own_run.id]
         if own and self._own_run_matches(wanted):
             return max(own, key=_saved_at)
-        runs = [run for run in among if not run.record.differences(wanted)]
-        # By id, since a run that went on with another logger has its newest file somewhere else.
+        runs = [run for run in candidates if not run.record.differences(wanted)]
+        # Three preferences follow, each applied only if some run meets it: this Trainer's folder, the same
+        # module class, and `prefer`. Folders count by run id, since a run may have changed its logger.
         own_ids = {run.record.id for run in runs if self._is_in_own_folder(run)}
         runs = [run for run in runs if run.record.id in own_ids] or runs
         runs = [run for run in runs if run.record.experiment.classes[:1] == wanted.classes[:1]] or runs
@@ -138,12 +143,15 @@ class RunFinder:
         return newest
 
     def _own_run_matches(self, wanted: ExperimentKey) -> bool:
-        """A script may well set another seed between its fit and its test."""
+        """Whether this Trainer's run matches, ignoring the seed, which a script may set again for a test."""
         return self._own_run is not None and not self._own_run.differences(wanted.without("seed"))
 
     @cached_property
     def _runs(self) -> list[SavedRun]:
-        patterns = {f"{namer.CHECKPOINT_NAME_LAST}*{namer.FILE_EXTENSION}" for namer in self._namers}
+        patterns = {
+            f"{callback.CHECKPOINT_NAME_LAST}*{callback.FILE_EXTENSION}"
+            for callback in self._naming_callbacks
+        }
         found = {
             path: modified
             for folder, pattern in itertools.product(dict.fromkeys(self._folders), patterns)
@@ -153,10 +161,10 @@ class RunFinder:
         return list(self._read(found))
 
     def _is_last_file(self, path: str) -> bool:
-        return any(namer.is_last_file(path) for namer in self._namers)
+        return any(callback.is_last_file(path) for callback in self._naming_callbacks)
 
     def _read(self, found: Mapping[str, float]) -> Iterator[SavedRun]:
-        """The runs of these files. Each comes with its date, which counts if the file holds none."""
+        """Read these files' records. `found` has their modification times, for records that lack a time."""
         for path, modified in found.items():
             try:
                 record = RunRecord.of_file(path, self._context.callbacks, self._weights_only)
@@ -170,42 +178,46 @@ class RunFinder:
     @cached_property
     def _folders(self) -> list[str]:
         """Where to look: in each `dirpath` that was given, and under the root if a callback has none."""
-        context, folders = self._context, self._given_dirpaths
+        context = self._context
+        folders = self._given_dirpaths
         if self._uses_default_folder:
             folders = [*folders, context.root_dir, *(logger.root_dir or "" for logger in context.loggers)]
         return [files.resolve(folder) for folder in folders if folder]
 
     @property
     def _given_dirpaths(self) -> list[str]:
-        return [saver.given_dirpath for saver in self._savers if saver.given_dirpath]
+        return [callback.given_dirpath for callback in self._checkpoint_callbacks if callback.given_dirpath]
 
     @property
     def _uses_default_folder(self) -> bool:
-        savers = [saver for saver in self._savers if saver.save_last is not False]
-        return not self._given_dirpaths or any(saver.given_dirpath is None for saver in savers)
+        callbacks = [callback for callback in self._checkpoint_callbacks if callback.save_last is not False]
+        return not self._given_dirpaths or any(callback.given_dirpath is None for callback in callbacks)
 
     def _is_in_own_folder(self, run: SavedRun) -> bool:
-        """Whether the run lies where this Trainer's would: under its logger's name, or in its version."""
-        folders, default = self._given_dirpaths, self._context.root_dir
+        """Whether the run is where this Trainer would write: in a `dirpath`, or under its logger's folder."""
+        folders = self._given_dirpaths
         if self._uses_default_folder:
-            for logger in self._context.loggers[:1]:
-                if isinstance(logger, FolderLogger):
-                    default = logger.root_dir if logger.given_version is None else logger.version_dir
-            folders = [*folders, files.resolve(default)]
+            logger = self._folder_logger
+            if logger is None:
+                default = self._context.root_dir
+            else:
+                default = logger.root_dir if logger.given_version is None else logger.version_dir
+            folders.append(files.resolve(default))
         return any(files.is_inside(run.path, folder) for folder in folders)
 
     def _has_other_version(self, run: SavedRun) -> bool:
-        """Whether the logger was given a version, and the run lies in another, as folds of one model do."""
-        logger = next(iter(self._context.loggers), None)
-        if not isinstance(logger, FolderLogger) or logger.given_version is None:
+        """Whether the logger has an explicit version and the run is in another one, as another fold's is."""
+        logger = self._folder_logger
+        if logger is None or logger.given_version is None or self._is_in_own_folder(run):
             return False
         root = files.resolve(logger.root_dir)
-        folder = run.path.removeprefix(os.path.join(root, "")).partition(f"{os.sep}checkpoints{os.sep}")
-        is_in_a_version = files.is_inside(run.path, root) and bool(folder[1])
-        return is_in_a_version and not self._is_in_own_folder(run) and not logger.may_take_version(folder[0])
+        relative = run.path.removeprefix(os.path.join(root, ""))
+        version, separator, _ = relative.partition(f"{os.sep}checkpoints{os.sep}")
+        is_in_a_version = files.is_inside(run.path, root) and bool(separator)
+        return is_in_a_version and not logger.may_take_version(version)
 
     def _raise_if_unreadable(self) -> None:
-        """A file that cannot be read may be this experiment's, so it must not be taken for none."""
+        """Raise if a file could not be read. It may be this experiment's, so starting afresh is unsafe."""
         if self._unreadable:
             raise self._unreadable[0]
 
@@ -215,19 +227,19 @@ class RunFinder:
         nearest = sorted(others, key=lambda run: (len(run.record.differences(wanted)), -run.record.saved_at))
         lines = [f'ckpt_path="{alias}" found no run of this experiment under {self._folders[0]}.']
         for run in nearest[:_MOST_RUNS_LISTED]:
-            lines += [f"{run.path} belongs to another experiment:"]
+            lines.append(f"{run.path} belongs to another experiment:")
             lines += [f"  {difference}" for difference in run.record.differences(wanted)]
         if len(nearest) > _MOST_RUNS_LISTED:
-            lines += [f"{len(nearest) - _MOST_RUNS_LISTED} more runs differ as much or more."]
-        lines += [
+            lines.append(f"{len(nearest) - _MOST_RUNS_LISTED} more runs differ as much or more.")
+        lines.append(
             "To train this experiment afresh, leave ckpt_path out or give it its own default_root_dir. "
             "To use another experiment's checkpoint, pass its path as ckpt_path."
-        ]
-        return CheckpointError("\n".join(map(printable, lines)))
+        )
+        return bad_input(CheckpointError("\n".join(map(printable, lines))))
 
 
-def _places_of(path: str, last: str, states: Iterable[Mapping[str, Any]]) -> list[str]:
-    """Where a file that `last` names may be now, if the run has been moved or copied, and where it was.
+def _possible_paths(path: str, last: str, states: Iterable[Mapping[str, Any]]) -> list[str]:
+    """The paths at which to look for a file that `last` names, since the run may have been moved or copied.
 
     Args:
         path: The file, as it was when `last` was written.
@@ -236,21 +248,21 @@ def _places_of(path: str, last: str, states: Iterable[Mapping[str, Any]]) -> lis
     """
     now = os.path.dirname(last)
     dirpaths = [state["dirpath"] for state in states if state.get("dirpath")]
-    namesakes = [folder for folder in dirpaths if os.path.basename(folder) == os.path.basename(now)]
+    same_name = [folder for folder in dirpaths if os.path.basename(folder) == os.path.basename(now)]
     if now in dirpaths:
         return [path]
-    places = []
-    for before in namesakes or dirpaths:
-        # Folders that were moved together keep their places relative to each other.
+    paths = []
+    for before in same_name or dirpaths:
+        # Assume that the folders were moved together, and climb to the one that holds both.
         after = now
         while not files.is_inside(path, before) and os.path.dirname(before) != before:
             before, after = os.path.dirname(before), os.path.dirname(after)
-        places.append(after + path.removeprefix(before))
-    return [*places, path]
+        paths.append(after + path.removeprefix(before))
+    return [*paths, path]
 
 
 def _saved_at(run: SavedRun) -> float:
-    """By the time in the file, which copying a folder does not change."""
+    """The time stored in the record. Unlike a modification time, it survives copying the folder."""
     return run.record.saved_at
 
 

@@ -1,4 +1,4 @@
-"""Which experiment a run belongs to, and the record by which a checkpoint names its run."""
+"""Defines what makes two runs the same experiment, and the record by which a checkpoint names its run."""
 
 import json
 import secrets
@@ -11,16 +11,16 @@ from ..core.datamodule import DataModule
 from ..core.hyperparameters import identifying_values, identifying_values_of_format_1
 from ..core.module import Module
 from ..utils.rng import derive_seed, last_seed
+from .storage import RUN_KEY
 from .storage.fingerprint import fingerprints
-from .storage.peeking import peek_run_record
-from .storage.reading import RUN_KEY, read_checkpoint
+from .storage.reading import peek_run_record, read_checkpoint
 
-# Settings by part, then by dotted name, each as text. The parts are "seed", "model", "data" and, for a
-# configured run, "model config" and "other config". A part that is absent is unknown, and is not compared.
+# Fingerprints by section and then by dotted name. The sections are "seed", "model", "data" and, for a run
+# with a config, "model config" and "other config". An absent section is unknown, and is not compared.
 Settings = dict[str, dict[str, str]]
 
 _ABSENT = "(absent)"
-_PARTS_OF_THE_WEIGHTS = ("seed", "model", "model config")
+_SECTIONS_OF_THE_WEIGHTS = ("seed", "model", "model config")
 LOADER_OPTIONS = (
     "num_workers",
     "n_workers",
@@ -37,7 +37,7 @@ TRAINER_OPTIONS = (
     *("enable_progress_bar", "enable_model_summary", "enable_checkpointing", "default_root_dir"),
     *("accelerator", "strategy", "devices", "num_nodes", "output_memory", "keep_outputs"),
 )
-"""The Trainer's arguments that are no part of an experiment: limits, reporting and hardware."""
+"""The Trainer's arguments that are not part of an experiment: limits, reporting and hardware."""
 
 
 @runtime_checkable
@@ -45,7 +45,7 @@ class ConfigSource(Protocol):
     """The callback that holds a run's config. A protocol, since this package may not import `config`."""
 
     def experiment_settings(self, checkpoint: Mapping[str, Any] | None = None) -> Settings:
-        """The parts that this run's config gives, or the config in a checkpoint of format 1."""
+        """The sections for this run's config or, given a checkpoint of format 1, for the config in it."""
 
 
 @dataclass(frozen=True)
@@ -70,29 +70,28 @@ class ExperimentKey:
         settings = {"seed": {"seed": str(last_seed())}, "model": identifying_values(module)}
         if datamodule is not None:
             settings["data"] = identifying_values(datamodule)
-        repeats = fingerprints({name: arguments.get(name) for name in TRAINER_OPTIONS})
         ignored = [
             name
             for name, text in (settings["model"] | settings.get("data", {})).items()
-            if (leaf := name.rpartition(".")[2]) in (*LOADER_OPTIONS, "ckpt_path")
-            or repeats.get(leaf) == text
+            if _is_ignored(name, text, arguments)
         ]
-        for source in callbacks:
-            settings |= source.experiment_settings() if isinstance(source, ConfigSource) else {}
+        settings |= _config_settings(callbacks)
         own_classes = [base for base in type(module).__mro__ if base not in Module.__mro__]
         return cls(settings, [base.__name__ for base in own_classes], ignored)
 
-    def without(self, *parts: str) -> Self:
-        """This key, with those parts unknown."""
-        return replace(self, settings={part: self.settings[part] for part in self.settings.keys() - parts})
+    def without(self, *sections: str) -> Self:
+        """A copy of this key in which those sections are unknown."""
+        return replace(
+            self, settings={section: self.settings[section] for section in self.settings.keys() - sections}
+        )
 
     def without_unset_seed(self) -> Self:
-        """This key, with the seed unknown if `seed_everything` was never called."""
+        """A copy of this key in which the seed is unknown if `seed_everything` was never called."""
         return self.without("seed") if self.settings.get("seed") == {"seed": "None"} else self
 
     def of_weights(self) -> Self:
-        """The parts that must match for an evaluation, which may use other data and need not set a seed."""
-        return self.without(*self.settings.keys() - _PARTS_OF_THE_WEIGHTS).without_unset_seed()
+        """The key that an evaluation must match. It may use other data, and need not set a seed."""
+        return self.without(*self.settings.keys() - _SECTIONS_OF_THE_WEIGHTS).without_unset_seed()
 
 
 @dataclass(frozen=True)
@@ -105,21 +104,22 @@ class RunRecord:
     """The checkpoint that this run was forked from."""
     parent_id: str | None = None
     job: str | None = None
-    """The SLURM job, and which of that job's fits this is."""
+    """The id of the SLURM job, and the index of this fit among that job's fits."""
     global_step: int = 0
     saved_at: float = 0
     hyperparameters_at_save: Settings = field(default_factory=dict)
-    """Those that have changed since the run began. A module that was loaded from the file has them."""
+    """Hyperparameters that changed during the run, as a module loaded from the file will have them."""
 
     def differences(self, now: ExperimentKey) -> list[str]:
-        """A line for each setting in which `now` is another experiment than this run's."""
-        then, lines = self.experiment, []
-        if then.classes and now.classes and set(then.classes).isdisjoint(now.classes):
-            lines.append(f"the module's class: {then.classes[0]} in the checkpoint, {now.classes[0]} now")
-        ignored = {*then.ignored, *now.ignored}
-        for part in sorted(then.settings.keys() & now.settings.keys()):
-            before, after = then.settings[part], now.settings[part]
-            at_save = self.hyperparameters_at_save.get(part, {})
+        """A line for each setting in which `now` differs from this run's experiment. Empty if they match."""
+        saved = self.experiment
+        lines = []
+        if saved.classes and now.classes and set(saved.classes).isdisjoint(now.classes):
+            lines.append(f"the module's class: {saved.classes[0]} in the checkpoint, {now.classes[0]} now")
+        ignored = {*saved.ignored, *now.ignored}
+        for section in sorted(saved.settings.keys() & now.settings.keys()):
+            before, after = saved.settings[section], now.settings[section]
+            at_save = self.hyperparameters_at_save.get(section, {})
             for name in before | after:
                 old, new = before.get(name, _ABSENT), after.get(name, _ABSENT)
                 if new not in (old, at_save.get(name)) and not _is_within(name, ignored):
@@ -129,8 +129,10 @@ class RunRecord:
     def to_json(self, global_step: int, module: Module, datamodule: DataModule | None) -> str:
         """The record for a checkpoint that is being saved now."""
         changed = {
-            part: dict(identifying_values(owner).items() - self.experiment.settings.get(part, {}).items())
-            for part, owner in (("model", module), ("data", datamodule))
+            section: dict(
+                identifying_values(owner).items() - self.experiment.settings.get(section, {}).items()
+            )
+            for section, owner in (("model", module), ("data", datamodule))
             if owner is not None
         }
         now = {"global_step": global_step, "saved_at": time.time(), "hyperparameters_at_save": changed}
@@ -144,22 +146,21 @@ class RunRecord:
 
     @classmethod
     def of_checkpoint(cls, checkpoint: Mapping[str, Any], callbacks: Iterable[object]) -> Self:
-        """A checkpoint's record. For one of format 1 or of Lightning, as much of it as the file tells."""
+        """A checkpoint's record. For format 1 or Lightning's, it is inferred from what the file holds."""
         if RUN_KEY in checkpoint:
             return cls.from_json(checkpoint[RUN_KEY])
         settings: Settings = {}
         at_save: Settings = {}
         ignored: list[str] = []
-        for part, prefix in (("model", ""), ("data", "datamodule_")):
+        for section, prefix in (("model", ""), ("data", "datamodule_")):
             if (stored := checkpoint.get(f"{prefix}hyper_parameters")) is not None:
                 with_initial = {f"{prefix}hparams_initial": stored, **checkpoint}
-                settings[part], left_out = identifying_values_of_format_1(with_initial, prefix)
-                at_save[part] = fingerprints(stored)
+                settings[section], left_out = identifying_values_of_format_1(with_initial, prefix)
+                at_save[section] = fingerprints(stored)
                 ignored += left_out
-        for source in callbacks:
-            settings |= source.experiment_settings(checkpoint) if isinstance(source, ConfigSource) else {}
+        settings |= _config_settings(callbacks, checkpoint)
         logs = [(state.get("version"), state.get("mark")) for _, state in checkpoint.get("loggers", ())]
-        # The id must come out alike for all of the run's files.
+        # Such a file has no id, so derive one that is the same for all of its run's files.
         run_id = f"{derive_seed(settings.get('model'), settings.get('data'), logs):016x}"
         step = checkpoint.get("global_step", 0)
         return cls(
@@ -172,6 +173,22 @@ class RunRecord:
         if (text := peek_run_record(path)) is not None:
             return cls.from_json(text)
         return cls.of_checkpoint(read_checkpoint(path, "meta", weights_only), callbacks)
+
+
+def _is_ignored(name: str, fingerprint: str, trainer_arguments: Mapping[str, Any]) -> bool:
+    """Whether a hyperparameter cannot change the result, or only repeats such an argument of the Trainer."""
+    leaf = name.rpartition(".")[2]
+    if leaf in TRAINER_OPTIONS:
+        return fingerprints({leaf: trainer_arguments.get(leaf)}).get(leaf) == fingerprint
+    return leaf in LOADER_OPTIONS or leaf == "ckpt_path"
+
+
+def _config_settings(callbacks: Iterable[object], checkpoint: Mapping[str, Any] | None = None) -> Settings:
+    settings: Settings = {}
+    for callback in callbacks:
+        if isinstance(callback, ConfigSource):
+            settings |= callback.experiment_settings(checkpoint)
+    return settings
 
 
 def _is_within(name: str, prefixes: set[str]) -> bool:

@@ -1,4 +1,4 @@
-"""Which run a fit is: a new one, one that is continued, or a fork of another."""
+"""Decides whether a fit is a new run, continues an earlier run, or forks one."""
 
 import itertools
 import os
@@ -15,17 +15,18 @@ from ..utils import files
 from ..utils.messages import notice, printable
 from .finding import RunFinder
 from .identity import ExperimentKey, RunRecord
-from .ownership import Ownership
-from .storage.ranking import Start
+from .ownership import LoggerStates, Ownership
+from .storage.folder import Start
 
 _FITS_IN_THIS_PROCESS = itertools.count()
 
 
 class Lineage:
-    """Settles a fit's identity, in three steps that every process takes together.
+    """Decides which run a fit is, and claims its folders. Every rank calls these methods, in this order.
 
-    `locate` finds the checkpoint, `start_from` compares it with this fit, and `settle` has the last word
-    once the optimizers exist, since their settings count too. Rank 0 looks at the folders and decides.
+    `find_checkpoint` resolves `ckpt_path`, and `compare_with` compares that checkpoint's experiment with
+    this fit's. `finalize` completes the decision once the optimizers exist, since their settings count too.
+    `claim_folders` then gives each `ModelCheckpoint` its folder. Only rank 0 looks at folders.
 
     Args:
         context: The Trainer's callbacks, loggers and strategy.
@@ -43,67 +44,79 @@ class Lineage:
         weights_only: bool,
         cleanup: ExitStack,
     ) -> None:
-        self._context, self._strategy, self._earlier = context, context.strategy, earlier
+        self._context = context
+        self._strategy = context.strategy
+        self._earlier_run = earlier
         self._finder = RunFinder(context, experiment, earlier, weights_only)
         self._ownership = Ownership(context, self._finder, cleanup)
-        self._writes = self._strategy.is_global_zero and not context.fast_dev_run
-        job = slurm_job_id()  # One job may hold several fits of one experiment, such as folds.
-        self.record = RunRecord(experiment, job=job and f"{job}#{next(_FITS_IN_THIS_PROCESS)}")
+        self._owns_folders = self._strategy.is_global_zero and not context.fast_dev_run
+        job = slurm_job_id()
+        if job:  # One job may run several fits of one experiment, such as folds, so each gets a number.
+            job = f"{job}#{next(_FITS_IN_THIS_PROCESS)}"
+        self.record = RunRecord(experiment, job=job)
         self.start: Start | None = Start.FRESH
-        """`None` while it depends on the optimizers' settings."""
+        """`None` until `finalize`, if only the optimizers' settings can tell a fork from a continued run."""
         self.was_found = False
         """Whether the checkpoint is the run's newest, found by `"last"` or for a requeued job."""
-        self.changes: list[str] = []
-        """How this fit's hyperparameters and config differ from those of the checkpoint's run."""
-        self.logs: list[tuple[str, dict[str, Any]]] = []
-        """Where the loggers stood in the checkpoint."""
-        self._path = ""
+        self._changes: list[str] = []  # How hyperparameters and config differ from the checkpoint's.
+        self.logs: LoggerStates = []
+        """The states from which the loggers continue. Empty for a new run or a fork."""
+        self._checkpoint_path = ""
         self._parent = self.record
 
     def locate(self, ckpt_path: files.PathLike | None, goes_on: bool) -> str | None:
-        """The file to start from. `goes_on` says that this Trainer could continue its last fit in memory."""
+        """The checkpoint file to start from, if any.
+
+        `goes_on` says that this Trainer can continue its last fit from memory, which it does if there is no
+        file.
+        """
         found = self._find(ckpt_path) if self._strategy.is_global_zero else None
         path, self.was_found = self._strategy.broadcast(found or (None, False))
-        if path is None and goes_on and self._earlier is not None:
-            self.record, self.start = self._earlier, Start.CONTINUED
+        if path is None and goes_on and self._earlier_run is not None:
+            self.record = self._earlier_run
+            self.start = Start.CONTINUED
         return path
 
     def _find(self, ckpt_path: files.PathLike | None) -> tuple[str | None, bool]:
+        """The file that `ckpt_path` means, and whether it is the newest of a run that is to be continued."""
         job = self.record.job if is_requeued() else None
         run = self._finder.run_of_job(job) if job else None
         if run is None and ckpt_path == "last":
             run = self._finder.run_to_continue()
         if run is not None:
-            if self._writes:
+            if self._owns_folders:
                 self._ownership.take_over(run)
             return run.path, True
         if ckpt_path in (None, "last"):
             return None, False
-        return self._finder.best() if ckpt_path == "best" else os.fspath(str(ckpt_path)), False
+        path = self._finder.best() if ckpt_path == "best" else os.fspath(str(ckpt_path))
+        return path, False
 
     def start_from(self, path: str, checkpoint: dict[str, Any]) -> None:
         """Decide whether this fit continues the checkpoint's run, as far as can be told before `setup`."""
-        self._path, self.logs = files.resolve(path), list(checkpoint.get("loggers", ()))
+        self._checkpoint_path = files.resolve(path)
+        self.logs = list(checkpoint.get("loggers", ()))
         parent = self._parent = RunRecord.of_checkpoint(checkpoint, self._context.callbacks)
         if self.was_found:
-            self.logs = self._ownership.follow_moved_logs(self._path, checkpoint)
+            self.logs = self._ownership.follow_moved_logs(self._checkpoint_path, checkpoint)
             self._continue()
             return
-        experiment, is_resumable = self.record.experiment, "optimizer_states" in checkpoint
-        self.changes = parent.differences(experiment.without("seed"))
-        has_new_seed = parent.differences(experiment.without_unset_seed()) != self.changes
+        experiment = self.record.experiment
+        is_resumable = "optimizer_states" in checkpoint
+        self._changes = parent.differences(experiment.without("seed"))
+        has_new_seed = parent.differences(experiment.without_unset_seed()) != self._changes
         if has_new_seed and is_resumable:
             notice("The RNG state comes from the checkpoint, so the new seed does not change training.")
-        may_continue = self._writes and is_resumable and not self.changes and not has_new_seed
-        if self._strategy.broadcast(
-            may_continue and self._ownership.is_named_again(self._path, checkpoint, parent)
-        ):
+        may_continue = False
+        if self._owns_folders and is_resumable and not self._changes and not has_new_seed:
+            may_continue = self._ownership.may_continue(self._checkpoint_path, checkpoint, parent)
+        if self._strategy.broadcast(may_continue):
             self.start = None
         else:
-            self._fork(is_changed=bool(self.changes) or not is_resumable)
+            self._fork(is_changed=bool(self._changes) or not is_resumable)
 
     def settle(self, has_new_optimizer_settings: bool) -> None:
-        """Make the decision final."""
+        """Complete the decision, now that the optimizers' settings have been compared with the file's."""
         if has_new_optimizer_settings and self.start is Start.FORKED:
             self.start = Start.FORKED_WITH_CHANGES
         elif has_new_optimizer_settings and self.start is None:
@@ -112,34 +125,40 @@ class Lineage:
             self._continue()
 
     def lock_logs(self) -> None:
-        """Own the log folders, before anything is written to them."""
-        if self._writes:
-            self._ownership.lock_named_logs()
+        """Lock the log folders. Called before anything is written to them."""
+        if self._owns_folders:
+            self._ownership.lock_log_folders()
 
     def claim_folders(self, trainer: Any, module: Module, step: int) -> None:
         """Give each `ModelCheckpoint` its folder, for a fit that starts at this `global_step`."""
         assert self.start is not None
         self.record = self._strategy.broadcast(self.record)
-        for saver in () if self._context.fast_dev_run else self._context.callbacks:
-            if isinstance(saver, ModelCheckpoint):
-                goes_on_in_memory = not self._path and self.start is Start.CONTINUED
-                resumed = saver.last_model_path if goes_on_in_memory else self._path
-                own = self._ownership.claim(saver, self.record, step, resumed) if self._writes else None
-                shared = self._strategy.broadcast(own)
-                assert shared is not None
-                saver.begin_fit(trainer, module, own or shared, self.start)
+        if self._context.fast_dev_run:
+            return
+        continues_in_memory = self.start is Start.CONTINUED and not self._checkpoint_path
+        for callback in self._context.callbacks:
+            if isinstance(callback, ModelCheckpoint):
+                resumed = callback.last_model_path if continues_in_memory else self._checkpoint_path
+                folder = None
+                if self._owns_folders:
+                    folder = self._ownership.claim(callback, self.record, step, resumed)
+                # Rank 0 keeps its own object, since the broadcast copy has no writer.
+                copy = self._strategy.broadcast(folder)
+                assert copy is not None
+                callback.begin_fit(trainer, module, folder or copy, self.start)
 
     def _continue(self) -> None:
-        parent, now = self._parent, self.record
-        # A file of format 1 knows only some parts of its experiment.
-        experiment = parent.experiment if parent.experiment.classes else now.experiment
-        self.record, self.start = replace(parent, experiment=experiment, job=now.job), Start.CONTINUED
+        parent = self._parent
+        # A file of format 1 has an incomplete key, without classes, so this fit's key replaces it.
+        experiment = parent.experiment if parent.experiment.classes else self.record.experiment
+        self.record = replace(parent, experiment=experiment, job=self.record.job)
+        self.start = Start.CONTINUED
 
     def _fork(self, is_changed: bool) -> None:
-        self.record = replace(self.record, parent_path=self._path, parent_id=self._parent.id)
+        self.record = replace(self.record, parent_path=self._checkpoint_path, parent_id=self._parent.id)
         self.start = Start.FORKED_WITH_CHANGES if is_changed else Start.FORKED
-        if self._writes:
-            self._ownership.leave_parents_logs(self._path, self.logs)
-            changes = f" These differ: {'; '.join(self.changes)}." if self.changes else ""
+        if self._owns_folders:
+            self._ownership.move_loggers_for_fork(self._checkpoint_path, self.logs)
+            changes = f" These differ: {'; '.join(self._changes)}." if self._changes else ""
             notice(printable(f"This is a new run, whose parent's files stay as they are.{changes}"))
         self.logs = []

@@ -1,9 +1,8 @@
-"""Whether a fit continues a run or starts a new one, and the folders that it then owns."""
+"""Gives each run folders and file names of its own, so that no run changes another's files."""
 
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -12,14 +11,13 @@ from treadle.loggers.folder import FolderLogger
 
 from ..context import RunContext
 from ..utils import files
-from ..utils.atomic import ensure_writable
 from ..utils.lock import is_locked, try_lock
 from ..utils.messages import notice, printable
 from .finding import RunFinder, SavedRun
 from .identity import RunRecord
 from .storage.folder import CheckpointFolder
 
-LoggerStates = Iterable[tuple[str, dict[str, Any]]]
+LoggerStates = list[tuple[str, dict[str, Any]]]  # Each logger's class name and `state_dict`.
 
 
 class FolderInUseError(RuntimeError):
@@ -27,7 +25,7 @@ class FolderInUseError(RuntimeError):
 
 
 class Ownership:
-    """Locks a fit's folders, and chooses places in them that are no other run's. Only rank 0 uses it.
+    """Locks a fit's folders, and chooses paths that belong to no other run. Only rank 0 uses it.
 
     Args:
         context: The Trainer's callbacks and loggers.
@@ -36,15 +34,16 @@ class Ownership:
     """
 
     def __init__(self, context: RunContext, finder: RunFinder, cleanup: ExitStack) -> None:
-        self._context, self._finder = context, finder
-        self._releases = cleanup.enter_context(ExitStack())  # Entered first, so it is left last.
+        self._context = context
+        self._finder = finder
+        self._unlocking = cleanup.enter_context(ExitStack())  # Entered early, so it runs after other cleanup.
         self._locked: set[str] = set()
         self._claimed: dict[tuple[str, str], CheckpointFolder] = {}
-        self._savers = [one for one in context.callbacks if isinstance(one, ModelCheckpoint)]
+        self._checkpoint_callbacks = [one for one in context.callbacks if isinstance(one, ModelCheckpoint)]
         self._loggers = [one for one in context.writing_loggers if isinstance(one, FolderLogger)]
 
     def take_over(self, run: SavedRun) -> None:
-        """Become the owner of a run that was found, before its checkpoint is read."""
+        """Lock the folder of a run that `"last"` or a requeue has found, before its checkpoint is read."""
         if not self._lock(os.path.dirname(run.path)):
             raise FolderInUseError(
                 printable(
@@ -53,28 +52,29 @@ class Ownership:
                 )
             )
 
-    def is_named_again(self, path: str, checkpoint: dict[str, Any], record: RunRecord) -> bool:
-        """Whether a checkpoint that was given by its path is of the run which this Trainer names.
+    def may_continue(self, path: str, checkpoint: dict[str, Any], record: RunRecord) -> bool:
+        """Whether a fit that was given this checkpoint by its path may continue its run, rather than fork it.
 
-        A Trainer names a run by an explicit `dirpath` or logger version. The run must not be live, and
-        must not have gone on past the checkpoint, or continuing it would throw its newer state away.
+        The Trainer must name that run, by an explicit `dirpath` or logger version. The run must not be live,
+        and must not have trained past the checkpoint, since continuing would discard its newer state.
         """
-        named = [saver.given_dirpath for saver in self._savers if saver.given_dirpath]
+        named = [callback.given_dirpath for callback in self._checkpoint_callbacks if callback.given_dirpath]
         versions = [logger for logger in self._loggers if logger.given_version is not None]
         named += [files.resolve(os.path.join(logger.log_dir, "checkpoints")) for logger in versions]
+        if not named:
+            return False
         saved_in = [state.get("dirpath") for state in checkpoint.get("callbacks", {}).values()]
-        folders = dict.fromkeys(filter(None, [*named, *saved_in, os.path.dirname(path)])) if named else {}
-        lasts = [
+        folders = dict.fromkeys(filter(None, [*named, *saved_in, os.path.dirname(path)]))
+        last_files = [
             run for folder in folders for run in self._finder.runs_in(folder) if run.record.id == record.id
         ]
-        homes = {os.path.dirname(file) for file in (path, *(run.path for run in lasts))}
-        is_named = bool(homes & set(named)) or any(
-            _logged_by(logger, checkpoint.get("loggers", ())) for logger in versions
-        )
-        is_newest = all(run.record.global_step <= record.global_step for run in lasts)
-        return is_named and is_newest and not any(map(is_locked, homes))
+        run_folders = {os.path.dirname(file) for file in (path, *(run.path for run in last_files))}
+        has_same_logs = any(_logged_by(logger, checkpoint.get("loggers", ())) for logger in versions)
+        is_named = has_same_logs or not run_folders.isdisjoint(named)
+        is_newest = all(run.record.global_step <= record.global_step for run in last_files)
+        return is_named and is_newest and not any(map(is_locked, run_folders))
 
-    def leave_parents_logs(self, path: str, logs: LoggerStates) -> None:
+    def move_loggers_for_fork(self, path: str, logs: LoggerStates) -> None:
         """Move each logger that would write into the parent's log folder to a new one."""
         for logger in self._loggers:
             before = files.resolve(logger.version_dir)
@@ -85,31 +85,34 @@ class Ownership:
                         printable(f"{before} is the parent's folder, so this run logs to {logger.log_dir}.")
                     )
 
-    def follow_moved_logs(self, path: str, checkpoint: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
-        """The loggers' states for a run that is continued from `path`, with its log folder's present name.
+    def follow_moved_logs(self, path: str, checkpoint: dict[str, Any]) -> LoggerStates:
+        """The loggers' states for a run that is continued from `path`, corrected if its log folder has moved.
 
-        The folder may have been renamed, or lie under another root, and its old name be another run's now.
+        The folder may have been renamed or put under another root, and another run may have its old name.
         """
         logs = list(checkpoint.get("loggers", ()))
-        dirpaths = [str(state.get("dirpath")) for state in checkpoint.get("callbacks", {}).values()]
-        for logger in self._loggers[:1]:  # Only the first one's folder holds checkpoints.
-            for index, (kind, state) in enumerate(logs):
-                if kind != type(logger).__qualname__ or state.get("name") != logger.name:
-                    continue
-                version = state["version"]
-                old_name = version if isinstance(version, str) else f"version_{version}"
-                root = files.resolve(logger.root_dir)
-                was_in_logs = any(f"{os.sep}{old_name}{os.sep}checkpoints" in one for one in dirpaths)
-                if not was_in_logs or files.is_inside(path, os.path.join(root, old_name)):
-                    break
-                home = os.path.dirname(os.path.dirname(path))
-                if os.path.dirname(home) == root and not any(saver.given_dirpath for saver in self._savers):
-                    name = os.path.basename(home)
-                    number = re.fullmatch(r"version_([1-9]\d*|0)", name)
-                    logs[index] = (kind, state | {"version": int(number[1]) if number else name})
-                elif self._holds_another_run(os.path.join(root, old_name), checkpoint):
-                    del logs[index]
-                break
+        if not self._loggers:
+            return logs
+        logger = self._loggers[0]  # Only the first logger's folder holds checkpoints.
+        kind = type(logger).__qualname__
+        names = [(saved_kind, state.get("name")) for saved_kind, state in logs]
+        if (kind, logger.name) not in names:
+            return logs
+        index = names.index((kind, logger.name))
+        state = logs[index][1]
+        version = state["version"]
+        old_name = version if isinstance(version, str) else f"version_{version}"
+        root = files.resolve(logger.root_dir)
+        dirpaths = [str(saved.get("dirpath")) for saved in checkpoint.get("callbacks", {}).values()]
+        was_in_logs = any(f"{os.sep}{old_name}{os.sep}checkpoints" in dirpath for dirpath in dirpaths)
+        if not was_in_logs or files.is_inside(path, os.path.join(root, old_name)):
+            return logs
+        new_root, new_name = os.path.split(os.path.dirname(os.path.dirname(path)))
+        if new_root == root and not any(callback.given_dirpath for callback in self._checkpoint_callbacks):
+            number = re.fullmatch(r"version_([1-9]\d*|0)", new_name)
+            logs[index] = (kind, state | {"version": int(number[1]) if number else new_name})
+        elif self._holds_another_run(os.path.join(root, old_name), checkpoint):
+            del logs[index]  # Without its state, the logger starts a new folder.
         return logs
 
     def _holds_another_run(self, log_dir: str, checkpoint: dict[str, Any]) -> bool:
@@ -117,71 +120,84 @@ class Ownership:
         ids = {run.record.id for run in self._finder.runs_in(os.path.join(log_dir, "checkpoints"))}
         return bool(ids) and own not in ids
 
-    def lock_named_logs(self) -> None:
+    def lock_log_folders(self) -> None:
         """Lock each log folder that an explicit version names. An automatic version is unique anyway."""
         for logger in self._loggers:
-            if logger.given_version is not None and not self._lock(folder := files.resolve(logger.log_dir)):
-                raise _log_folder_in_use(folder)
+            if logger.given_version is not None:
+                folder = files.resolve(logger.log_dir)
+                if not self._lock(folder):
+                    raise _log_folder_in_use(folder)
 
     def claim(
-        self, saver: ModelCheckpoint, record: RunRecord, global_step: int, resumed: str | None
+        self, callback: ModelCheckpoint, record: RunRecord, global_step: int, resumed: str | None
     ) -> CheckpointFolder:
-        """The folder in which `saver` writes, with a name for `last.ckpt` that no other run has.
+        """The folder in which `callback` writes, with a name for `last.ckpt` that no other run has.
 
         Args:
-            saver: The callback.
+            callback: The callback.
             record: This run.
             global_step: The step at which this fit starts.
             resumed: The checkpoint that it starts from.
         """
-        preferred = saver.given_dirpath or files.resolve(os.path.join(self._context.log_dir, "checkpoints"))
-        key = (preferred, saver.last_name())
+        preferred = callback.given_dirpath or files.resolve(
+            os.path.join(self._context.log_dir, "checkpoints")
+        )
+        key = (preferred, callback.last_name())
         if key not in self._claimed:  # Callbacks that share a folder share its `last.ckpt`.
-            folder = self._free_folder(saver, preferred, record, resumed)
-            ensure_writable(folder)
-            last_path = self._last_path(saver, folder, record, global_step, resumed)
+            folder = self._free_folder(callback, preferred, record, resumed)
+            files.ensure_writable(folder)
+            last_path = self._last_path(callback, folder, record, global_step, resumed)
             holds_parent = files.is_inside(record.parent_path or "", folder)
             writer = self._context.writer
             self._claimed[key] = CheckpointFolder(folder, record.id, last_path, not holds_parent, writer)
         return self._claimed[key]
 
     def _free_folder(
-        self, saver: ModelCheckpoint, preferred: str, record: RunRecord, resumed: str | None
+        self, callback: ModelCheckpoint, preferred: str, record: RunRecord, resumed: str | None
     ) -> str:
-        """`preferred`, or a folder near it if a live run has that one."""
-        is_given = saver.given_dirpath is not None
+        """Lock and return `preferred`, or a numbered folder near it if that one is another run's."""
+        is_given = callback.given_dirpath is not None
         stem = os.path.join(preferred, "version_") if is_given else f"{preferred}-v"
-        home = os.path.dirname(resumed or "")
-        if home.removeprefix(stem).isdigit() and resumed != record.parent_path and self._lock(home):
-            return home  # The run was sent there when it began.
-        is_parents = not is_given and resumed is not None and resumed == record.parent_path
-        if not (is_parents and files.is_inside(str(resumed), preferred)):
+        run_folder = os.path.dirname(resumed or "")
+        if (
+            run_folder.removeprefix(stem).isdigit()
+            and resumed != record.parent_path
+            and self._lock(run_folder)
+        ):
+            return run_folder  # The run has used this numbered folder since it began.
+        is_fork = resumed is not None and resumed == record.parent_path
+        is_parents_default = is_fork and not is_given and files.is_inside(str(resumed), preferred)
+        if not is_parents_default:
             if self._lock(preferred):
                 return preferred
             if not is_given and self._loggers:
                 raise _log_folder_in_use(os.path.dirname(preferred))
-        folder = next(one for one in _numbered(stem) if not files.exists(one) and self._lock(one))
+        numbered = (f"{stem}{number}" for number in itertools.count(1))
+        folder = next(one for one in numbered if not files.exists(one) and self._lock(one))
         notice(printable(f"{preferred} belongs to another run, so this one saves to {folder}."))
         return folder
 
     def _last_path(
-        self, saver: ModelCheckpoint, folder: str, record: RunRecord, global_step: int, resumed: str | None
+        self, callback: ModelCheckpoint, folder: str, record: RunRecord, global_step: int, resumed: str | None
     ) -> str:
         """This run's own `last.ckpt` in the folder, or else the first name that is free."""
-        first = os.path.join(folder, saver.last_name())
-        if saver.save_last is False:
+        first = os.path.join(folder, callback.last_name())
+        if callback.save_last is False:
             return first
         own = [
             run.path
             for run in self._finder.runs_in(folder)
-            if run.record.id == record.id and run.record.global_step <= global_step
+            if run.record.id == record.id
+            and run.record.global_step <= global_step
+            and callback.is_last_file(run.path)
         ]
-        if own := [path for path in own if saver.is_last_file(path)]:
+        if own:
             return resumed if resumed in own else own[0]
-        if not files.exists(first) or not (saver.enable_version_counter or record.parent_path):
+        if not files.exists(first) or not (callback.enable_version_counter or record.parent_path):
             return first
-        names = (saver.last_name(version) for version in itertools.count(saver.STARTING_VERSION))
-        path = next(path for name in names if not files.exists(path := os.path.join(folder, name)))
+        names = (callback.last_name(version) for version in itertools.count(callback.STARTING_VERSION))
+        paths = (os.path.join(folder, name) for name in names)
+        path = next(itertools.filterfalse(files.exists, paths))
         notice(printable(f"{first} belongs to another run, so this run's is {os.path.basename(path)}."))
         return path
 
@@ -190,17 +206,13 @@ class Ownership:
             try:
                 lock = try_lock(folder)
             except OSError:
-                ensure_writable(folder)  # It words the usual cause better.
+                files.ensure_writable(folder)  # Raises a clearer error for the usual cause.
                 raise
             if lock is None:
                 return False
-            self._releases.callback(lock.release)
+            self._unlocking.callback(lock.release)
             self._locked.add(folder)
         return True
-
-
-def _numbered(stem: str) -> Iterator[str]:
-    return (f"{stem}{number}" for number in itertools.count(1))
 
 
 def _logged_by(logger: FolderLogger, logs: LoggerStates) -> bool:

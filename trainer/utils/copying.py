@@ -21,38 +21,39 @@ def deep_copy(value: _Value) -> _Value:
     And a closure over a copied object, as in `self.f = lambda x: self.layer(x)`, refers to the copy.
     """
     memo: dict[int, Any] = {}
-    parts = _find_parts(value, memo)
+    reachable = _find_reachable(value, memo)
     cells: dict[int, tuple[CellType, CellType]] = {}
-    for part in parts.values():
-        if isinstance(part, FunctionType) and any(_holds_part(one, parts) for one in part.__closure__ or ()):
-            memo[id(part)] = _with_new_cells(part, parts, cells)
+    for item in reachable.values():
+        closure = item.__closure__ if isinstance(item, FunctionType) else None
+        if closure and any(_refers_to_copied(cell, reachable) for cell in closure):
+            memo[id(item)] = _with_new_cells(item, reachable, cells)
     copied = copy.deepcopy(value, memo)
     for old, new in cells.values():
         new.cell_contents = copy.deepcopy(old.cell_contents, memo)
     return copied
 
 
-def _find_parts(value: Any, memo: dict[int, Any]) -> dict[int, Any]:
-    """Every object that a deep copy reaches, by id. `memo` receives a stand-in for each that it fails on."""
-    parts: dict[int, Any] = {}
+def _find_reachable(value: Any, memo: dict[int, Any]) -> dict[int, Any]:
+    """Every object that a deep copy reaches, by id. `memo` gets a substitute for each that would fail."""
+    reachable: dict[int, Any] = {}
     pending = [value]
     while pending:
-        part = pending.pop()
-        if type(part) in _ATOMS or id(part) in parts:
+        item = pending.pop()
+        if type(item) in _ATOMS or id(item) in reachable:
             continue
-        parts[id(part)] = part
-        if isinstance(part, Tensor):
-            if not part.is_leaf:
-                memo[id(part)] = part.detach().clone()
-        elif (children := _children(part)) is None:
-            memo[id(part)] = part
+        reachable[id(item)] = item
+        if isinstance(item, Tensor):
+            if not item.is_leaf:
+                memo[id(item)] = item.detach().clone()
+        elif (children := _children(item)) is None:
+            memo[id(item)] = item
         else:
             pending += children
-    return parts
+    return reachable
 
 
 def _children(value: Any) -> list[Any] | None:
-    """What `copy.deepcopy` goes on to from `value`, or `None` if it would fail on `value` itself."""
+    """The objects that `copy.deepcopy` visits next from `value`, or `None` if it would fail on `value`."""
     if type(value) in (list, tuple, set, frozenset, deque):
         return list(value)
     if type(value) is dict:
@@ -65,32 +66,36 @@ def _children(value: Any) -> list[Any] | None:
         return [getattr(value, "__dict__", None)]
     try:
         reduced = value.__reduce_ex__(4)
-    except Exception:  # Each class refuses in its own way.
+    except Exception:  # Objects that cannot be copied raise all kinds of errors.
         return None
     if isinstance(reduced, str):
         return []
-    arguments_and_state, item_iterators = reduced[1:3], reduced[3:5]
+    arguments_and_state = reduced[1:3]
+    item_iterators = reduced[3:5]
     return [*arguments_and_state, *(item for items in item_iterators if items for item in items)]
 
 
-def _holds_part(cell: CellType, parts: dict[int, Any]) -> bool:
+def _refers_to_copied(cell: CellType, reachable: dict[int, Any]) -> bool:
     """Whether a closure's variable is one of the copied objects, or a method of one."""
     try:
         value = cell.cell_contents
     except ValueError:  # The variable has no value yet.
         return False
     owner = value.__self__ if isinstance(value, MethodType) else value
-    return id(owner) in parts and not isinstance(owner, type)
+    return id(owner) in reachable and not isinstance(owner, type)
 
 
 def _with_new_cells(
-    function: FunctionType, parts: dict[int, Any], cells: dict[int, tuple[CellType, CellType]]
+    function: FunctionType, reachable: dict[int, Any], cells: dict[int, tuple[CellType, CellType]]
 ) -> FunctionType:
-    """A copy of a closure, with a new and empty variable for each copied object. `cells` collects them."""
-    closure = tuple(
-        cells.setdefault(id(old), (old, CellType()))[1] if _holds_part(old, parts) else old
-        for old in function.__closure__ or ()
+    """Copy a closure, with an empty cell for each copied object. `cells` gets each old cell with its new."""
+    closure = []
+    for cell in function.__closure__ or ():
+        if _refers_to_copied(cell, reachable):
+            _, cell = cells.setdefault(id(cell), (cell, CellType()))
+        closure.append(cell)
+    copied = FunctionType(
+        function.__code__, function.__globals__, None, function.__defaults__, tuple(closure)
     )
-    twin = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, closure)
-    twin.__kwdefaults__ = function.__kwdefaults__
-    return functools.update_wrapper(twin, function)  # type: ignore[return-value]
+    copied.__kwdefaults__ = function.__kwdefaults__
+    return functools.update_wrapper(copied, function)  # type: ignore[return-value]

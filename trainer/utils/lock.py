@@ -1,7 +1,7 @@
-"""Locks that give a run's folder one owner, and that go away by themselves when the owner is killed.
+"""Locks that give a run's folder one owner, and that are released even when the owner is killed.
 
-On a disk the operating system holds the lock. An object store has no locks, so there the owner keeps
-rewriting a small object, and one that has not been rewritten for a while counts as abandoned.
+On a disk, the operating system holds the lock. An object store has no locks, so there the owner holds a
+lease: a small object that it keeps rewriting, and that expires when it is not rewritten in time.
 """
 
 import hashlib
@@ -29,7 +29,7 @@ class Lock(Protocol):
     """A lock that this process holds."""
 
     def release(self) -> None:
-        """Let go, and leave no file behind."""
+        """Release the lock and delete its file."""
 
 
 def try_lock(folder: str) -> Lock | None:
@@ -47,7 +47,7 @@ def is_locked(folder: str) -> bool:
     if files.is_url(folder):
         lease = _read_lease(path)
         if lease is not None and lease["host"] == socket.gethostname():
-            return _FileLock.is_held(_local_twin(path))
+            return _FileLock.is_held(_local_lock_path(path))
         return lease is not None and _seconds_left(lease) > 0
     return _FileLock.is_held(path)
 
@@ -56,7 +56,8 @@ class _FileLock:
     """An exclusive `flock` on a file. NFS and Lustre pass it on to their servers."""
 
     def __init__(self, path: str, descriptor: int) -> None:
-        self._path, self._descriptor = path, descriptor
+        self._path = path
+        self._descriptor = descriptor
         _held_descriptors.add(descriptor)
 
     @classmethod
@@ -67,7 +68,7 @@ class _FileLock:
             if not _try_flock(descriptor):
                 refusals += 1
                 time.sleep(0.02)
-            elif _is_file_at(descriptor, path):  # Or its last owner removed it just after it was opened.
+            elif _is_file_at(descriptor, path):  # False if the last owner has just deleted the file.
                 return cls(path, descriptor)
             os.close(descriptor)
         return None
@@ -79,7 +80,7 @@ class _FileLock:
         return False
 
     def release(self) -> None:
-        if self._descriptor in _held_descriptors:  # A forked process has let go already.
+        if self._descriptor in _held_descriptors:  # In a forked child, it is closed already.
             _held_descriptors.remove(self._descriptor)
             with suppress(OSError):
                 os.remove(self._path)
@@ -87,6 +88,7 @@ class _FileLock:
 
 
 def _try_flock(descriptor: int) -> bool:
+    """Lock an open file without waiting. Returns `False` if another process holds its lock."""
     try:
         if sys.platform == "win32":
             import msvcrt
@@ -110,7 +112,7 @@ def _is_file_at(descriptor: int, path: str) -> bool:
 
 
 def _close_inherited_locks() -> None:
-    """A forked loader worker shares its parent's locks, and would keep them after the parent is killed."""
+    """Close the locks in a forked child. A loader worker would otherwise hold them after its parent died."""
     while _held_descriptors:
         os.close(_held_descriptors.pop())
 
@@ -125,30 +127,31 @@ class _Lease(TypedDict):
 
 
 class _RemoteLock:
-    """An object that names its owner's host, and that a thread renews.
+    """A lease on a URL: an object that names its owner's host, and that a thread renews.
 
-    The owner also locks a file on its own machine. So another process there knows at once whether the
-    owner lives, and only one on another machine has to wait for the lease to be renewed or to expire.
+    The owner also locks a file on its own machine. So another process there knows at once whether the owner
+    is alive, and only one on another machine has to wait for the lease to be renewed or to expire.
     """
 
-    def __init__(self, url: str, twin: _FileLock) -> None:
-        self._url, self._twin = url, twin
+    def __init__(self, url: str, local_lock: _FileLock) -> None:
+        self._url = url
+        self._local_lock = local_lock
         self._is_released = threading.Event()
         self._renewer = threading.Thread(target=self._renew, name="treadle-lock", daemon=True)
         self._renewer.start()
 
     @classmethod
     def acquire(cls, url: str) -> "_RemoteLock | None":
-        twin = _FileLock.acquire(_local_twin(url))
-        if twin is None:
+        local_lock = _FileLock.acquire(_local_lock_path(url))
+        if local_lock is None:
             return None
-        is_ours = False
+        has_lease = False
         try:
-            is_ours = _take_lease(url)
+            has_lease = _take_lease(url)
         finally:
-            if not is_ours:
-                twin.release()
-        return cls(url, twin) if is_ours else None
+            if not has_lease:
+                local_lock.release()
+        return cls(url, local_lock) if has_lease else None
 
     def _renew(self) -> None:
         while not self._is_released.wait(RENEW_SECONDS):
@@ -158,9 +161,9 @@ class _RemoteLock:
     def release(self) -> None:
         self._is_released.set()
         self._renewer.join()
-        with suppress(Exception):  # One that is left behind expires.
+        with suppress(Exception):  # A lease that cannot be deleted expires by itself.
             files.remove(self._url)
-        self._twin.release()
+        self._local_lock.release()
 
 
 def _take_lease(url: str) -> bool:
@@ -206,8 +209,7 @@ def _write_lease(url: str, mode: str) -> None:
         file.write(json.dumps(_Lease(host=socket.gethostname(), renewed_at=time.time())).encode())
 
 
-def _local_twin(url: str) -> str:
+def _local_lock_path(url: str) -> str:
     """The file on this machine whose lock shows that the URL's owner is alive."""
-    return os.path.join(
-        tempfile.gettempdir(), f"treadle-{hashlib.sha256(url.encode()).hexdigest()[:32]}.lock"
-    )
+    digest = hashlib.sha256(url.encode()).hexdigest()[:32]
+    return os.path.join(tempfile.gettempdir(), f"treadle-{digest}.lock")

@@ -1,4 +1,8 @@
-"""Values as short text that is the same in every process, by which runs are told apart."""
+"""Describes any value as short text that is the same in every process.
+
+A run's hyperparameters and config are stored as such fingerprints. Comparing them tells whether two runs are
+the same experiment, and gives the user a readable list of the differences.
+"""
 
 import dataclasses
 import functools
@@ -20,19 +24,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ...utils import nested
 from . import omega
 
 _MAX_TEXT = 120
 _MAX_ELEMENTS = 2**20  # Of a larger tensor, about this many evenly spaced elements are read.
-_MAX_ITEMS = 1000  # The same for a list, dict or set.
-_MAX_OBJECT_DEPTH = 3  # An object inside this many others is known by its class alone.
+_MAX_ITEMS = 1000  # Of a longer list or dict, about this many items are read.
+_MAX_OBJECT_DEPTH = 3  # An object nested in this many others is described by its class alone.
 _KNOWN_BY_REPR = (type(None), bool, bytes, range, slice, date, time, timedelta, Decimal, np.dtype)
 
 
 def fingerprints(values: Mapping[str, Any]) -> dict[str, str]:
-    """A text for each value. Mappings, namespaces, dataclasses and configs are spread over dotted keys."""
+    """The fingerprint of each value. Mappings, namespaces and dataclasses are flattened to dotted keys."""
     flat: dict[str, str] = {}
-    values = omega.with_references_resolved(values) if omega.is_config(values) else values
+    if omega.is_config(values):
+        values = omega.with_references_resolved(values)
     for name, value in values.items():
         try:
             flat |= _flatten(str(name), value, ())
@@ -52,6 +58,7 @@ def qualified_name(named: Any) -> str:
 
 @functools.cache
 def _import_name(file: str) -> str:
+    """The dotted name under which a file would be imported, judged by the `__init__.py` files above it."""
     path = Path(file).absolute()
     parts = [] if path.stem == "__init__" else [path.name.partition(".")[0]]
     for folder in path.parents:
@@ -85,24 +92,24 @@ def _named_children(value: Any) -> Mapping[Any, Any] | None:
 
 
 class _Describer:
-    """Describes one value. Inside a module a tensor counts by its shape, since weights are no settings."""
+    """Makes the fingerprint of one value. Tensors inside a module are weights, so only their shapes count."""
 
     def __init__(self) -> None:
-        self._open: set[int] = set()
+        self._ancestors: set[int] = set()
         self._object_depth = 0
         self._module_depth = 0
 
     def text(self, value: Any) -> str:
-        if id(value) in self._open:
+        if id(value) in self._ancestors:
             return "..."
-        self._open.add(id(value))
-        text = self._simple(value) or self._container(value) or self._object(value)
-        self._open.remove(id(value))
+        self._ancestors.add(id(value))
+        text = self._leaf(value) or self._container(value) or self._object(value)
+        self._ancestors.remove(id(value))
         if len(text) <= _MAX_TEXT:
             return text
         return f"{text[: _MAX_TEXT - 16]}...#{_digest(text.encode(errors='backslashreplace'))}"
 
-    def _simple(self, value: Any) -> str | None:
+    def _leaf(self, value: Any) -> str | None:
         match value:
             case Enum():
                 return f"{type(value).__name__}.{value.name}"
@@ -149,7 +156,7 @@ class _Describer:
         return f"{name}{{{entries}}}"
 
     def _items(self, items: list[Any]) -> str:
-        """Each item's text. Of many, numbers and strings are all read, and anything else is sampled."""
+        """The items' fingerprints, or for many items a hash: of all numbers and strings, else of a sample."""
         if len(items) <= _MAX_ITEMS:
             return ", ".join(map(self.text, items))
         is_simple = all(type(item) in (int, float, str) for item in items)
@@ -160,7 +167,7 @@ class _Describer:
         name = qualified_name(type(value))
         if self._object_depth >= _MAX_OBJECT_DEPTH:
             return name
-        attributes = _public_attributes(value)
+        attributes = {key: child for key, child in nested.attributes(value).items() if key[:1] != "_"}
         if isinstance(value, nn.Module):
             attributes.pop("training", None)
             attributes |= dict(value.named_children()) | dict(value.named_parameters(recurse=False))
@@ -168,7 +175,7 @@ class _Describer:
             text = self._call(name, [], attributes)
             self._module_depth -= 1
         elif not attributes:
-            # Such as a regular expression. A repr with an address would differ in each process.
+            # The repr describes a compiled regex, say. One with an address would differ in each process.
             described = repr(value)
             text = f"{name}()" if "0x" in described.lower() else " ".join(described.split())
         else:
@@ -196,19 +203,6 @@ class _Describer:
         if isinstance(sample, Tensor):
             sample = sample.cpu().contiguous().view(torch.uint8).numpy()
         return f"{shape} #{_digest(sample.tobytes())}"
-
-
-def _public_attributes(value: Any) -> dict[str, Any]:
-    """The object's own attributes, in `__dict__` or in slots. No property runs."""
-    slots = [
-        name
-        for cls in type(value).__mro__
-        if "__slots__" in vars(cls)
-        for name, member in vars(cls).items()
-        if inspect.ismemberdescriptor(member)
-    ]
-    attributes = {name: getattr(value, name, None) for name in slots} | dict(getattr(value, "__dict__", {}))
-    return {name: attribute for name, attribute in attributes.items() if not name.startswith("_")}
 
 
 def _digest(data: bytes) -> str:

@@ -1,4 +1,7 @@
-"""OmegaConf configs as plain containers. OmegaConf is optional, and only imported by those who use it."""
+"""Converts OmegaConf configs to and from plain containers, for checkpoints and hyperparameters.
+
+OmegaConf is optional. It is imported only once a config has been met, so the user has it installed.
+"""
 
 import copy
 import re
@@ -7,7 +10,9 @@ from collections.abc import Iterable
 from contextlib import nullcontext, suppress
 from typing import Any
 
-# Each `${` but those of a plain reference and of the two resolvers that only look something up.
+from ...utils import nested
+
+# Matches before each `${` that calls a resolver, except `oc.env` and `oc.select`, which only look values up.
 _RESOLVER_CALL = re.compile(r"(?<!\\)(?=\$\{(?!\s*oc\.(env|select)\s*:|[^:{}]*(\$\{[^:{}]*\}[^:{}]*)*\}))")
 _DOTTED_NAME = re.compile(r"[\w\-]+(?:\.[\w\-]+)*")
 
@@ -18,17 +23,17 @@ def is_config(value: Any) -> bool:
     return omegaconf is not None and isinstance(value, omegaconf.Container)
 
 
-def take_apart(config: Any) -> dict[str, Any]:
-    """What `build` needs to make the config again. Nothing is resolved.
+def to_stored(config: Any) -> dict[str, Any]:
+    """The config as plain, unresolved containers, from which `from_stored` can make it again.
 
-    References in a part of a larger config, such as Hydra's `cfg.model`, may point outside that part.
-    So `"context"` holds the values of the larger config that they mention, and no others.
+    References in a subtree of a larger config, such as Hydra's `cfg.model`, may point outside the subtree. So
+    `"context"` holds the values of the larger config that they mention, and `"keys"` leads to the subtree.
     """
     from omegaconf import OmegaConf
 
     content = OmegaConf.to_container(config)
     if not isinstance(content, dict | list):
-        raise ValueError("The config as a whole is missing, None or a reference.")
+        raise ValueError("The config as a last_keys is missing, None or a reference.")
     root, keys = _root_and_keys(config)
     context = _mentioned_values(OmegaConf.to_container(root), content) if keys else {}
     return {
@@ -40,13 +45,13 @@ def take_apart(config: Any) -> dict[str, Any]:
     }
 
 
-def build(stored: dict[str, Any]) -> Any:
-    """Undo `take_apart`. No resolver runs."""
+def from_stored(stored: dict[str, Any]) -> Any:
+    """Undo `to_stored`. No resolver runs."""
     from omegaconf import OmegaConf
 
     keys = stored["keys"]
     config = OmegaConf.create(
-        _inserted(stored["context"], keys, stored["content"]), flags={"allow_objects": True}
+        _with_inserted(stored["context"], keys, stored["content"]), flags={"allow_objects": True}
     )
     for key in keys:
         config = config._get_node(key)
@@ -64,9 +69,9 @@ def resolved(config: Any) -> Any:
 
 def with_references_resolved(config: Any) -> Any:
     """As `resolved`, but the call of a resolver stays as text, since it may give another value each time."""
-    stored = take_apart(config)
+    stored = to_stored(config)
     escaped = {name: _escape_resolvers(stored[name]) for name in ("content", "context")}
-    return _resolve(build(stored | escaped), stored["content"])
+    return _resolve(from_stored(stored | escaped), stored["content"])
 
 
 def edited(config: Any, remove: Iterable[str] = (), changes: dict[str, Any] | None = None) -> Any:
@@ -84,12 +89,13 @@ def edited(config: Any, remove: Iterable[str] = (), changes: dict[str, Any] | No
 
 def set_item(mapping: Any, key: str, value: Any) -> None:
     """Set an item of any mapping, also of a read-only `DictConfig`."""
-    with sys.modules["omegaconf"].read_write(mapping) if is_config(mapping) else nullcontext():
+    writable = sys.modules["omegaconf"].read_write(mapping) if is_config(mapping) else nullcontext()
+    with writable:
         mapping[key] = value
 
 
 def as_dict(mapping: Any) -> dict[Any, Any]:
-    """The items of any mapping. Of a `DictConfig`, `???` and failing interpolations come as text."""
+    """Any mapping's items as a dict. In a `DictConfig`, `???` and failing interpolations stay as text."""
     if not is_config(mapping):
         return dict(mapping)
     from omegaconf import OmegaConf
@@ -111,15 +117,15 @@ def _root_and_keys(config: Any) -> tuple[Any, list[Any]]:
     return config, keys
 
 
-def _inserted(outer: Any, keys: list[Any], content: Any) -> Any:
+def _with_inserted(outer: Any, keys: list[Any], content: Any) -> Any:
     """A copy of `outer` with `content` at `keys`."""
     if not keys:
         return content
     key, *rest = keys
     if isinstance(outer, list) and key < len(outer):
-        return [*outer[:key], _inserted(outer[key], rest, content), *outer[key + 1 :]]
+        return [*outer[:key], _with_inserted(outer[key], rest, content), *outer[key + 1 :]]
     outer = outer if isinstance(outer, dict) else {}
-    return outer | {key: _inserted(outer.get(key), rest, content)}
+    return outer | {key: _with_inserted(outer.get(key), rest, content)}
 
 
 def _mentioned_values(root: Any, content: Any) -> Any:
@@ -129,36 +135,39 @@ def _mentioned_values(root: Any, content: Any) -> Any:
     while new := _names_in([content, kept]) - names:
         names |= new
         paths = [name.split(".") for name in names]
-        kept = _keep(root, {key for path in paths for key in path}, {path[-1] for path in paths})
+        kept = _prune(root, {key for path in paths for key in path}, {path[-1] for path in paths})
     return kept
 
 
 def _names_in(plain: Any) -> set[str]:
+    """The dotted names that occur in the interpolations within `plain`."""
     if isinstance(plain, dict | list):
         return set().union(*map(_names_in, plain.values() if isinstance(plain, dict) else plain))
     return set(_DOTTED_NAME.findall(plain)) if isinstance(plain, str) and "${" in plain else set()
 
 
-def _keep(plain: Any, mentioned: set[str], whole: set[str]) -> Any:
+def _prune(plain: Any, mentioned: set[str], last_keys: set[str]) -> Any:
+    """Keep the leaves whose key is `mentioned`, and the whole subtrees whose key is among `last_keys`."""
     if not isinstance(plain, dict):
         return plain
     kept = {}
     for key, child in plain.items():
-        if str(key) in (whole if isinstance(child, dict) else mentioned):
+        if str(key) in (last_keys if isinstance(child, dict) else mentioned):
             kept[key] = child
-        elif isinstance(child, dict) and (part := _keep(child, mentioned, whole)):
+        elif isinstance(child, dict) and (part := _prune(child, mentioned, last_keys)):
             kept[key] = part
     return kept
 
 
 def _escape_resolvers(plain: Any) -> Any:
+    """Escape the resolver calls within `plain`, so that OmegaConf takes them for text."""
     if isinstance(plain, dict):
         return {key: _escape_resolvers(child) for key, child in plain.items()}
     if isinstance(plain, list):
         return [_escape_resolvers(child) for child in plain]
     if not isinstance(plain, str) or not _RESOLVER_CALL.search(plain):
         return plain
-    if re.search(r"\$\{\s*oc\.(env|select)|\\", plain):  # An escape among their arguments would not parse.
+    if re.search(r"\$\{\s*oc\.(env|select)|\\", plain):  # An escape would not parse in these.
         return plain.replace("${", "{")
     return _RESOLVER_CALL.sub(r"\\", plain)
 
@@ -168,7 +177,7 @@ def _resolve(config: Any, plain: Any) -> Any:
     from omegaconf import OmegaConf
     from omegaconf.errors import OmegaConfBaseException
 
-    for key, written in list(plain.items() if isinstance(plain, dict) else enumerate(plain)):
+    for key, written in nested.items(plain):
         if isinstance(written, dict | list):
             _resolve(config[key], written)
         elif isinstance(written, str):

@@ -1,10 +1,13 @@
-"""Finding and reading checkpoints, Treadle's and Lightning's."""
+"""Reads a checkpoint file, Treadle's or Lightning's, back into a dict."""
 
 import io
+import itertools
 import pickle
+import pickletools
 import re
 import zipfile
 from argparse import Namespace
+from contextlib import suppress
 from pathlib import PosixPath
 from typing import IO, Any
 
@@ -12,24 +15,26 @@ import numpy as np
 import torch
 
 from ...utils import files
+from ...utils.errors import bad_input
 from ...utils.messages import describe
-from . import migration
-from .errors import CheckpointError as CheckpointError
+from . import FORMAT as FORMAT
+from . import FORMAT_KEY as FORMAT_KEY
+from . import RUN_KEY as RUN_KEY
+from . import SHARDS_KEY, migration
+from . import CheckpointError as CheckpointError
 from .serialize import decode
 
-FORMAT = 2
-FORMAT_KEY = "treadle_format"
-RUN_KEY = "treadle_run"
-SHARDS_KEY = "treadle_shards"
+_OPCODES_UP_TO_RUN_RECORD = 12
 
 
 def read_checkpoint(
     path: files.PathLike | IO[bytes], map_location: Any = "cpu", weights_only: bool = True, mesh: Any = None
 ) -> dict[str, Any]:
-    """Read, check and decode a checkpoint.
+    """Read a checkpoint, verify its checksums, decode its values and bring it up to the current format.
 
-    One of Lightning's keeps its own keys and gains `"next_epoch"`, the epoch at which `fit` goes on.
-    A sharded one is put together, or with a device `mesh` shared out, unless `map_location` is "meta".
+    A checkpoint of Lightning keeps its own keys and gains `"next_epoch"`, the epoch at which `fit` resumes. A
+    sharded checkpoint's tensors are loaded whole, or as shards over a device `mesh`. With
+    `map_location="meta"`, no tensor's data is loaded.
     """
     with _open(path) as file:
         _check_archive(file, path)
@@ -55,9 +60,26 @@ def read_checkpoint(
         raise CheckpointError(path, f"it is damaged: a stored value is malformed ({error!r}).") from error
     if SHARDS_KEY not in checkpoint or map_location == "meta":
         return checkpoint
-    from .shards import put_back
+    from . import shards  # Imported late, since torch.distributed.checkpoint is slow to import.
 
-    return put_back(checkpoint, path, mesh)
+    return shards.load(checkpoint, path, mesh)
+
+
+def peek_run_record(path: str) -> str | None:
+    """The JSON text that says which run wrote a checkpoint, or `None` if the file has none or is damaged.
+
+    The text is among the checkpoint's first keys, so this reads only a few bytes and unpickles nothing.
+    """
+    with (
+        suppress(zipfile.BadZipFile, ValueError, StopIteration),
+        files.open_file(files.without_caches(path), "rb") as file,
+        zipfile.ZipFile(file) as archive,
+        archive.open(next(name for name in archive.namelist() if name.endswith("/data.pkl"))) as pickled,
+    ):
+        opcodes = itertools.islice(pickletools.genops(pickled), _OPCODES_UP_TO_RUN_RECORD)
+        texts = [argument for _, argument, _ in opcodes if isinstance(argument, str)]
+        return texts[texts.index(RUN_KEY) + 1]
+    return None
 
 
 def _open(path: files.PathLike | IO[bytes]) -> IO[bytes]:
@@ -65,52 +87,52 @@ def _open(path: files.PathLike | IO[bytes]) -> IO[bytes]:
         return io.BytesIO(path.read())
     resolved = files.resolve(path)
     if not files.exists(resolved):
-        raise FileNotFoundError(f"There is no checkpoint at {resolved}.")
-    if files.is_url(resolved):  # It is read twice, and should be fetched once.
+        raise bad_input(FileNotFoundError(f"There is no checkpoint at {resolved}."))
+    if files.is_url(resolved):  # The file is read twice, to check and to load it, so download it first.
         return io.BytesIO(files.read_bytes(resolved))
     return open(resolved, "rb")
 
 
-def _check_archive(file: IO[bytes], source: object) -> None:
-    """Compare the archive's checksums, which `torch.load` does not."""
+def _check_archive(file: IO[bytes], path: object) -> None:
+    """Verify the zip archive's checksums, which `torch.load` does not do."""
     start = file.read(2)
     if start != b"PK":
-        raise CheckpointError(source, "it is not a file of torch.save." if start else "it is empty.")
+        raise CheckpointError(path, "it is not a file of torch.save." if start else "it is empty.")
     try:
         with zipfile.ZipFile(file) as archive:
             has_checksums = all(entry.CRC or not entry.file_size for entry in archive.infolist()[:1])
             damaged = archive.testzip() if has_checksums else None
     except Exception as error:  # A broken archive fails in many ways.
-        raise CheckpointError(source, f"it is truncated or damaged ({error}).") from error
+        raise CheckpointError(path, f"it is truncated or damaged ({error}).") from error
     if damaged:
-        raise CheckpointError(source, f"it is damaged: the checksum of its record {damaged} is wrong.")
+        raise CheckpointError(path, f"it is damaged: the checksum of its record {damaged} is wrong.")
     file.seek(0)
 
 
-def _unpickle(file: IO[bytes], source: object, map_location: Any, weights_only: bool) -> Any:
-    allowed = torch.serialization.get_safe_globals()  # Leaving the context would take these away too.
+def _unpickle(file: IO[bytes], path: object, map_location: Any, weights_only: bool) -> Any:
+    allowed = torch.serialization.get_safe_globals()  # Left out below, or the exit would remove them.
     try:
-        with torch.serialization.safe_globals([entry for entry in _HARMLESS if entry not in allowed]):
+        with torch.serialization.safe_globals([entry for entry in _SAFE_GLOBALS if entry not in allowed]):
             return torch.load(file, map_location=map_location, weights_only=weights_only)
     except pickle.UnpicklingError as error:
         named = re.search(r"GLOBAL (\S+)", str(error))
         raise CheckpointError(
-            source,
+            path,
             f"it holds {named[1] if named else 'an object'}, and loading that could run code. "
             "If you trust the file, pass weights_only=False.",
         ) from error
     except RuntimeError as error:
-        raise CheckpointError(source, f"torch cannot read it ({error}).") from error
+        raise CheckpointError(path, f"torch cannot read it ({error}).") from error
 
 
 def _from_lightning(checkpoint: dict[str, Any]) -> dict[str, Any]:
     fit_loop = checkpoint.get("loops", {}).get("fit_loop", {})
     epoch = checkpoint.get("epoch", 0)
-    # Its epoch is the one under way, except in a file that was saved outside of any.
+    # Lightning's "epoch" is the epoch in progress, or the next one in a file saved between epochs.
     started = fit_loop.get("epoch_progress", {}).get("current", {}).get("started", epoch + 1)
-    checkpoint["next_epoch"] = epoch + (started > epoch)
+    checkpoint["next_epoch"] = epoch + 1 if started > epoch else epoch
     updates = fit_loop.get("epoch_loop.state_dict", {}).get("_batches_that_stepped")
-    if updates and len(checkpoint.get("optimizer_states", ())) > 1:  # It counted each optimizer's steps.
+    if updates and len(checkpoint.get("optimizer_states", ())) > 1:  # Lightning counts each one's steps.
         checkpoint["global_step"] = updates
     return checkpoint
 
@@ -119,8 +141,8 @@ def _numpy_number(dtype: np.dtype[Any], data: bytes) -> Any:
     return np.frombuffer(data, dtype).item()
 
 
-# What Lightning's files often hold beyond torch's own list: plain data, all of it.
-_HARMLESS: list[Any] = [
+# Plain data that Lightning's files often hold, and that torch's own list of safe globals lacks.
+_SAFE_GLOBALS: list[Any] = [
     Namespace,
     (PosixPath, "pathlib.PosixPath"),
     (PosixPath, "pathlib._local.PosixPath"),

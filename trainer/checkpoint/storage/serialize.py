@@ -1,9 +1,13 @@
-"""Values to and from the few types that `torch.load(weights_only=True)` accepts.
+"""Converts values to and from the few types that `torch.load(weights_only=True)` accepts.
 
-Any other value is stored as `{"__treadle__": kind, "value": ...}`. Data such as a path or a dataclass is
-taken apart, and its class is later looked for among the classes that exist already: nothing is imported
-and no constructor runs. The rest is of the kind "object": its `state_dict`, if it has one, and a pickle
-that only a trusted load opens.
+Any other value is stored as `{"__treadle__": kind, "value": ...}`. Data, such as a path or a dataclass, is
+reduced to plain values; loading it imports nothing and runs no constructor. All else is of the kind "object",
+whose value is a record with these keys:
+
+- "name" and "key_path" say what the object is and where it was, for messages.
+- "pickle" and "arrays" hold the object for a load with `weights_only=False`. If pickling failed, "problem"
+  says why. A tensor subclass has "file" instead.
+- "state" (its `state_dict`) or "plain" (a container's items) is what a default load gives, if there is one.
 """
 
 import dataclasses
@@ -16,7 +20,7 @@ from datetime import date, datetime, timedelta
 from enum import Enum, Flag
 from pathlib import Path, PurePath
 from types import BuiltinFunctionType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,18 +28,23 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from ...utils import nested
+from ...utils.messages import notice
 from . import omega, pickling, placeholders
-from .classes import class_name, find_class
 from .placeholders import NEEDS_TRUST, Placeholder, StoredState
 from .placeholders import Unavailable as Unavailable
 
 TAG = "__treadle__"
-_SCALARS = frozenset({type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size})
+_SCALAR_TYPES = frozenset({type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size})
 _FACTORIES = {factory.__name__: factory for factory in (list, dict, set, int, float)}
-_MAX_DEPTH = 64  # What lies deeper is pickled, before Python's stack runs out.
+_MAX_DEPTH = 64  # Values nested deeper than this are pickled, so that encoding cannot overflow the stack.
 
-# The name of the root, then each key on the way to a value.
-Place = tuple[Any, ...]
+_LARGE_PICKLE_BYTES = 2**20
+_HYPERPARAMETER_KEYS = ("hyper_parameters", "datamodule_hyper_parameters")
+# A resume passes these keys to `placeholders.restore`. Only `on_load_checkpoint` may read the others.
+_RESTORED_KEYS = ("state_dict", "optimizer_states", "lr_schedulers", "callbacks", "datamodule", "loop")
+
+# The keys and indices that lead from the top of a checkpoint to a value.
+KeyPath = tuple[Any, ...]
 
 
 class AttributeDict(dict[str, Any]):
@@ -53,186 +62,274 @@ class AttributeDict(dict[str, Any]):
         del self[name]
 
 
-def encode(value: Any, name: str = "checkpoint", tensor: Callable[[Tensor], Any] = lambda same: same) -> Any:
-    """`value` in storable form, in new containers, with `tensor` applied to each tensor."""
-    return Encoder().run(value, name, tensor)
+def encode(value: Any, tensor: Callable[[Tensor], Any] = lambda same: same) -> Any:
+    """Return `value` in storable form, in new containers, with the function `tensor` applied to tensors."""
+    return _Encoder().encode(value, tensor)
 
 
 def is_plain(value: Any) -> bool:
-    """Whether a load without `weights_only=False` gives `value` back."""
+    """Whether a default load, which unpickles nothing, can rebuild `value`."""
     checker = _PlainChecker()
-    checker.run(value, "", lambda same: same)
+    checker.encode(value, lambda same: same)
     return checker.is_plain
 
 
 def decode(value: Any, trusted: bool = False) -> Any:
-    """Undo `encode`. Only if `trusted` are objects unpickled; what is not rebuilt becomes a placeholder."""
+    """Undo `encode`. Objects are unpickled only if `trusted`; what is not rebuilt becomes a placeholder."""
     cls = type(value)
     if cls in (list, tuple):
-        return value if _SCALARS.issuperset(map(type, value)) else cls(decode(one, trusted) for one in value)
+        if _SCALAR_TYPES.issuperset(map(type, value)):
+            return value
+        return cls(decode(child, trusted) for child in value)
     if cls not in (dict, OrderedDict, Counter):
         return value
     if TAG not in value:
         return _with_metadata(cls({key: decode(child, trusted) for key, child in value.items()}), value)
-    kind, content = value[TAG], decode(value["value"], trusted)
+    kind = value[TAG]
+    content = decode(value["value"], trusted)
     if kind == "object":
         return _build_object(content, trusted)
     if "class" not in value:
         return _PLAIN_DECODERS[kind](content)
-    fits, build = _CLASS_DECODERS[kind]
-    found = find_class(value["class"], may_import=trusted)
-    return build(found, content) if found and fits(found) else Unavailable(value["class"])
+    is_of_kind, build = _CLASS_DECODERS[kind]
+    stored_class = pickling.find_class(value["class"], may_import=trusted)
+    if stored_class is None or not is_of_kind(stored_class):
+        return Unavailable(value["class"])
+    return build(stored_class, content)
 
 
 def unavailable(value: Any) -> list[str]:
-    """The names of the objects and classes for which `decode` left a placeholder in `value`."""
+    """The names of the objects and classes in `value` that `decode` could not rebuild."""
     return [placeholder._name for _, placeholder in placeholders.find(value)]
 
 
-def describe_place(place: Place) -> str:
-    """The expression that reaches a value, such as `checkpoint['callbacks'][0]`."""
-    return str(place[0]) + "".join(f"[{key!r}]" for key in place[1:])
-
-
-class Encoder:
-    """The walk behind `encode`. Subclasses override `dump` and `stored_object`."""
+class _Encoder:
+    """The recursive walk behind `encode`. Subclasses override `_pickle` and `_on_object_stored`."""
 
     def __init__(self) -> None:
-        self._tensor: Callable[[Tensor], Any] | None = None
-        self._open: dict[int, bool] = {}  # The containers being encoded, and whether each is in a cycle.
+        self._convert_tensor: Callable[[Tensor], Any] | None = None
+        # By id, the containers that enclose the current value, and whether each was found inside itself.
+        self._ancestors: dict[int, bool] = {}
 
-    def run(self, value: Any, name: str, tensor: Callable[[Tensor], Any]) -> Any:
-        """As `encode`."""
-        self._tensor, self._open = tensor, {}
+    def encode(self, value: Any, tensor: Callable[[Tensor], Any]) -> Any:
+        """Return `value` in storable form, with the function `tensor` applied to each tensor."""
+        self._convert_tensor = tensor
+        self._ancestors = {}
         try:
-            return self._encode(value, (name,))
+            return self._encode(value, ())
         finally:
-            self._tensor = None  # It may hold a copy of the whole state.
+            self._convert_tensor = None  # The function may keep a copy of the whole state alive.
 
-    def dump(self, value: Any, place: Place, has_state: bool) -> pickling.Pickled:
-        """Pickle an object."""
+    def _pickle(self, value: Any, keys: KeyPath, has_state: bool) -> pickling.Pickled:
         return pickling.dump(value)
 
-    def stored_object(self, value: Any, place: Place, record: dict[str, Any]) -> None:
-        """Called for each object, with what is stored of it."""
+    def _on_object_stored(self, value: Any, keys: KeyPath, record: dict[str, Any]) -> None:
+        """Called for each value of the kind "object", with the record that is stored for it."""
 
-    def _encode(self, value: Any, place: Place) -> Any:
+    def _encode(self, value: Any, keys: KeyPath) -> Any:
         cls = type(value)
-        if cls in _SCALARS or (cls is bytes and value):  # Pickle writes empty bytes as a call.
+        if cls in _SCALAR_TYPES or (cls is bytes and value):  # A safe load refuses empty bytes.
             return value
         if cls in (list, tuple):
-            if _SCALARS.issuperset(map(type, value)):
+            if _SCALAR_TYPES.issuperset(map(type, value)):
                 return cls(value)
         elif cls is dict:
             if not value:
                 return {}
-        elif isinstance(value, Tensor) and _is_ordinary(value):
-            assert self._tensor is not None
-            return self._tensor(value)
-        if id(value) in self._open:
-            self._open[id(value)] = True
+        elif isinstance(value, Tensor) and _is_plain_tensor(value):
+            assert self._convert_tensor is not None
+            return self._convert_tensor(value)
+        if id(value) in self._ancestors:
+            self._ancestors[id(value)] = True
             return None
-        self._open[id(value)] = False
-        encoded = self._encode_parts(value, place)
-        # Only a pickle can hold a cycle. The root must stay a dict, so it loses the reference to itself.
-        if self._open.pop(id(value)) and len(place) > 1:
-            return self._encode_object(value, place, {})
+        self._ancestors[id(value)] = False
+        encoded = self._encode_children(value, keys)
+        contains_itself = self._ancestors.pop(id(value))
+        # Only a pickle can hold a cycle. The top level must stay a dict, so it drops its self-reference.
+        if contains_itself and keys:
+            return self._encode_object(value, keys, {})
         return encoded
 
-    def _encode_parts(self, value: Any, place: Place) -> Any:
+    def _encode_children(self, value: Any, keys: KeyPath) -> Any:
         cls = type(value)
-        if len(self._open) > _MAX_DEPTH:
-            return self._encode_object(value, place, {})
+        if len(self._ancestors) > _MAX_DEPTH:
+            return self._encode_object(value, keys, {})
+        # Most children are scalars, and testing for them here saves a call for each.
         if cls in (list, tuple):
             items = [
-                child if type(child) in _SCALARS else self._encode(child, (*place, index))
+                child if type(child) in _SCALAR_TYPES else self._encode(child, (*keys, index))
                 for index, child in enumerate(value)
             ]
             return cls(items)
-        if cls in (dict, OrderedDict, Counter) and TAG not in value and _SCALARS.issuperset(map(type, value)):
+        if (
+            cls in (dict, OrderedDict, Counter)
+            and TAG not in value
+            and _SCALAR_TYPES.issuperset(map(type, value))
+        ):
             children = {
-                key: child if type(child) in _SCALARS else self._encode(child, (*place, key))
+                key: child if type(child) in _SCALAR_TYPES else self._encode(child, (*keys, key))
                 for key, child in value.items()
             }
             return children if cls is dict else _with_metadata(cls(children), value)
         if isinstance(value, Placeholder):
-            return self._encode_placeholder(value, place)
-        if isinstance(value, np.number | np.bool_) and type(value.item()) in _SCALARS:
+            return self._encode_placeholder(value, keys)
+        if isinstance(value, np.number | np.bool_) and type(value.item()) in _SCALAR_TYPES:
             return value.item()
         if isinstance(value, str) and not isinstance(value, Enum):
             return str.__str__(value)
-        taken_apart = None
+        return self._encode_tagged(value, keys)
+
+    def _encode_tagged(self, value: Any, keys: KeyPath) -> Any:
+        reduced = None
         with suppress(Exception):  # A user's container can fail in any way, and may still pickle.
-            taken_apart = _take_apart(value)
-        if taken_apart is None:
-            return self._encode_object(value, place, self._encode_state(value, place))
-        kind, content = taken_apart
-        tagged = {TAG: kind, "value": self._encode_content(kind, content, place)}
+            reduced = _reduce(value)
+        if reduced is None:
+            return self._encode_object(value, keys, self._encode_state(value, keys))
+        kind, content = reduced
+        if kind == "dict":  # Messages should name an item by its key, not by its index among the pairs.
+            content = [(self._encode(key, keys), self._encode(child, (*keys, key))) for key, child in content]
+        else:
+            content = self._encode(content, keys)
+        tagged = {TAG: kind, "value": content}
         if kind in _CLASS_DECODERS:
-            tagged["class"] = class_name(value if kind == "class" else cls)
-        return self._encode_object(value, place, {"plain": tagged}) if _is_lossy(kind, value) else tagged
+            cls = value if kind == "class" else type(value)
+            tagged["class"] = f"{cls.__module__}:{cls.__qualname__}"
+        if _is_lossy(kind, value):
+            return self._encode_object(value, keys, {"plain": tagged})
+        return tagged
 
-    def _encode_content(self, kind: str, content: Any, place: Place) -> Any:
-        if kind != "dict":
-            return self._encode(content, place)
-        # The keys belong in the place, and not the positions in this list of pairs.
-        return [(self._encode(key, place), self._encode(child, (*place, key))) for key, child in content]
-
-    def _encode_state(self, value: Any, place: Place) -> dict[str, Any]:
+    def _encode_state(self, value: Any, keys: KeyPath) -> dict[str, Any]:
         state = None
-        with suppress(Exception):  # The pickle may still hold what a failing `state_dict` does not give.
+        with suppress(Exception):  # The object has no `state_dict`, or that fails. It may still pickle.
             state = None if isinstance(value, type) else value.state_dict()
         if not isinstance(state, dict) or any(map(pickling.is_sharded, state.values())):
             return {}
-        return {"state": self._encode(state, place)}
+        return {"state": self._encode(state, keys)}
 
-    def _encode_object(self, value: Any, place: Place, record: dict[str, Any]) -> Any:
-        record |= {"name": _name_of(value), "place": describe_place(place)}
+    def _encode_object(self, value: Any, keys: KeyPath, record: dict[str, Any]) -> Any:
+        record |= {"name": _name_of(value), "key_path": _describe_keys(keys)}
         try:
-            pickled = self.dump(value, place, "state" in record)
+            pickled = self._pickle(value, keys, "state" in record)
         except Exception as error:  # Pickling runs the user's code.
             record["problem"] = f"{type(error).__name__}: {error}"[:200]
         else:
-            record["pickle"] = self._encode(pickled.data, place)
-            record["arrays"] = [self._encode_array(array) for array in pickled.arrays]
-        self.stored_object(value, place, record)
+            record["pickle"] = self._encode(pickled.data, keys)
+            assert self._convert_tensor is not None
+            record["arrays"] = encode(pickled.arrays, self._convert_tensor)
+        self._on_object_stored(value, keys, record)
         return {TAG: "object", "value": record}
 
-    def _encode_array(self, array: Any) -> Any:
-        assert self._tensor is not None
-        return encode(array, tensor=self._tensor)
-
-    def _encode_placeholder(self, placeholder: Placeholder, place: Place) -> Any:
-        """Write back what was read, as when rank 0 saves what it gathered from the others."""
+    def _encode_placeholder(self, placeholder: Placeholder, keys: KeyPath) -> Any:
+        """Store the record that the placeholder was decoded from, as for state gathered from other ranks."""
         record = placeholder._record or {"name": placeholder._name, "problem": "its class was not imported"}
-        encoded = self._encode(record | {"place": describe_place(place)}, place)
-        self.stored_object(placeholder, place, encoded)
+        encoded = self._encode(record | {"key_path": _describe_keys(keys)}, keys)
+        self._on_object_stored(placeholder, keys, encoded)
         return {TAG: "object", "value": encoded}
 
 
-class _PlainChecker(Encoder):
+class CheckpointEncoder(_Encoder):
+    """The encoder that a `CheckpointWriter` keeps for all of a Trainer's saves.
+
+    It tells the user once about each object that a load will need `weights_only=False` for, and it does
+    not pickle a large, unchanged hyperparameter again for every save.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._announced: set[tuple[Any, ...]] = set()
+        self._large_pickles: dict[KeyPath, _CachedPickle] = {}
+
+    def _pickle(self, value: Any, keys: KeyPath, has_state: bool) -> pickling.Pickled:
+        if has_state or keys[0] not in _HYPERPARAMETER_KEYS:
+            return pickling.dump(value)
+        outline = _outline(value)
+        cached = self._large_pickles.pop(keys, None)
+        if cached is None or cached.value is not value or cached.outline != outline:
+            cached = _CachedPickle(value, outline, pickling.dump(value))
+        if len(cached.pickled.data) >= _LARGE_PICKLE_BYTES:
+            self._large_pickles[keys] = cached
+        return cached.pickled
+
+    def _on_object_stored(self, value: Any, keys: KeyPath, record: dict[str, Any]) -> None:
+        """Print what a load will need, once for each hyperparameter and each type under any other key."""
+        is_hyperparameter = keys[0] in _HYPERPARAMETER_KEYS
+        subject = keys[:2] if is_hyperparameter else (keys[0], record["name"])
+        topic = (*subject, "problem" in record)
+        if "plain" in record or topic in self._announced:
+            return
+        self._announced.add(topic)
+        if is_hyperparameter:
+            _announce_hyperparameter(keys, record)
+        else:
+            _announce_object(value, keys, record)
+
+
+class _CachedPickle(NamedTuple):
+    value: Any
+    outline: object
+    pickled: pickling.Pickled
+
+
+def _outline(value: Any, depth: int = 3) -> object:
+    """A cheap summary that changes when an attribute is assigned, or a container grows or shrinks."""
+    if isinstance(value, bool | int | float | str):
+        return value
+    length = len(value) if isinstance(value, list | dict | set | deque) else None
+    attributes = getattr(value, "__dict__", {}) if depth and not isinstance(value, type) else {}
+    return id(value), length, {name: _outline(child, depth - 1) for name, child in attributes.items()}
+
+
+def _announce_hyperparameter(keys: KeyPath, record: dict[str, Any]) -> None:
+    name = keys[1] if len(keys) > 1 else ""
+    if "problem" in record:
+        needs = f"cannot be pickled ({record['problem']}), so load_from_checkpoint will ask for it"
+    else:
+        needs = "is pickled, so load_from_checkpoint will need weights_only=False or a value for it"
+    notice(f"The hyperparameter {name!r} {needs}. save_hyperparameters(ignore={name!r}) leaves it out.")
+
+
+def _announce_object(value: Any, keys: KeyPath, record: dict[str, Any]) -> None:
+    is_restored = keys[0] in _RESTORED_KEYS
+    is_code = pickling.is_code(value) and not record.get("arrays")
+    if "state" in record or (is_restored and is_code):  # A resume uses the live object, and needs no pickle.
+        return
+    subject = f"{_describe_keys(keys)} holds {record['name']}"
+    if "problem" in record:
+        notice(f"{subject}, which cannot be pickled ({record['problem']}) and is left out of checkpoints.")
+    else:
+        condition = "" if is_restored else " if on_load_checkpoint reads it"
+        notice(f"{subject}, which is stored as a pickle. A resume will need weights_only=False{condition}.")
+
+
+def _describe_keys(keys: KeyPath) -> str:
+    return "checkpoint" + "".join(f"[{key!r}]" for key in keys)
+
+
+class _PlainChecker(_Encoder):
+    """Walks a value as `encode` does, but only notes whether any of it would need a pickle."""
+
     is_plain = True
 
-    def _encode_object(self, value: Any, place: Place, record: dict[str, Any]) -> Any:
+    def _encode_object(self, value: Any, keys: KeyPath, record: dict[str, Any]) -> Any:
         self.is_plain = self.is_plain and "plain" in record
 
-    def _encode_state(self, value: Any, place: Place) -> dict[str, Any]:
+    def _encode_state(self, value: Any, keys: KeyPath) -> dict[str, Any]:
         return {}
 
-    def _encode_placeholder(self, placeholder: Placeholder, place: Place) -> Any:
+    def _encode_placeholder(self, placeholder: Placeholder, keys: KeyPath) -> Any:
         self.is_plain = False
 
 
-def _is_ordinary(tensor: Tensor) -> bool:
-    """Whether its values can be stored as a plain tensor. Those that wrap other tensors cannot."""
+def _is_plain_tensor(tensor: Tensor) -> bool:
+    """Whether the tensor holds its own values, unlike a lazy parameter or a subclass that wraps tensors."""
     if type(tensor) is Tensor or type(tensor) is nn.Parameter:
         return True
     is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
     return not is_wrapper and not nn.parameter.is_lazy(tensor)
 
 
-def _take_apart(value: Any) -> tuple[str, Any] | None:
-    """The kind of a value that needs a tag and the simpler value that stands for it, or `None`."""
+def _reduce(value: Any) -> tuple[str, Any] | None:
+    """The value's kind and the plainer value to store for it, or `None` if it has to be pickled."""
     match value:
         case Enum():
             return "enum", value.value if isinstance(value, Flag) else value.name
@@ -240,7 +337,7 @@ def _take_apart(value: Any) -> tuple[str, Any] | None:
             return "path", str(value)
         case Tensor() if nn.parameter.is_lazy(value):
             return "lazy", isinstance(value, nn.Parameter)
-        case Tensor():  # A shard would pass for the whole tensor.
+        case Tensor():  # A DTensor is refused, since one rank's shard would be mistaken for the whole.
             return None if pickling.is_sharded(value) else ("object", _save_wrapper(value))
         case np.ndarray() if pickling.is_plain_array(value):
             raw = torch.from_numpy(np.array(value, order="C").reshape(-1).view(np.uint8))
@@ -260,7 +357,7 @@ def _take_apart(value: Any) -> tuple[str, Any] | None:
         case Namespace():
             return "namespace", dict(vars(value))
         case type():
-            return ("class", None) if _is_container(value) else None
+            return ("class", None) if _is_container_class(value) else None
         case tuple() if hasattr(value, "_fields"):
             return "namedtuple", list(value)
         case defaultdict() if value.default_factory in _FACTORIES.values():
@@ -268,7 +365,7 @@ def _take_apart(value: Any) -> tuple[str, Any] | None:
         case dict():
             return "dict", list(value.items())
         case _ if omega.is_config(value):
-            return "omegaconf", omega.take_apart(value)
+            return "omegaconf", omega.to_stored(value)
         case nn.Module() | Dataset():
             return None
         case Mapping():
@@ -296,25 +393,26 @@ def _name_of(value: Any) -> str:
 
 
 def _save_wrapper(tensor: Tensor) -> dict[str, Any]:
-    """A file within the file, since torch opens it safely only where the tensor's library is imported."""
+    """Store a tensor subclass as a nested file, so that the checkpoint loads even without its library."""
     file = io.BytesIO()
     torch.save(tensor.detach(), file)
     return {"name": _name_of(tensor), "file": pickling.as_tensor(file)}
 
 
 def _with_metadata(mapping: Any, original: Any) -> Any:
-    """`load_state_dict` reads each layer's version from this attribute of a state dict."""
+    """Copy a state dict's `_metadata`, from which `load_state_dict` reads each layer's version."""
     if hasattr(original, "_metadata"):
         mapping._metadata = encode(original._metadata)
     return mapping
 
 
-def _is_container(cls: type) -> bool:
-    """Other classes are pickled, since whoever received one from a file might call it."""
+def _is_container_class(cls: type) -> bool:
+    """Whether a default load may return this class. It returns no other, since the receiver might call it."""
     return nested.kind_of(cls) != "leaf"
 
 
 def _build_object(record: dict[str, Any], trusted: bool) -> Any:
+    """Rebuild a value of the kind "object" as far as `trusted` allows, or else return a placeholder."""
     reason = NEEDS_TRUST
     if "problem" in record:
         reason = f"which could not be pickled when it was saved ({record['problem']})."
@@ -335,16 +433,16 @@ def _build_object(record: dict[str, Any], trusted: bool) -> Any:
 
 def _build_array(stored: tuple[str, tuple[int, ...], Tensor]) -> Any:
     dtype, shape, raw = stored
-    if raw.is_meta:  # Only the file's outline is being read.
+    if raw.is_meta:  # The file was read with map_location="meta", which loads no data.
         return np.broadcast_to(np.zeros((), dtype), shape)
     return np.frombuffer(bytearray(raw.cpu().numpy()), dtype).reshape(shape)
 
 
 def _build_config(stored: dict[str, Any]) -> Any:
-    for _, placeholder in placeholders.find(stored):  # OmegaConf would inspect it.
+    for _, placeholder in placeholders.find(stored):  # OmegaConf would access it, which raises.
         return Unavailable(placeholder._name, placeholder._reason)
     try:
-        return omega.build(stored)
+        return omega.from_stored(stored)
     except ImportError:
         return Unavailable(
             "an OmegaConf config", "and OmegaConf is not installed. Run `pip install omegaconf`."
@@ -372,11 +470,12 @@ def _build_dict(cls: Any, items: list[tuple[Any, Any]]) -> Any:
     mapping = base.__new__(cls)
     for key, value in items:
         base.__setitem__(mapping, key, value)
-    if dataclasses.is_dataclass(cls):  # Hugging Face's outputs hold each value twice.
+    if dataclasses.is_dataclass(cls):  # Hugging Face's outputs hold each value as an attribute too.
         vars(mapping).update(items)
     return mapping
 
 
+# The kinds that name no class, each with the function that builds the value.
 _PLAIN_DECODERS: dict[str, Callable[[Any], Any]] = {
     "path": Path,
     "array": _build_array,
@@ -397,9 +496,9 @@ _PLAIN_DECODERS: dict[str, Callable[[Any], Any]] = {
     "list": list,
 }
 
-# For each kind: whether a class is of that kind, and how to build the value.
+# The kinds that name a class. Each has a check that the class is of that kind, and a function that builds it.
 _CLASS_DECODERS: dict[str, tuple[Callable[[Any], bool], Callable[[Any, Any], Any]]] = {
-    "class": (_is_container, lambda cls, _: cls),
+    "class": (_is_container_class, lambda cls, _: cls),
     "enum": (lambda cls: issubclass(cls, Enum), _build_enum),
     "namedtuple": (lambda cls: issubclass(cls, tuple), tuple.__new__),
     "dataclass": (dataclasses.is_dataclass, _build_dataclass),

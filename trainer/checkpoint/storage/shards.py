@@ -1,7 +1,7 @@
-"""Sharded checkpoints: an ordinary file, whose large tensors lie in a folder that it names.
+"""Sharded checkpoints: an ordinary checkpoint file whose sharded tensors are in a folder that it names.
 
-The folder is written first, by all processes, in torch.distributed.checkpoint's format. The file then
-appears at once, so a checkpoint is whole or absent. Copies of the file share the folder.
+All ranks first write their shards to the folder, in the format of `torch.distributed.checkpoint`. Rank 0 then
+writes the file atomically, so a checkpoint is whole or absent. Copies of the file share the folder.
 """
 
 import os
@@ -24,11 +24,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, empty
 
 from ...utils import files, nested
-from .reading import SHARDS_KEY, CheckpointError, read_checkpoint
+from ...utils.errors import bad_input
+from . import SHARDS_FOLDER, SHARDS_KEY, CheckpointError
+from .reading import read_checkpoint
 
-_PARENT = "shards"
-_INDEX = ".metadata"  # It is written last.
-_KEYS = ("state_dict", "optimizer_states")
+_INDEX_FILE = ".metadata"  # torch writes it last, so a folder without it is unfinished.
+_SHARDED_KEYS = ("state_dict", "optimizer_states")
 _METADATA_CLASSES = re.compile(
     r"torch\.distributed\.checkpoint\.(metadata \w*(Metadata|Index|Meta|Properties|ENCODING)"
     r"|filesystem _StorageInfo)|torch (Size|b?(float|int|complex)\d+)|torch\.serialization _get_layout"
@@ -37,25 +38,29 @@ _METADATA_CLASSES = re.compile(
 
 
 def new_folder(paths: Sequence[files.PathLike]) -> str:
-    """A fresh place for the shards of a checkpoint that is written to each of `paths`."""
+    """The path of a new folder for the shards of a checkpoint that is written to each of `paths`."""
     targets = [files.resolve(path) for path in paths]
     if any(map(files.is_url, targets)):
-        raise ValueError(
-            f'strategy="fsdp_sharded" needs a folder that all machines mount, but received {targets[0]}. '
-            'Save to such a folder, or use strategy="fsdp".'
+        raise bad_input(
+            ValueError(
+                f'strategy="fsdp_sharded" needs a folder that all machines mount, but received {targets[0]}. '
+                'Save to such a folder, or use strategy="fsdp".'
+            )
         )
-    return os.path.join(os.path.commonpath(map(os.path.dirname, targets)), _PARENT, secrets.token_hex(8))
+    return os.path.join(
+        os.path.commonpath(map(os.path.dirname, targets)), SHARDS_FOLDER, secrets.token_hex(8)
+    )
 
 
 def take_out(checkpoint: dict[str, Any], folder: str, group: dist.ProcessGroup) -> dict[str, Any]:
-    """Write the sharded tensors to `folder`, and return the checkpoint with empty ones in their place."""
+    """Write the DTensors to `folder`, and return the checkpoint with meta tensors instead. A collective."""
     tensors: dict[str, Tensor] = {}
 
     def replace(name: str, tensor: Tensor) -> Tensor:
         tensors[name] = tensor
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
-    rest = _replace(checkpoint, lambda tensor: isinstance(tensor, DTensor), replace)
+    rest = _replace_tensors(checkpoint, lambda tensor: isinstance(tensor, DTensor), replace)
     try:
         dcp.save(tensors, storage_writer=dcp.FileSystemWriter(folder), process_group=group)
     except CheckpointException as error:
@@ -64,41 +69,41 @@ def take_out(checkpoint: dict[str, Any], folder: str, group: dist.ProcessGroup) 
     return rest | {SHARDS_KEY: os.path.basename(folder)}
 
 
-def put_back(checkpoint: dict[str, Any], path: object, mesh: DeviceMesh | None) -> dict[str, Any]:
-    """Undo `take_out`. With a `mesh`, each process reads only a slice of each tensor."""
+def load(checkpoint: dict[str, Any], path: object, mesh: DeviceMesh | None) -> dict[str, Any]:
+    """Undo `save`: read the tensors from their folder. With a `mesh`, each rank reads only its shards."""
     folder = _find_folder(path, checkpoint.pop(SHARDS_KEY))
     if folder is None:
         raise CheckpointError(
-            path, f"it is sharded, and its part of the folder {_PARENT!r} is not beside it."
+            path, f"it is sharded, and its part of the folder {SHARDS_FOLDER!r} is not beside it."
         )
     tensors: dict[str, Tensor] = {}
 
-    def replace(name: str, model: Tensor) -> Tensor:
-        if mesh is None or not model.ndim:
-            return tensors.setdefault(name, torch.empty_like(model, device="cpu"))
-        return tensors.setdefault(
-            name, empty(model.shape, dtype=model.dtype, device_mesh=mesh, placements=[Shard(0)])
-        )
+    def replace(name: str, meta: Tensor) -> Tensor:
+        if mesh is None or not meta.ndim:
+            tensors[name] = torch.empty_like(meta, device="cpu")
+        else:
+            tensors[name] = empty(meta.shape, dtype=meta.dtype, device_mesh=mesh, placements=[Shard(0)])
+        return tensors[name]
 
-    whole = _replace(checkpoint, lambda tensor: tensor.is_meta, replace)
+    whole = _replace_tensors(checkpoint, lambda tensor: tensor.is_meta, replace)
     reader = _SafeReader(folder)
     try:
-        reader.read_metadata()  # torch 2.11 hides why that fails.
+        reader.read_metadata()  # Called here, since `dcp.load` in torch 2.11 hides why it fails.
     except Exception as error:
         raise CheckpointError(path, f"its shards in {folder} cannot be read ({error!r}).") from error
     try:
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # That it reads on its own.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # torch warns about `no_dist`.
             dcp.load(tensors, storage_reader=reader, no_dist=True)
     except CheckpointException as error:
         raise CheckpointError(path, f"its shards in {folder} cannot be read ({_cause(error)}).") from error
     return whole
 
 
-def _replace(
+def _replace_tensors(
     checkpoint: dict[str, Any], is_wanted: Callable[[Tensor], bool], replace: Callable[[str, Tensor], Tensor]
 ) -> dict[str, Any]:
-    """Replace some of the weights and the optimizers' tensors, each named by its place."""
-    part = {key: checkpoint[key] for key in _KEYS if key in checkpoint}
+    """Replace the wanted tensors among the weights and optimizer states. Each is named by its key path."""
+    part = {key: checkpoint[key] for key in _SHARDED_KEYS if key in checkpoint}
     names = (
         name for name, leaf in nested.named_leaves(part, "") if isinstance(leaf, Tensor) and is_wanted(leaf)
     )
@@ -113,26 +118,34 @@ def _cause(error: CheckpointException) -> str:
 
 
 def _find_folder(path: object, name: object) -> Path | None:
+    """The folder of shards with this name, beside the checkpoint at `path` or in a folder above it."""
     if not isinstance(path, str | os.PathLike) or not re.fullmatch("[0-9a-f]{16}", str(name)):
         return None
-    candidates = (parent / _PARENT / str(name) for parent in Path(files.resolve(path)).parents)
+    candidates = (parent / SHARDS_FOLDER / str(name) for parent in Path(files.resolve(path)).parents)
     return next(filter(Path.is_dir, candidates), None)
 
 
 @contextmanager
 def removing_unused(folder: str, outdated: Sequence[files.PathLike]) -> Iterator[None]:
-    """Files are overwritten or deleted inside. Then shards go that they, or a killed write, left unused."""
+    """Wrap the write of a checkpoint whose shards are in `folder`, and which replaces the `outdated` files.
+
+    On exit it deletes the shard folders that no checkpoint names: those of the outdated files, those of
+    killed writes, and `folder` itself if the write failed.
+    """
     paths = [Path(files.resolve(path)) for path in outdated]
-    unfinished = [old for old in Path(folder).parent.glob("[0-9a-f]" * 16) if not (old / _INDEX).exists()]
-    unused = {*map(_folder_of, paths), *unfinished, Path(folder)}
+    unfinished = [
+        old for old in Path(folder).parent.glob("[0-9a-f]" * 16) if not (old / _INDEX_FILE).exists()
+    ]
+    candidates = {*map(_folder_of, paths), *unfinished, Path(folder)}
+    patterns = {"*.ckpt", *(f"*{path.suffix}" for path in paths)}
     try:
         yield
     finally:
-        for found in filter(None, unused):
-            patterns = {"*.ckpt", *(f"*{path.suffix}" for path in paths)}
-            others = (other for pattern in patterns for other in found.parent.parent.rglob(pattern))
-            if not any(_folder_of(other) == found for other in others if other.parent.parent.name != _PARENT):
-                shutil.rmtree(found, ignore_errors=True)
+        for candidate in filter(None, candidates):
+            nearby = (path for pattern in patterns for path in candidate.parent.parent.rglob(pattern))
+            checkpoints = (path for path in nearby if path.parent.parent.name != SHARDS_FOLDER)
+            if candidate not in map(_folder_of, checkpoints):
+                shutil.rmtree(candidate, ignore_errors=True)
 
 
 def _folder_of(path: Path) -> Path | None:
@@ -142,10 +155,10 @@ def _folder_of(path: Path) -> Path | None:
 
 
 class _SafeReader(dcp.FileSystemReader):
-    """torch's reader unpickles the folder's index with no limit on what that may run."""
+    """Reads the folder's index with a list of allowed classes. torch's reader would unpickle anything."""
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
-        with open(os.path.join(self.path, _INDEX), "rb") as file:
+        with open(os.path.join(self.path, _INDEX_FILE), "rb") as file:
             return _IndexUnpickler(file).load()  # type: ignore[no-any-return]
 
 

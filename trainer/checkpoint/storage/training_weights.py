@@ -1,7 +1,7 @@
-"""Carrying what `on_load_checkpoint` does to `state_dict` over to a checkpoint's second set of weights.
+"""Repeats on a checkpoint's training weights what `on_load_checkpoint` did to its `state_dict`.
 
-Under weight averaging, `state_dict` is the average and `current_model_state` holds the weights that
-training goes on from. A hook that renames, resizes or resets weights knows only the first.
+Under weight averaging, `state_dict` is the average and `current_model_state` holds the weights that training
+resumes from. A user's hook that renames, resizes or resets weights knows only of the first.
 """
 
 import copy
@@ -17,7 +17,7 @@ _AS_READ_KEY = "treadle_as_read"
 
 
 class _AsRead:
-    """A checkpoint before any hook ran."""
+    """A copy of a checkpoint's two sets of weights, taken before any load hook has run."""
 
     def __init__(self, checkpoint: dict[str, Any]) -> None:
         self.checkpoint = checkpoint | {key: _cloned(checkpoint[key]) for key in ("state_dict", TRAINING_KEY)}
@@ -36,29 +36,30 @@ def keeping_weights_as_read(checkpoint: dict[str, Any]) -> Iterator[None]:
 
 
 def training_weights(checkpoint: dict[str, Any], run_hooks: Callable[[dict[str, Any]], None]) -> Any:
-    """The training weights, changed as the hooks so far have changed `state_dict`.
+    """Return the training weights, with the changes that the load hooks have made to `state_dict` so far.
 
-    Keys that were only renamed or dropped are followed. If a value changed, only the hooks know how, so
+    Renamed and dropped keys are simply repeated. If a value has changed, only the hooks know how, so
     `run_hooks` runs them once more, on a checkpoint whose `state_dict` is the training weights.
     """
     as_read: _AsRead | None = checkpoint.get(_AS_READ_KEY)
     if as_read is None:
         return checkpoint[TRAINING_KEY]
-    average, training = as_read.checkpoint["state_dict"], as_read.checkpoint[TRAINING_KEY]
-    first_names = {id(value): name for name, value in as_read.originals.items()}
-    followed = copy.copy(checkpoint["state_dict"])  # With its `_metadata`.
+    average = as_read.checkpoint["state_dict"]
+    training = as_read.checkpoint[TRAINING_KEY]
+    original_names = {id(value): name for name, value in as_read.originals.items()}
+    weights = copy.copy(checkpoint["state_dict"])  # Unlike `dict()`, this keeps its `_metadata`.
     for name, value in checkpoint["state_dict"].items():
-        first_name = name if name in average else first_names.get(id(value))
-        if first_name is None and name in training:  # `on_save_checkpoint` had left it out.
-            followed[name] = training[name]
-        elif first_name is not None and _is_unchanged(value, average[first_name]):
+        original_name = name if name in average else original_names.get(id(value))
+        if original_name is None and name in training:  # `on_save_checkpoint` had left it out.
+            weights[name] = training[name]
+        elif original_name is not None and _is_unchanged(value, average[original_name]):
             # The hook may know of the training weights, and have changed them itself.
-            followed[name] = checkpoint.get(TRAINING_KEY, {}).get(name, training.get(first_name, value))
+            weights[name] = checkpoint.get(TRAINING_KEY, {}).get(name, training.get(original_name, value))
         else:
-            again = as_read.checkpoint | {"state_dict": training, TRAINING_KEY: _cloned(training)}
-            run_hooks(again)
-            return again["state_dict"]
-    return followed
+            second_checkpoint = as_read.checkpoint | {"state_dict": training, TRAINING_KEY: _cloned(training)}
+            run_hooks(second_checkpoint)
+            return second_checkpoint["state_dict"]
+    return weights
 
 
 def _cloned(state: dict[str, Any]) -> dict[str, Any]:
@@ -72,7 +73,7 @@ def _has_values(value: Any) -> bool:
 
 
 def _is_unchanged(value: Any, before: Any) -> bool:
-    """Whether it has the same values, in whichever dtype."""
+    """Whether two entries of a state dict have equal values, even if their dtypes differ."""
     if not _has_values(value) or not _has_values(before):
         return value is before
     if value.shape != before.shape or value.layout != before.layout:

@@ -1,26 +1,99 @@
-"""Writing checkpoints while training goes on, also through an outage of remote storage."""
+"""Writes checkpoints while training goes on, even through an outage of remote storage.
+
+`CheckpointWriter.write` copies the checkpoint into a `Snapshot` and queues it as a `_Save`. A background
+thread then writes its attachments, writes the file atomically, and deletes the files that it replaces.
+"""
 
 import os
 import shutil
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import IO, Any
+
+import numpy as np
+import torch
+
+# `torch.save` imports this lazily. A loader worker forked during an import on another thread can hang.
+import torch.utils.serialization
+from torch import Tensor
 
 from ...utils import files
-from ...utils.atomic import publish_once, remove_abandoned
+from ...utils.files import Spool, SpoolRecord
 from ...utils.messages import notice, printable
 from ...utils.outage import Outage
 from . import attachments
 from .attachments import Attachment, AttachmentFolders, Relay
-from .encoder import CheckpointEncoder
-from .snapshot import Buffers, Snapshot
-from .spool import Record, Spool
+from .serialize import CheckpointEncoder
 
-LONGEST_LAG = 5 * 60.0  # Training waits for storage that works but has fallen this far behind.
+LONGEST_LAG = 5 * 60.0  # In seconds. Training waits for remote storage that works but is this far behind.
+_HUGE_PAGES_FROM = 4 * 2**20  # In bytes.
+
+Buffers = dict[Hashable, list[Tensor]]  # Host tensors by dtype, shape and strides.
+
+
+class Snapshot:
+    """An encoded checkpoint with its tensors copied to the host, which training can no longer change.
+
+    Fresh memory costs a page fault every 4 KB, so tensors are copied into the `spare` buffers of an earlier
+    snapshot where those fit, which is several times as fast. `spare` is left empty.
+    """
+
+    def __init__(self, checkpoint: dict[str, Any], encoder: CheckpointEncoder, spare: Buffers) -> None:
+        self.buffers: Buffers = defaultdict(list)
+        copies: dict[Hashable, tuple[Tensor, Tensor]] = {}
+
+        def reserve(tensor: Tensor) -> Tensor:
+            tensor = tensor.detach()
+            if tensor.is_meta:
+                return tensor
+            if not _is_strided(tensor):
+                return tensor.to("cpu", copy=True)
+            layout = (tensor.dtype, tensor.shape, tensor.stride())
+            identity = (tensor.device, tensor.data_ptr(), tensor.is_conj(), layout)  # Equal for tied weights.
+            if identity not in copies:
+                # Strides are kept, since fused optimizers need their state laid out as the parameter is.
+                buffer = spare[layout].pop() if spare.get(layout) else _empty_like(tensor)
+                self.buffers[layout].append(buffer)
+                copies[identity] = (buffer, tensor)
+            return copies[identity][0]
+
+        with torch.inference_mode(False):
+            self._encoded = encoder.encode(checkpoint, reserve)
+            spare.clear()  # Free the unused ones before filling the new, so that memory holds one copy.
+            for buffer, tensor in copies.values():
+                buffer.copy_(tensor)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the copied tensors."""
+        return sum(buffer.nbytes for buffers in self.buffers.values() for buffer in buffers)
+
+    def write_to(self, file: IO[bytes]) -> None:
+        """Write the checkpoint in the format of `torch.save`."""
+        try:
+            torch.save(self._encoded, file)
+        except RuntimeError as error:  # torch wraps the OSError of a failed write in an error of its own.
+            raise (error.__context__ or error) from None
+
+
+def _is_strided(tensor: Tensor) -> bool:
+    wraps_others = hasattr(tensor, "__tensor_flatten__")
+    return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested or wraps_others)
+
+
+def _empty_like(tensor: Tensor) -> Tensor:
+    plain = tensor if type(tensor) is Tensor else tensor.as_subclass(Tensor)
+    if plain.nbytes < _HUGE_PAGES_FROM:
+        return torch.empty_like(plain, device="cpu")
+    # Unlike torch, numpy asks for huge pages, which makes the first copy several times as fast.
+    strides = torch.empty_like(plain, device="meta").stride()
+    memory = torch.from_numpy(np.empty(plain.nbytes, np.uint8))
+    return memory.view(plain.dtype).as_strided(plain.shape, strides)
 
 
 @dataclass(eq=False)
@@ -29,11 +102,11 @@ class _Save:
 
     paths: list[str]
     replaces: list[str]
-    attachments: dict[str, Attachment]  # By the names of their files, which begin with `prefix`.
-    prefix: str
-    content: Snapshot | Record | None = None
-    stall: float = 0.0
-    began: float = field(default_factory=time.monotonic)
+    attachments: dict[str, Attachment]  # By file name.
+    prefix: str  # How the file names of this run's attachments begin.
+    content: Snapshot | SpoolRecord | None = None
+    stall_seconds: float = 0.0  # How long `write` kept training waiting.
+    started_at: float = field(default_factory=time.monotonic)
 
     @property
     def name(self) -> str:
@@ -41,16 +114,18 @@ class _Save:
         paths = self.paths or self.replaces or ["the storage"]
         return next(filter(files.is_url, paths), paths[0])
 
-    def give_way_to(self, newer: "_Save") -> None:
-        """Leave out the files that `newer` overwrites or deletes anyway.
+    def hand_over_to(self, newer: "_Save") -> None:
+        """Drop the files of this save that `newer` will overwrite or delete anyway.
 
-        What this save would have deleted must then stay until `newer` is safe, so `newer` takes that over.
+        The files that this save would have deleted must then stay until `newer` is written, so `newer` takes
+        over deleting them.
         """
         self.replaces = [path for path in self.replaces if path not in newer.paths]
         needed = [path for path in self.paths if path not in newer.paths and path not in newer.replaces]
         if needed != self.paths or not needed:
             newer.replaces = list(dict.fromkeys(self.replaces + newer.replaces))
-            self.paths, self.replaces = needed, []
+            self.paths = needed
+            self.replaces = []
 
 
 class Writer:
@@ -69,19 +144,19 @@ class Writer:
     def __init__(self) -> None:
         self.seconds_of_last_save = 0.0
         self.relay = Relay()
-        self._folders = AttachmentFolders()
+        self._attachment_folders = AttachmentFolders()
         self._encoder = CheckpointEncoder()
         self._changed = threading.Condition()  # Guards the queue, and is notified after every attempt.
-        self._queue: list[_Save] = []  # The thread owns the first, and runs as long as there is one.
+        self._queue: list[_Save] = []  # The thread writes the first save, and ends when the queue is empty.
         self._thread: threading.Thread | None = None
-        self._outage = Outage()
-        self._spare: Buffers = {}
+        self._outage: Outage | None = None  # Set while the first save has failed and is being retried.
+        self._spare_buffers: Buffers = {}
         self._failure: Exception | None = None
-        self._is_abandoned = False
-        self._swept: set[str] = set()
+        self._is_interrupted = False
+        self._cleaned_folders: set[str] = set()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Writer, ()
+        return Writer, ()  # A copy for another process starts with nothing queued.
 
     def write(
         self,
@@ -90,34 +165,38 @@ class Writer:
         replaces: Sequence[files.PathLike] = (),
         background: bool = False,
     ) -> None:
-        """Write `checkpoint` to each of `paths`, then delete `replaces`. The state may change on return."""
+        """Write `checkpoint` to each of `paths`, then delete `replaces`. Only rank 0 calls this.
+
+        With `background`, it returns as soon as the state is copied, and the caller may change it again.
+        """
         resolved = files.resolve_files([*paths, *replaces])
         targets = list(dict.fromkeys(resolved[: len(paths)]))
         outdated = [path for path in resolved[len(paths) :] if path not in targets]
-        checkpoint, prefix = dict(checkpoint), attachments.file_prefix(checkpoint)
-        attached = attachments.by_file_name(checkpoint.pop(attachments.KEY, ()), prefix)
+        checkpoint = dict(checkpoint)
+        prefix = attachments.file_prefix(checkpoint)
+        attached = {f"{prefix}{one.name}.pt": one for one in checkpoint.pop(attachments.KEY, ())}
         if attached:
             checkpoint[attachments.KEY] = list(attached)
         with self._changed:
-            if self._must_catch_up():
-                self._changed.wait_for(lambda: not self._queue or self._outage.is_ongoing)
+            if self._must_wait_for_queue():
+                self._changed.wait_for(self._is_idle_or_failing)
             self.check()
             save = _Save(targets, outdated, attached, prefix)
             self._make_room_for(save)
-            save.content = Snapshot(checkpoint, self._encoder, self._spare)
-            save.stall = time.monotonic() - save.began
+            save.content = Snapshot(checkpoint, self._encoder, self._spare_buffers)
+            save.stall_seconds = time.monotonic() - save.started_at
             self._enqueue(save)
         if not background:
             self.wait()
 
     def is_pending(self, path: files.PathLike) -> bool:
         """Whether a save has yet to write this file. It never touches remote storage."""
-        resolved = files.resolve(path)
         with self._changed:
-            return any(resolved in save.paths for save in self._queue)
+            pending = [queued for save in self._queue for queued in save.paths]
+        return bool(pending) and files.resolve(path) in pending
 
     def check(self) -> None:
-        """Raise the failure of a write that has ended, once."""
+        """Raise the error of a background write that has failed. Each error is raised once."""
         if self._failure is not None:
             failure, self._failure = self._failure, None
             raise failure
@@ -131,130 +210,148 @@ class Writer:
         self.check()
 
     def close(self) -> None:
-        """Wait, and free the buffers. The writer can be used again."""
+        """Wait for all saves, then free the host buffers. The writer can be used again."""
         try:
             self.wait()
         finally:
-            self._spare, self.relay, self._folders = {}, Relay(), AttachmentFolders()
+            self._spare_buffers = {}
+            self.relay = Relay()
+            self._attachment_folders = AttachmentFolders()
 
-    # The training thread's side. All of it runs under the lock.
+    # These methods run on the training thread, with the lock held.
 
-    def _must_catch_up(self) -> bool:
+    def _is_idle_or_failing(self) -> bool:
+        return not self._queue or self._outage is not None
+
+    def _must_wait_for_queue(self) -> bool:
+        """Whether a new save waits for the earlier ones: always on a disk, and on a URL if they lag."""
         if not self._queue:
             return False
         first = self._queue[0]
-        return not files.is_url(first.name) or time.monotonic() - first.began > LONGEST_LAG
+        return not files.is_url(first.name) or time.monotonic() - first.started_at > LONGEST_LAG
 
     def _make_room_for(self, save: _Save) -> None:
         """Drop the queued saves that `save` replaces, and move the others out of memory."""
         for queued in self._queue[1:]:
-            queued.give_way_to(save)
+            queued.hand_over_to(save)
             if not queued.paths:
                 self._remove(queued)
-        newest = self._queue[-1] if len(self._queue) > 1 else None
-        if newest is not None and isinstance(snapshot := newest.content, Snapshot):
+        snapshot = self._queue[-1].content if len(self._queue) > 1 else None
+        if isinstance(snapshot, Snapshot):
             try:
-                newest.content, self._spare = self._spooled(snapshot), snapshot.buffers
+                self._queue[-1].content = self._move_to_disk(snapshot)
+                self._spare_buffers = snapshot.buffers
             except OSError as error:
                 notice(f"Training waits for the checkpoints that are not written yet, since {error}.")
                 self._drain()
                 self.check()
 
-    def _spooled(self, snapshot: Snapshot) -> Record:
+    def _move_to_disk(self, snapshot: Snapshot) -> SpoolRecord:
         folder = tempfile.gettempdir()
         if shutil.disk_usage(folder).free < 2 * snapshot.nbytes:
             raise OSError(f"{folder} has no room for them")
-        in_use = (save.content.spool for save in self._queue if isinstance(save.content, Record))
-        return (next(in_use, None) or Spool()).add(snapshot.write_to)
+        in_use = (save.content.spool for save in self._queue if isinstance(save.content, SpoolRecord))
+        spool = next(in_use, None) or Spool()
+        return spool.add(snapshot.write_to)
 
     def _enqueue(self, save: _Save) -> None:
         self._queue.append(save)
-        self._is_abandoned = False
+        self._is_interrupted = False
         if len(self._queue) == 1:
-            self._thread = threading.Thread(target=self._work, name="treadle-writer")
+            self._thread = threading.Thread(target=self._write_queue, name="treadle-writer")
             self._thread.start()
 
     def _drain(self) -> None:
+        """Wait until the queue is empty, and tell the user if an outage is the reason for the wait."""
         try:
             self._changed.notify_all()  # Cuts a pause between attempts short.
-            self._changed.wait_for(lambda: not self._queue or self._outage.is_ongoing)
-            if self._queue and not self._is_abandoned:
+            self._changed.wait_for(self._is_idle_or_failing)
+            if self._queue and not self._is_interrupted:
                 name = printable(self._queue[-1].name)
                 notice(f"Waiting until {name} can be written. To give it up, press Ctrl-C twice.")
             self._changed.wait_for(lambda: not self._queue)
-        except BaseException:  # Ctrl-C. Or the thread would keep the process alive with its retries.
-            self._is_abandoned = True
+        except BaseException:  # Ctrl-C: stop the retries, which would keep the process alive.
+            self._is_interrupted = True
             self._changed.notify_all()
             raise
 
-    # The writing thread's side.
+    # These methods run on the writing thread.
 
-    def _work(self) -> None:
+    def _write_queue(self) -> None:
         is_done = False
         while not is_done:
             with self._changed:
                 save = self._next_save()
             error = self._attempt(save)
             with self._changed:
-                self._conclude(save, error)
+                self._finish_attempt(save, error)
                 is_done = not self._queue
 
     def _next_save(self) -> _Save:
-        """The first save that later ones have not made needless."""
+        """Drop the saves at the head of the queue that later ones replace, and return the first one left."""
         while len(self._queue) > 1:
             first, *later = self._queue
             for newer in later:
-                first.give_way_to(newer)
+                first.hand_over_to(newer)
             if first.paths:
                 break
             self._remove(first)
         return self._queue[0]
 
     def _attempt(self, save: _Save) -> Exception | None:
+        """Try once to write a save and delete what it replaces. Returns the error, if there is one."""
         try:
             if save.paths:
-                self._publish(save)
+                self._write_files(save)
             _remove_all(save.replaces)
         except Exception as error:
             return error
         with self._changed:
             wanted = {name for queued in self._queue for name in queued.attachments}
         with suppress(Exception):  # The checkpoint is safe, and the next save sweeps again.
-            self._folders.sweep(wanted)
+            self._attachment_folders.sweep(wanted)
         return None
 
-    def _publish(self, save: _Save) -> None:
+    def _write_files(self, save: _Save) -> None:
         assert save.content is not None
-        began = time.monotonic()
-        for folder in {os.path.dirname(path) for path in save.paths} - self._swept:
-            remove_abandoned(folder)
-            self._swept.add(folder)
-        self._folders.write(save.attachments, save.prefix, save.paths)
-        publish_once(save.content.write_to, save.paths)
-        self._folders.note(save.paths, save.attachments)
-        self.seconds_of_last_save = save.stall + time.monotonic() - began
+        started_at = time.monotonic()
+        for folder in {os.path.dirname(path) for path in save.paths} - self._cleaned_folders:
+            files.remove_abandoned(folder)
+            self._cleaned_folders.add(folder)
+        self._attachment_folders.write(save.attachments, save.prefix, save.paths)
+        files.write_once(save.content.write_to, save.paths)
+        self._attachment_folders.record(save.paths, save.attachments)
+        self.seconds_of_last_save = save.stall_seconds + time.monotonic() - started_at
         with self._changed:
-            self._outage.end(save.name)
+            self._end_outage(save)
             save.paths = []
 
-    def _conclude(self, save: _Save, error: Exception | None) -> None:
-        """Take a save off the queue, or pause before its next attempt."""
+    def _finish_attempt(self, save: _Save, error: Exception | None) -> None:
+        """Take a finished save off the queue. After an error, pause before the next attempt, or give up."""
         self._changed.notify_all()
         if error is None:
-            self._outage.end(save.name)
+            self._end_outage(save)
             self._remove(save)
-        elif self._is_abandoned:
-            self._queue, self._outage = [], Outage()
-        elif (pause := self._outage.pause_after(error, save.name)) is not None:
-            self._changed.wait(pause)
-        else:
-            self._failure = self._failure or _explained(error, save)
-            self._queue = []  # Later saves would delete files on the strength of this one.
+            return
+        if not self._is_interrupted:
+            self._outage = self._outage or Outage()
+            pause = self._outage.pause_after(error, save.name)
+            if pause is not None:
+                self._changed.wait(pause)
+                return
+            self._failure = self._failure or _describe_failure(error, save)
+        self._outage = None
+        self._queue = []  # Later saves are dropped too: they would delete files that this one was to replace.
+
+    def _end_outage(self, save: _Save) -> None:
+        if self._outage is not None:
+            self._outage.end(save.name)
+            self._outage = None
 
     def _remove(self, save: _Save) -> None:
         self._queue.remove(save)
         if isinstance(save.content, Snapshot):
-            self._spare = save.content.buffers
+            self._spare_buffers = save.content.buffers
         save.content = None
 
 
@@ -266,9 +363,10 @@ def _remove_all(paths: list[str]) -> None:
         files.remove(path)
 
 
-def _explained(error: Exception, save: _Save) -> OSError:
+def _describe_failure(error: Exception, save: _Save) -> OSError:
     action = f"write the checkpoint {save.paths[0]}" if save.paths else f"delete {save.replaces[0]}"
     notes = "".join(f" {note}" for note in getattr(error, "__notes__", ()))
     failure = OSError(f"Could not {action}: {error}.{notes} Earlier files are intact.")
-    failure.errno, failure.__cause__ = getattr(error, "errno", None), error
+    failure.errno = getattr(error, "errno", None)
+    failure.__cause__ = error
     return failure

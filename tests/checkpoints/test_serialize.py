@@ -115,7 +115,7 @@ def test_a_class_of_the_script_is_found_where_the_script_is_imported():
 
 
 @pytest.mark.parametrize("value", [len, torch.nn.ReLU(), torch.nn.ReLU, np.array([None])])
-def test_an_object_that_is_not_unpickled_names_its_place_when_it_is_used(value):
+def test_an_object_that_is_not_unpickled_names_its_key_when_it_is_used(value):
     back = through_a_file({"callbacks": [0, {"f": value}]})
     assert not is_plain(value)
     with pytest.raises(CheckpointError, match=r"checkpoint\['callbacks'\]\[1\]\['f'\].*weights_only=False"):
