@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from treadle.core.callback import Callback
+from treadle.utils.errors import bad_input
 
 if TYPE_CHECKING:
     from treadle import Module, Trainer
@@ -41,14 +42,18 @@ class GradientAccumulationScheduler(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
         """Refuse settings that the schedule would override, or that would ignore it."""
         if not pl_module.automatic_optimization:
-            raise ValueError(
-                "GradientAccumulationScheduler has no effect with automatic_optimization = False. "
-                "Remove it, and decide in training_step when to step."
+            raise bad_input(
+                ValueError(
+                    "GradientAccumulationScheduler has no effect with automatic_optimization = False. "
+                    "Remove it, and decide in training_step when to step."
+                )
             )
         if trainer.arguments["accumulate_grad_batches"] != 1:
-            raise ValueError(
-                "Both Trainer(accumulate_grad_batches=...) and GradientAccumulationScheduler are set. "
-                "Remove the argument, and give its value as the schedule's entry for epoch 0."
+            raise bad_input(
+                ValueError(
+                    "Both Trainer(accumulate_grad_batches=...) and GradientAccumulationScheduler are set. "
+                    "Remove the argument, and give its value as the schedule's entry for epoch 0."
+                )
             )
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: Module) -> None:

@@ -6,23 +6,13 @@ import importlib.util
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import torch
-
+from treadle.accelerator import accelerator_for
 from treadle.core.callback import Callback, called_by_overrides
 from treadle.core.hooks import overrides
+from treadle.utils.errors import bad_input
 
 if TYPE_CHECKING:
     from treadle import Module, Trainer
-
-_CUDA_STATS = (
-    "allocated_bytes.all.current",
-    "allocated_bytes.all.peak",
-    "reserved_bytes.all.current",
-    "reserved_bytes.all.peak",
-    "inactive_split_bytes.all.current",
-    "num_alloc_retries",
-    "num_ooms",
-)
 
 
 class DeviceStatsMonitor(Callback):
@@ -45,9 +35,11 @@ class DeviceStatsMonitor(Callback):
     def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
         """Fail now, not at the first point, if `psutil` is missing."""
         if self._watches_host(trainer) and importlib.util.find_spec("psutil") is None:
-            raise ModuleNotFoundError(
-                "DeviceStatsMonitor reads the host's figures with psutil. "
-                "Run `pip install psutil`, or pass cpu_stats=False."
+            raise bad_input(
+                ModuleNotFoundError(
+                    "DeviceStatsMonitor reads the host's figures with psutil. "
+                    "Run `pip install psutil`, or pass cpu_stats=False."
+                )
             )
 
     def on_after_update(self, trainer: Trainer, pl_module: Module) -> None:
@@ -91,14 +83,14 @@ class DeviceStatsMonitor(Callback):
     on_test_end = on_predict_end = on_validation_end
 
     def _watches_host(self, trainer: Trainer) -> bool:
-        return trainer.strategy.root_device.type != "cuda" if self.cpu_stats is None else self.cpu_stats
+        if self.cpu_stats is not None:
+            return self.cpu_stats
+        return not accelerator_for(trainer.strategy.root_device).is_gpu
 
     def _get_and_log_device_stats(self, trainer: Trainer, key: str) -> None:
         """Log a point. `key` tells a subclass which of Lightning's hooks would have logged it."""
         stats: dict[str, Any] = _host_stats() if self._watches_host(trainer) else {}
-        if (device := trainer.strategy.root_device).type == "cuda":
-            memory = torch.cuda.memory_stats(device)
-            stats |= {name: memory.get(name, 0) for name in _CUDA_STATS}
+        stats |= accelerator_for(trainer.strategy.root_device).memory_stats()
         groups = ["DeviceStatsMonitor"] + ([] if trainer.training else [str(trainer.state.stage)])
         if stats and trainer.is_global_zero and not trainer.fast_dev_run:
             for logger in trainer.loggers:

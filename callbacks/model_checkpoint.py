@@ -18,6 +18,7 @@ from treadle.core.callback import called_by_overrides
 from treadle.core.hooks import overrides
 from treadle.state import StopReason, TrainerFn
 from treadle.utils import files
+from treadle.utils.errors import bad_input
 from treadle.utils.messages import notice, printable, warn
 
 from .checkpoint_files import CheckpointFiles
@@ -168,9 +169,11 @@ class ModelCheckpoint(CheckpointFiles):
         if stage != "fit" or trainer.fast_dev_run:
             return
         if self.save_on_exception and trainer.world_size > 1:
-            raise ValueError(
-                "save_on_exception needs a single process: the others cannot join a save that one "
-                "starts alone. Use every_n_train_steps or train_time_interval."
+            raise bad_input(
+                ValueError(
+                    "save_on_exception needs a single process: the others cannot join a save that one "
+                    "starts alone. Use every_n_train_steps or train_time_interval."
+                )
             )
         default = files.resolve(os.path.join(trainer.log_dir, "checkpoints"))
         self._choose_dirpath(trainer.strategy.broadcast(self.given_dirpath or default))

@@ -16,6 +16,7 @@ import torch
 from treadle.core.callback import Callback
 from treadle.state import TrainerFn
 from treadle.utils import atomic, files, nested
+from treadle.utils.errors import bad_input
 from treadle.utils.messages import describe
 
 if TYPE_CHECKING:
@@ -163,9 +164,11 @@ class PredictionWriter(BasePredictionWriter):
         files.make_folder(self.output_dir)
         earlier = _batch_files(self.output_dir)
         if earlier and not self.overwrite:
-            raise FileExistsError(
-                f"{self.output_dir} already holds {len(earlier)} batches of predictions. "
-                "Choose another folder, or pass PredictionWriter(overwrite=True)."
+            raise bad_input(
+                FileExistsError(
+                    f"{self.output_dir} already holds {len(earlier)} batches of predictions. "
+                    "Choose another folder, or pass PredictionWriter(overwrite=True)."
+                )
             )
         # The processes take turns, since they may or may not share the folder.
         for rank in range(trainer.world_size):

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 
+from treadle.accelerator import Event, accelerator_for
 from treadle.core.callback import Callback
 from treadle.utils.messages import warn
 
@@ -23,13 +23,13 @@ class TerminateOnNaN(Callback):
 
     def __init__(self) -> None:
         self._losses: list[Tensor] = []
-        self._arrived: torch.cuda.Event | None = None
+        self._arrived: Event | None = None
 
     def on_before_backward(self, trainer: Trainer, pl_module: Module, loss: Tensor) -> None:
         """Send the loss to the host. It is read later, when the device has other work in its queue."""
-        self._losses.append(loss.detach().to("cpu", non_blocking=loss.is_cuda))
-        if loss.is_cuda:
-            self._arrived = torch.cuda.current_stream(loss.device).record_event()
+        accelerator = accelerator_for(loss.device)
+        self._losses.append(loss.detach().to("cpu", non_blocking=accelerator.is_gpu))
+        self._arrived = accelerator.record_event()
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int

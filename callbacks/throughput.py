@@ -8,8 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import torch
-
+from treadle.accelerator import accelerator_for
 from treadle.core.callback import Callback
 
 if TYPE_CHECKING:
@@ -126,6 +125,5 @@ class ThroughputMonitor(Callback):
 
 
 def _now(trainer: Trainer) -> float:
-    if (device := trainer.strategy.root_device).type == "cuda":
-        torch.cuda.synchronize(device)
+    accelerator_for(trainer.strategy.root_device).synchronize()
     return time.perf_counter()

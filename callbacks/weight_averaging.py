@@ -18,6 +18,7 @@ from treadle.checkpoint.storage.training_weights import TRAINING_KEY, training_w
 from treadle.core.callback import Callback
 from treadle.state import TrainerFn
 from treadle.utils.copying import deep_copy
+from treadle.utils.errors import bad_input
 
 if TYPE_CHECKING:
     from treadle import Module, Trainer
@@ -394,7 +395,7 @@ class _AverageModel(nn.Module):
 
 def _refuse_shards(module: nn.Module) -> None:
     if any(hasattr(parameter, "device_mesh") for parameter in module.parameters()):
-        raise ValueError("WeightAveraging cannot average sharded weights. Use strategy='ddp'.")
+        raise bad_input(ValueError("WeightAveraging cannot average sharded weights. Use strategy='ddp'."))
 
 
 def _clones(state: Mapping[str, Any]) -> dict[str, Tensor]:
