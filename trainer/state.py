@@ -1,7 +1,7 @@
 """Plain types that say where a run is and what has been asked of it."""
 
 from dataclasses import dataclass, fields
-from enum import Enum, IntFlag, StrEnum
+from enum import Enum, IntFlag, StrEnum, auto
 
 
 class TrainerFn(StrEnum):
@@ -38,6 +38,20 @@ class Stage(StrEnum):
         return "training_step" if self is Stage.TRAINING else f"{self.hook_name}_step"
 
 
+class Phase(StrEnum):
+    """What a fit does next. Checkpoints store it, so a resume never has to infer it from the counters.
+
+    The members are in the order of an epoch. `FitLoop.run` shows what each does.
+    """
+
+    START_EPOCH = auto()
+    TRAIN = auto()  # Once for each batch.
+    CLOSE_BATCHES = auto()  # The loader has run out, or the epoch was terminated.
+    VALIDATE = auto()  # Only if it is due. It can also come between two batches.
+    END_EPOCH = auto()
+    NEXT_EPOCH = auto()  # Like START_EPOCH, but `Progress.epoch` is still that of the epoch that has ended.
+
+
 class StopReason(Enum):
     """Why `fit` returned."""
 
@@ -50,7 +64,7 @@ class StopReason(Enum):
 
 
 class Request(IntFlag):
-    """What a hook, a step, the clock or a signal has asked for. Loops settle these between batches."""
+    """What a hook, a step, the clock or a signal has asked for. The ranks agree on these between batches."""
 
     NONE = 0
     SAVE = 1
@@ -63,7 +77,7 @@ class Request(IntFlag):
     SIGINT = 128
     SIGHUP = 256
     SIGUSR1 = 512
-    BLOCKED = 1024  # With a signal: a rank stops from inside a loader that does not deliver.
+    BLOCKED = 1024  # Added to a signal when a rank stops while it waits for a loader that is stuck.
 
     SIGNAL = SIGTERM | SIGINT | SIGHUP | SIGUSR1
     HALT = TERMINATE | SIGNAL
@@ -80,16 +94,16 @@ class Activity(StrEnum):
 
 @dataclass(slots=True)
 class Progress:
-    """The counters of a fit. Only the fit loop writes them."""
+    """The counters of a fit. Only the fit loop advances them. The fields' names are keys in checkpoints."""
 
     epoch: int = 0
-    global_step: int = 0
+    global_step: int = 0  # The accumulation windows that have ended.
     batch_idx: int = 0
-    total_batches: int = 0
-    batches_in_window: int = 0
+    total_batches: int = 0  # Over all epochs.
+    batches_in_window: int = 0  # Those whose gradients are waiting for an optimizer step.
 
     def copy_from(self, other: "Progress") -> None:
-        """Take another's counts. Every part holds this object, so it is never replaced."""
+        """Take another's counts in place, since many objects hold a reference to this one."""
         for field in fields(self):
             setattr(self, field.name, getattr(other, field.name))
 
@@ -104,11 +118,14 @@ class TrainerState:
     should_stop: bool = False
     time_is_up: bool = False
     interrupted: bool = False
-    pending_requests: Request = Request.NONE
-    signal: Request = Request.NONE  # Apart from `requests`, since a handler may run in the middle of `|=`.
+    pending_requests: Request = (
+        Request.NONE
+    )  # What this rank has asked for, and the ranks have not agreed on.
+    # Signals have a field of their own, since a handler may run in the middle of `pending_requests |= ...`.
+    signal: Request = Request.NONE
 
-    def begin(self, entry: TrainerFn) -> None:
-        """A run starts, with nothing left over from the one before."""
+    def begin(self, fn: TrainerFn) -> None:
+        """Reset every field for a new run."""
         for field in fields(self):
             setattr(self, field.name, field.default)
-        self.fn = entry
+        self.fn = fn

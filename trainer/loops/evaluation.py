@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from torch import nn
@@ -16,178 +16,206 @@ from ..metrics.stage_metrics import StageMetrics
 from ..results import EpochResult
 from ..state import Request, Stage, TrainerFn
 from ..utils import rng
-from .batches import BatchRunner, Outcome
+from .batches import BatchRunner
 from .epoch import Epoch
 from .requests import Requests
+
+FLUSH_EVERY_N_BATCHES = 256
+"""How often a loop empties the log buffer if nothing else does, so that its memory stays bounded."""
+
+
+class SavedEvaluation(TypedDict):
+    """What a checkpoint holds of an evaluation that is under way, apart from the loaders' positions."""
+
+    has_started: bool
+    epoch: dict[str, Any]
+    stage_metrics: dict[str, Any]
+    torchmetrics: dict[str, stateful.MetricState]
+    rng: rng.RNGState
 
 
 class EvaluationLoop:
     """Runs one stage's loaders, one after another, without gradients."""
 
     def __init__(
-        self, context: RunContext, requests: Requests, stage: Stage, source: StageLoaders, runner: BatchRunner
+        self,
+        context: RunContext,
+        requests: Requests,
+        stage: Stage,
+        loaders: StageLoaders,
+        runner: BatchRunner,
     ) -> None:
-        self._context, self._requests, self._stage = context, requests, stage
-        self.loaders, self._runner = source, runner
+        self._context = context
+        self._requests = requests
+        self._stage = stage
+        self._runner = runner
         self._hooks = context.hooks.of_stage(stage)
+        self.loaders = loaders
         self.epoch: Epoch | None = None
-        self._saved: dict[str, Any] | None = None
-        self.around_replay: Callable[[StageLoaders], AbstractContextManager[None]] = lambda source: (
-            nullcontext()
-        )
-        """Entered while a resumed loader runs again up to its position."""
-        self._is_under_way = self._has_started = False
+        """The epoch that is under way, or else the one that ran last."""
+        self.around_replay: Callable[[StageLoaders], AbstractContextManager[None]] = lambda _: nullcontext()
+        """Gives a context that undoes the side effects of iterating a resumed loader up to its position."""
+        self._saved: SavedEvaluation | None = None  # What was loaded, until `run` has restored it.
+        self._is_under_way = False
+        self._has_started = False  # Whether the epoch-start hook has run.
 
     def run(
         self,
-        at_most: int | float = math.inf,
+        max_batches: int | float = math.inf,
         keep: bool | None = None,
-        conclude: Callable[[Epoch], None] | None = None,
+        before_end_hook: Callable[[Epoch], None] | None = None,
     ) -> EpochResult[Any]:
-        """Evaluate, or go on from the place that was loaded. `conclude` follows the epoch-end hooks."""
-        context = self._context
+        """Run an epoch, or the rest of the one that `load_state_dict` was given.
+
+        Args:
+            max_batches: The most batches to take from each loader.
+            keep: Overrides the Trainer's `keep_outputs`.
+            before_end_hook: Runs between the epoch-end hooks and `on_*_end`, unless the run has halted.
+        """
+        module, state = self._context.module, self._context.state
         self.loaders.load()
-        epoch = self.epoch = Epoch(
-            context, StageMetrics(self._stage, context.module, self.loaders.names), keep
-        )
+        epoch = self.epoch = Epoch(self._context, StageMetrics(self._stage, module, self.loaders.names), keep)
         if self._saved:
             epoch.load_state_dict(self._saved["epoch"])
         epoch.open()
-        modes = [(module, module.training) for module in context.module.modules()]
+        modes = [(submodule, submodule.training) for submodule in module.modules()]
         try:
             with self._without_gradients():
                 self._start(epoch)
-                has_ended = self._run_loaders(epoch, self.loaders.loaders, at_most)
-                has_ended = has_ended and epoch.end(self._requests, self._feeds_monitors(epoch))
+                self._run_loaders(epoch, max_batches)
+                updates_monitors = epoch.is_complete and self._stage is not Stage.SANITY_CHECKING
+                has_ended = not self._requests.halted and epoch.call_end_hooks(
+                    self._requests, updates_monitors
+                )
                 epoch.is_complete &= epoch.loader_idx == len(self.loaders.loaders)
+                # A `terminate_epoch()` from here on is too late, and must not end the training epoch instead.
                 self._requests.take(Request.END_EPOCH)
-                result, self._is_under_way = epoch.close(), False
-                if has_ended and conclude is not None:
-                    conclude(epoch)
+                result = epoch.close()
+                self._is_under_way = False
+                if has_ended and before_end_hook is not None:
+                    before_end_hook(epoch)
                 self._hooks.end()
-                context.state.pending_requests &= (
-                    ~Request.END_EPOCH
-                )  # It came too late for the epoch that it meant.
+                state.pending_requests &= ~Request.END_EPOCH
         finally:
             set_modes(modes)
-            if (
-                context.state.fn is not TrainerFn.FITTING
-            ):  # States made in inference mode could not be updated.
-                stateful.restore(context.module, stateful.capture(context.module))
+            if state.fn is not TrainerFn.FITTING:
+                # Tensors made in inference mode cannot be updated outside it, so the metrics get copies.
+                stateful.restore(module, stateful.capture(module))
         self._hooks.model_train()
         return result
 
+    def _without_gradients(self) -> AbstractContextManager[Any]:
+        context = self._context
+        is_distributed = context.strategy.world_size > 1 or context.strategy.device_mesh is not None
+        # Within a fit, a tensor that the model caches in inference mode would break the next backward pass.
+        if (
+            is_distributed
+            or context.state.fn is TrainerFn.FITTING
+            or not context.settings.torch.inference_mode
+        ):
+            return torch.no_grad()
+        return torch.inference_mode()
+
     def _start(self, epoch: Epoch) -> None:
-        """Call the start hooks. A resumed evaluation is restored after those that had run before."""
-        self._has_started = bool(self._saved and self._saved["has_started"])
+        """Call the start hooks. If the stopped run had called them too, restoring afterwards undoes them."""
+        self._has_started = self._saved is not None and self._saved["has_started"]
         if not self._has_started:
-            self._put_back()
+            self._restore_saved(epoch)
         self._is_under_way = True
-        for feed in self.loaders.loaders:
-            feed.resumable.set_epoch(epoch.number)
-        (self._hooks.model_eval or self._context.module.eval)()
+        for loader in self.loaders.loaders:
+            loader.resumable.set_epoch(epoch.number)
+        if self._hooks.model_eval:
+            self._hooks.model_eval()
+        else:
+            self._context.module.eval()
         self._hooks.start()
         self._context.strategy.broadcast_buffers()
         if self._has_started or self._requests.should_continue():
             self._hooks.epoch_start()
             self._has_started = True
-        self._put_back()
+        self._restore_saved(epoch)
 
-    def _run_loaders(self, epoch: Epoch, feeds: list[LimitedLoader], at_most: int | float) -> bool:
-        """Run the batches that are left, and return whether the run goes on."""
+    def _restore_saved(self, epoch: Epoch) -> None:
+        if self._saved is not None:
+            self._context.metric_tracker.buffer.flush()
+            epoch.metrics.load_state_dict(self._saved["stage_metrics"])
+            stateful.restore(self._context.module, self._saved["torchmetrics"])
+            rng.restore(self._saved["rng"])
+            self._saved = None
+
+    def _run_loaders(self, epoch: Epoch, max_batches: int | float) -> None:
+        """Run the batches that are left in all loaders, unless the run halts first."""
+        loaders = self.loaders.loaders
         is_resumed = epoch.batches_done > 0
-        while epoch.loader_idx < len(feeds) and not self._requests.halted:
-            feed = feeds[epoch.loader_idx]
+        while epoch.loader_idx < len(loaders) and not self._requests.halted:
+            loader = loaders[epoch.loader_idx]
             with self.around_replay(self.loaders) if is_resumed else nullcontext():
-                feed.open(epoch.number, at_most)
+                loader.open(epoch.number, max_batches)
             is_resumed = False
-            while self._goes_on(epoch, feed) and (outcome := self._run_batch(epoch, feed)) != "no more":
-                if outcome == "ran":
-                    self._end_batch(epoch)
-            if self._requests.halted:
-                break
-            self._leave(epoch, feed)
+            self._run_batches(epoch, loader)
+            if not self._requests.halted:
+                self._close_loader(epoch, loader)
         epoch.resume_logging()
-        return not self._requests.halted
 
-    def _run_batch(self, epoch: Epoch, feed: LimitedLoader) -> Outcome:
-        epoch.batch_start = self._context.metric_tracker.buffer.tick, epoch.outputs.count
-        outcome = self._runner.run(epoch, feed)
-        epoch.batch_start = None
-        return outcome
+    def _run_batches(self, epoch: Epoch, loader: LimitedLoader) -> None:
+        metric_tracker = self._context.metric_tracker
+        while True:
+            if self._requests.sync(loader.is_fresh) and not self._handle_requests(epoch, loader):
+                return
+            epoch.before_batch = metric_tracker.buffer.tick, epoch.outputs.count
+            outcome = self._runner.run(epoch, loader)
+            epoch.before_batch = None
+            if outcome == "ran":
+                self._runner.announce_end()
+                if epoch.metrics.has_step_values:
+                    metric_tracker.add_point(epoch.metrics)
+                elif epoch.batches_done % FLUSH_EVERY_N_BATCHES == 0:
+                    metric_tracker.buffer.flush(wait=False)
+            elif outcome == "no more":
+                return
 
-    def _goes_on(self, epoch: Epoch, feed: LimitedLoader) -> bool:
-        requests = self._requests
-        if not requests.sync(feed.is_fresh):
-            return True
-        if requests.take(Request.END_EPOCH):
+    def _handle_requests(self, epoch: Epoch, loader: LimitedLoader) -> bool:
+        """Act on what the ranks have agreed on between two batches. Returns whether to go on."""
+        if self._requests.take(Request.END_EPOCH):
             epoch.is_complete = False
-            self._leave(epoch, feed)
+            self._close_loader(epoch, loader)
             epoch.resume_logging()
             self._context.hooks.on_terminate_epoch()
-        return requests.apply() and epoch.is_complete
+        return self._requests.apply() and epoch.is_complete
 
-    def _end_batch(self, epoch: Epoch) -> None:
-        self._runner.announce_end()
-        metric_tracker = self._context.metric_tracker
-        if epoch.metrics.has_step_values:
-            metric_tracker.add_point(epoch.metrics)
-        elif epoch.batches_done % 256 == 0:
-            metric_tracker.buffer.flush(wait=False)
-
-    def _leave(self, epoch: Epoch, feed: LimitedLoader) -> None:
-        if feed.resumable.is_open:
-            feed.close()
+    def _close_loader(self, epoch: Epoch, loader: LimitedLoader) -> None:
+        """Move on to the next loader, or past the last if the epoch was terminated."""
+        if loader.resumable.is_open:
+            loader.close()
             epoch.hiddens.clear()
             epoch.loader_idx = epoch.loader_idx + 1 if epoch.is_complete else len(self.loaders.loaders)
 
-    def _feeds_monitors(self, epoch: Epoch) -> bool:
-        return epoch.is_complete and self._stage is not Stage.SANITY_CHECKING
-
-    def _without_gradients(self) -> AbstractContextManager[Any]:
-        # Within a fit, a tensor that the model caches in inference mode would break the next backward pass.
-        strategy = self._context.strategy
-        is_plain = strategy.world_size == 1 and strategy.device_mesh is None
-        is_fitting = self._context.state.fn is TrainerFn.FITTING
-        if is_plain and not is_fitting and self._context.settings.torch.inference_mode:
-            return torch.inference_mode()
-        return torch.no_grad()
-
-    def _put_back(self) -> None:
-        """Undo what the start hooks did, in a resumed evaluation, to what the checkpoint holds."""
-        if (saved := self._saved) and self.epoch is not None:
-            self._context.metric_tracker.buffer.flush()
-            self.epoch.metrics.load_state_dict(saved["ledger"])
-            stateful.restore(self._context.module, saved["metrics"])
-            rng.restore(saved["random"])
-        self._saved = None
-
     def undo_failure(self) -> None:
-        """After an exception, make the state that of the moment before the failed batch or hook."""
+        """After an exception, go back to the state from just before the failed batch or hook."""
         if self.epoch is not None and self._is_under_way:
             self.epoch.undo_failure()
-            for feed in self.loaders.loaders:
-                feed.restore_rng_before_wait()
+            for loader in self.loaders.loaders:
+                loader.restore_rng_before_wait()
 
-    def state_dict(self) -> dict[str, Any] | None:
-        """The evaluation that is under way, if one is."""
+    def state_dict(self) -> SavedEvaluation | None:
+        """The evaluation that is under way, or that was loaded and has yet to go on."""
         if self._saved or self.epoch is None or not self._is_under_way:
             return self._saved
         return {
             "has_started": self._has_started,
             "epoch": self.epoch.state_dict(),
-            "ledger": self.epoch.metrics.state_dict(),
-            "metrics": stateful.capture(self._context.module),
-            "random": self._runner.random_before_batch or rng.capture(),
+            "stage_metrics": self.epoch.metrics.state_dict(),
+            "torchmetrics": stateful.capture(self._context.module),
+            "rng": self._runner.random_before_batch or rng.capture(),
         }
 
-    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+    def load_state_dict(self, state: SavedEvaluation) -> None:
         """Have the next `run` go on from where `state_dict` was called."""
         self._saved = state
 
 
 def set_modes(modes: list[tuple[nn.Module, bool]]) -> None:
-    """Give each module its mode, parents first. It goes through `train`, which an adapter may override."""
+    """Put modules into train or eval mode, parents first. It calls `train`, which a module may override."""
     for module, is_training in modes:
         if module.training != is_training:
             module.train(is_training)

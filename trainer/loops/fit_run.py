@@ -39,7 +39,6 @@ from ..utils.messages import notice, warn
 from .epoch import Epoch
 from .fit import FitLoop
 from .run import Run
-from .sanity import check_sanity
 
 # Each callback's state before its first fit. It may serve several Trainers, one after another.
 _FIRST_STATES: WeakKeyDictionary[Callback, dict[str, Any]] = WeakKeyDictionary()
@@ -101,7 +100,7 @@ class FitRun(Run):
         self.context.progress.copy_from(origin.progress)
         if origin.optimizer_config is None:
             self.log_hyperparameters()
-        loop = self._make_loop(optimization, start_hooks)
+        loop = self._make_loop(optimization)
         place = RankState(self.context, loop, partial(_around_replay, start_hooks))
         self.continuation = Continuation(self.context, loop, place, start_hooks, setup_random)
         self._cleanup.callback(self.continuation.note_end)
@@ -208,10 +207,8 @@ class FitRun(Run):
             hooks.load_state_dict(state, in_file, origin.leftovers, origin.has_new_settings)
         return hooks
 
-    def _make_loop(self, optimization: Optimization, start_hooks: StartHooks) -> FitLoop:
+    def _make_loop(self, optimization: Optimization) -> FitLoop:
         validation = self.evaluation(Stage.VALIDATING) if self._has_validation() else None
-        if validation is not None:
-            validation.around_replay = partial(_around_replay, start_hooks)
         source, runner = self.loaders_of("train"), self.runner(Stage.TRAINING, optimization)
         return FitLoop(
             self.context, self.requests, source, runner, optimization, validation, self.context.writer
@@ -227,18 +224,14 @@ class FitRun(Run):
 
     def _go_to(self, origin: ResumeState, loop: FitLoop, place: RankState) -> None:
         """Bring the loop to the saved place, or else to an epoch's start."""
-        loop.fit_state.history, loop.last_validation = list(origin.history), origin.last_validation
-        loop.refuse_early_terminate_epoch()
+        loop.prepare(origin.history, origin.last_validation)
         if origin.rank_state is not None:
             origin.rank_state = place.load_state_dict(
                 origin.rank_state, origin.world_size, origin.has_new_settings
             )
         else:
-            if loop.validation is not None and not origin.is_resumed:
-                check_sanity(
-                    self.context, self.requests, loop.training_side, loop.validation.loaders, self.evaluation
-                )
-            loop.fit_state.has_started = origin.progress.global_step > 0
+            if not origin.is_resumed:
+                loop.check_sanity(self.evaluation)
             if self.context.settings.data.limits["train"]:
                 loop.train_loaders.load()
             rng.seed_per_rank(self.context.strategy.global_rank)
@@ -273,16 +266,14 @@ class FitRun(Run):
         if self.context.settings.data.limits["train"] == 0:
             notice("There is nothing to train on, since limit_train_batches=0.")
             limit: StopReason | None = StopReason.MAX_EPOCHS
-        elif (limit := loop.schedule.limit_reached(loop.fit_state)) is None:
+        elif (limit := loop.limit_reached()) is None:
             return False
         elif self.context.progress.global_step:
             notice(f"Nothing is left to do: {limit.value} has been reached. Raise it to train on.")
         continuation.note_stop()
         continuation.optimizer_config.modes.finish()
         self.context.state.stop_reason = limit
-        if origin.optimizer_config is None:
-            loop.report_saved_epoch()
-        loop.advance_epoch()
+        loop.skip_training(report_saved_epoch=origin.optimizer_config is None)
         return True
 
     def _save_point(self) -> None:

@@ -1,107 +1,225 @@
-"""Where a fit stands, and what its limits and its validation schedule call for there."""
+"""What a fit keeps beside its counters, and the schedule that reads it to say when to validate and stop."""
 
+import json
 import math
 import time
-from dataclasses import dataclass, field
-from enum import StrEnum, auto
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields
+from typing import Any, TypedDict
+
+from torch import nn
 
 from ..context import RunContext
-from ..state import Request, StopReason
+from ..data.loader_state import generator_states, restore_generators
+from ..data.stage_loaders import StageLoaders
+from ..state import Phase, Request, StopReason
+from ..utils import rng
+from .batches import BatchRunner
+from .evaluation import set_modes
 
-
-class Phase(StrEnum):
-    """What a fit does next. It is stored in checkpoints, and never inferred.
-
-    An epoch is START_EPOCH, then TRAIN for each batch, CLOSE_BATCHES, VALIDATE if that is due, and
-    END_EPOCH. VALIDATE can also come between two batches. NEXT_EPOCH counts the epoch that has ended and
-    starts another, so that a checkpoint between the two still bears the number of the first.
-    """
-
-    START_EPOCH = auto()
-    TRAIN = auto()
-    CLOSE_BATCHES = auto()
-    VALIDATE = auto()
-    END_EPOCH = auto()
-    NEXT_EPOCH = auto()
-
-
-# For every batch: looking a member up takes as long as a function call.
-TRAIN, _NEXT_EPOCH = Phase.TRAIN, Phase.NEXT_EPOCH
+TRAIN = Phase.TRAIN  # It is read in every batch, and looking up an enum's member costs as much as a call.
 BETWEEN_EPOCHS = (Phase.START_EPOCH, Phase.NEXT_EPOCH)
 
 
 @dataclass
 class FitState:
-    """Where a fit stands, beyond its counters."""
+    """Where a fit stands. Only `FitLoop` changes it. The fields' names are keys in checkpoints."""
 
     phase: Phase = Phase.START_EPOCH
     has_started: bool = False  # Whether `on_train_start` has run.
-    has_batches_left: bool = False
-    epoch_length: int | float = 0  # In batches, as the loader last stated it.
-    has_validated: bool = False  # From start to end.
-    validated_at: int = -1  # In batches, over all epochs.
-    validated_second: float = 0
-    seconds: float = 0  # Spent before this call of `fit`.
-    validation_metrics: dict[str, float] = field(default_factory=dict)
-    history: list[dict[str, float]] = field(default_factory=list)
+    has_batches_left: bool = False  # Whether an epoch is under way whose loader has not run out.
+    epoch_length: int | float = 0  # The number of batches that the loader last stated.
+    has_validated: bool = False  # Whether any validation has run from start to end.
+    validated_at_batch: int = -1  # `total_batches` at this epoch's latest validation.
+    validated_at_seconds: float = 0
+    earlier_seconds: float = 0  # The time spent training before this call of `fit`.
+    validation_metrics: dict[str, float] = field(default_factory=dict)  # This epoch's, for its history.
+    history: list[dict[str, float]] = field(default_factory=list)  # The metrics of each epoch that ended.
+
+    def __post_init__(self) -> None:
+        self._encoded_history: list[str] = []
+        self.start_clock()
+
+    def start_clock(self) -> None:
+        """Count the training time from now."""
+        self._clock_start = time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        """The time spent training, over all resumes."""
+        return self.earlier_seconds + time.monotonic() - self._clock_start
+
+    def state_dict(self) -> dict[str, Any]:
+        """The fields as plain values, with the history as one JSON string."""
+        # Each epoch is encoded only once, or saving after every epoch would take quadratic time.
+        new_epochs = self.history[len(self._encoded_history) :]
+        self._encoded_history += map(json.dumps, new_epochs)
+        return {one.name: getattr(self, one.name) for one in fields(self)} | {
+            "phase": self.phase.value,
+            "earlier_seconds": self.seconds,
+            "validation_metrics": dict(self.validation_metrics),
+            "history": f"[{','.join(self._encoded_history)}]",
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back what `state_dict` returned."""
+        decoded = state | {
+            "phase": Phase(state["phase"]),
+            "validation_metrics": dict(state["validation_metrics"]),
+            "history": json.loads(state["history"]),
+        }
+        for one in fields(self):
+            setattr(self, one.name, decoded[one.name])
+        self._encoded_history = []
 
 
 class FitSchedule:
-    """Says when to validate and when to stop.
+    """Answers whether to validate and whether to stop. Asking changes nothing.
 
-    Counters are the same on all processes, so they can decide. A clock or a flag can only make a request.
+    The counters are the same on all ranks, so the loop acts on them at once. The clock and `should_stop`
+    can differ between ranks, so the loop turns those answers into requests, on which the ranks then agree.
     """
 
-    def __init__(self, context: RunContext, validates: bool) -> None:
-        self._progress, self._state, self._validates = context.progress, context.state, validates
-        self._limits, self._schedule = context.settings.limits, context.settings.validation
-        self._validate_every: int | None = None
-        self.validates_within = False
+    def __init__(self, context: RunContext, fit_state: FitState, has_validation: bool) -> None:
+        self._progress = context.progress
+        self._trainer_state = context.state
+        self._limits = context.settings.limits
+        self._validation = context.settings.validation
+        self._fit_state = fit_state
+        self._has_validation = has_validation
+        self._batches_between_validations: int | None = None
+        self.has_time_limit = self._limits.max_seconds < math.inf
+        self.validates_within_epoch = False
         """Whether validation goes by a count of batches or by the clock, and not by epochs."""
-        self._began = time.monotonic()
-
-    def start_clock(self) -> None:
-        """Training begins now."""
-        self._began = time.monotonic()
-
-    def seconds(self, fit_state: FitState) -> float:
-        """The time spent training, over all resumes."""
-        return fit_state.seconds + time.monotonic() - self._began
 
     def set_epoch_length(self, batches: int | float) -> None:
-        """Take the length of the epoch that begins, or that is resumed."""
-        if self._validates:
-            self._validate_every = self._schedule.batches_between(batches)
-            self.validates_within = self._validate_every is not None or self._schedule.seconds < math.inf
+        """Work out the validation interval for the epoch that begins or is resumed."""
+        if self._has_validation:
+            interval = self._batches_between_validations = self._validation.batches_between(batches)
+            self.validates_within_epoch = interval is not None or self._validation.seconds < math.inf
 
-    def limit_reached(self, fit_state: FitState) -> StopReason | None:
-        """The limit that stops the fit here. An epoch whose batches have all run is ended first."""
-        limits, progress, state, action = self._limits, self._progress, self._state, fit_state.phase
-        epochs_done = progress.epoch + (action is _NEXT_EPOCH)
-        is_late = state.time_is_up or (
-            limits.max_seconds < math.inf and self.seconds(fit_state) >= limits.max_seconds
-        )
-        if (state.should_stop or is_late) and limits.minimum_met(epochs_done, progress.global_step):
-            state.pending_requests |= Request.EARLY_STOP if state.should_stop else Request.OUT_OF_TIME
-        if action is not TRAIN:
-            if action not in BETWEEN_EPOCHS:
+    def limit_reached(self) -> StopReason | None:
+        """The limit on epochs or steps that stops the fit here. An epoch without batches left ends first."""
+        phase, limits = self._fit_state.phase, self._limits
+        if phase is not TRAIN:
+            if phase not in BETWEEN_EPOCHS:
                 return None
-            if 0 <= limits.max_epochs <= epochs_done:
+            if 0 <= limits.max_epochs <= self._epochs_ended():
                 return StopReason.MAX_EPOCHS
-        return StopReason.MAX_STEPS if 0 <= limits.max_steps <= progress.global_step else None
+        return StopReason.MAX_STEPS if 0 <= limits.max_steps <= self._progress.global_step else None
 
-    def can_validate(self, fit_state: FitState) -> bool:
-        """Whether this epoch has validation, and the latest batch has not yet had one."""
-        is_fresh = fit_state.validated_at != self._progress.total_batches
-        return self._validates and is_fresh and self._schedule.covers(self._progress.epoch)
+    def stop_request(self) -> Request | None:
+        """The stop that `should_stop` or the clock calls for, once `min_epochs` and `min_steps` allow it."""
+        state, limits = self._trainer_state, self._limits
+        is_late = state.time_is_up or self._fit_state.seconds >= limits.max_seconds
+        wants_to_stop = state.should_stop or is_late
+        if not wants_to_stop or not limits.minimum_met(self._epochs_ended(), self._progress.global_step):
+            return None
+        return Request.EARLY_STOP if state.should_stop else Request.OUT_OF_TIME
 
-    def should_validate(self, fit_state: FitState) -> bool:
-        """Whether the latest batch is one to validate after."""
-        progress = self._progress
-        if self._validate_every is None:
-            waited = self.seconds(fit_state) - fit_state.validated_second
-            if waited >= self._schedule.seconds and self.can_validate(fit_state):
-                self._state.pending_requests |= Request.VALIDATE
+    def _epochs_ended(self) -> int:
+        is_uncounted = self._fit_state.phase is Phase.NEXT_EPOCH
+        return self._progress.epoch + 1 if is_uncounted else self._progress.epoch
+
+    def can_validate(self) -> bool:
+        """Whether this epoch has validation, and none has run since the latest batch."""
+        has_trained_since = self._fit_state.validated_at_batch != self._progress.total_batches
+        return self._has_validation and has_trained_since and self._validation.covers(self._progress.epoch)
+
+    def should_validate(self) -> bool:
+        """Whether a validation interval in batches ends with the latest batch."""
+        if self._batches_between_validations is None:
             return False
-        count = progress.total_batches if self._schedule.every_n_epochs is None else progress.batch_idx + 1
-        return count % self._validate_every == 0 and self.can_validate(fit_state)
+        counts_across_epochs = self._validation.every_n_epochs is None
+        batches = self._progress.total_batches if counts_across_epochs else self._progress.batch_idx + 1
+        return batches % self._batches_between_validations == 0 and self.can_validate()
+
+    def is_validation_time(self) -> bool:
+        """Whether a validation interval in seconds has passed on this rank."""
+        if self._batches_between_validations is not None:
+            return False
+        waited = self._fit_state.seconds - self._fit_state.validated_at_seconds
+        return waited >= self._validation.seconds and self.can_validate()
+
+
+class SavedRNGAndFlags(TypedDict):
+    """What `RNGAndFlags` stores in a checkpoint."""
+
+    rng: rng.RNGState
+    generators: dict[str, Any]  # The states of the generators inside the training loader.
+    flags: dict[str, bool]  # The flags that the run has changed.
+    start_flags: dict[str, bool]  # Those that `on_train_start` changed.
+
+
+class RNGAndFlags:
+    """Training's RNG state, and the flags: each parameter's `requires_grad` and each submodule's mode.
+
+    Only flags that the run has changed are saved, so that those which the script sets before `fit` still
+    hold in a resume.
+    """
+
+    def __init__(self, module: nn.Module, train_loaders: StageLoaders, runner: BatchRunner) -> None:
+        self._module = module
+        self._train_loaders = train_loaders
+        self._runner = runner
+        self._initial_flags = self._flags()
+        self._before_evaluation: SavedRNGAndFlags | None = None
+        self.start_flags: dict[str, bool] = {}
+        """The flags that `on_train_start` has changed."""
+
+    @contextmanager
+    def during_train_start(self) -> Iterator[None]:
+        """Note in `start_flags` which flags change inside."""
+        before = self._flags()
+        yield
+        self.start_flags |= self._flags_changed_from(before)
+
+    @contextmanager
+    def during_evaluation(self) -> Iterator[None]:
+        """Keep what an evaluation draws from changing training's RNG state, also in checkpoints.
+
+        After an exception nothing is restored, so that both RNG states are there for the next `fit`.
+        """
+        before = self._before_evaluation = self.state_dict()
+        yield
+        self._before_evaluation = None
+        self._restore_rng(before)
+
+    def _flags(self) -> dict[str, bool]:
+        modes = {f"mode:{name}": module.training for name, module in self._module.named_modules()}
+        return modes | {name: parameter.requires_grad for name, parameter in self._module.named_parameters()}
+
+    def _flags_changed_from(self, before: dict[str, bool]) -> dict[str, bool]:
+        return dict(sorted(self._flags().items() - before.items()))
+
+    def state_dict(self) -> SavedRNGAndFlags:
+        """The state from which training goes on: that from before an evaluation or an uncounted batch."""
+        if self._before_evaluation is not None:
+            return self._before_evaluation
+        rng_before_batch = self._runner.random_before_batch
+        return {
+            "rng": rng_before_batch or rng.capture(),
+            # While a batch may yet be put back, the loader's own state has the generators from before it.
+            "generators": {} if rng_before_batch else generator_states(self._train_loaders.generators),
+            "flags": self._flags_changed_from(self._initial_flags),
+            "start_flags": dict(self.start_flags),
+        }
+
+    def load_state_dict(self, state: SavedRNGAndFlags) -> None:
+        """Take back what `state_dict` returned."""
+        self._restore_rng(state)
+        self.start_flags = state["start_flags"] | self.start_flags
+        flags = state["flags"]
+        if not flags:
+            return
+        for name in flags:  # They must count as changed in later checkpoints, too.
+            self._initial_flags.pop(name, None)
+        modules = self._module.named_modules()
+        set_modes([(module, flags.get(f"mode:{name}", module.training)) for name, module in modules])
+        for name, parameter in self._module.named_parameters():
+            parameter.requires_grad = flags.get(name, parameter.requires_grad)
+
+    def _restore_rng(self, state: SavedRNGAndFlags) -> None:
+        rng.restore(state["rng"])
+        restore_generators(self._train_loaders.generators, state["generators"])

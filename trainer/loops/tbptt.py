@@ -1,4 +1,4 @@
-"""Truncated backpropagation through time: a batch's splits, and the state that crosses them."""
+"""Truncated backpropagation through time: splitting a batch along time, and carrying `hiddens` across."""
 
 from typing import Any
 
@@ -11,27 +11,27 @@ from ..state import Stage
 from ..utils import nested
 from ..utils.messages import describe, warn
 
-# A part of a batch, its length in time (0 if the batch is whole), and how many like it would make the batch.
 Split = tuple[Any, int, float]
+"""A split, its length in time (0 if the batch is not split), and the batch's length divided by that."""
 
 
 def cut(module: Module, batch: Any) -> list[Split]:
-    """The batch's splits, as the module cuts them."""
+    """Split a batch along time with the module's `tbptt_split_batch`, and measure each split."""
     steps = module.truncated_bptt_steps
     check_count("truncated_bptt_steps", steps, 1)
     assert steps is not None
-    parts = list(module.tbptt_split_batch(batch, steps))
-    if not parts:
+    splits = list(module.tbptt_split_batch(batch, steps))
+    if not splits:
         raise ValueError("tbptt_split_batch returned no splits. A batch must have at least one time step.")
-    uncut = set(map(id, nested.leaves_of(batch)))
-    pieces = ([leaf for leaf in nested.leaves_of(part) if id(leaf) not in uncut] for part in parts)
-    dim = module.tbptt_time_dim
-    found = (
-        time_lengths(piece, dim) or time_lengths(part, dim) for piece, part in zip(pieces, parts, strict=True)
-    )
-    lengths = [max(1, of_part[0]) if of_part else steps for of_part in found]
-    whole = sum(lengths)
-    return [(part, length, whole / length) for part, length in zip(parts, lengths, strict=True)]
+    ids_in_batch = set(map(id, nested.leaves_of(batch)))
+    lengths = []
+    for split in splits:
+        # What was passed on whole, such as labels, says nothing about the split's length.
+        cut_leaves = [leaf for leaf in nested.leaves_of(split) if id(leaf) not in ids_in_batch]
+        found = time_lengths(cut_leaves, module.tbptt_time_dim) or time_lengths(split, module.tbptt_time_dim)
+        lengths.append(max(1, found[0]) if found else steps)
+    total = sum(lengths)
+    return [(split, length, total / length) for split, length in zip(splits, lengths, strict=True)]
 
 
 def size_across_time(batch: Any) -> int | None:
@@ -43,9 +43,8 @@ def size_across_time(batch: Any) -> int | None:
 def _detach(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
         return leaf.detach()
-    if any(
-        isinstance(part, Tensor) and part.grad_fn for part in nested.leaves_of(getattr(leaf, "__dict__", {}))
-    ):
+    attributes = nested.leaves_of(getattr(leaf, "__dict__", {}))
+    if any(isinstance(value, Tensor) and value.grad_fn for value in attributes):
         raise TypeError(
             f"hiddens holds {describe(leaf)}, whose tensors Treadle cannot detach. Detach them yourself, or "
             "carry them in tuples, lists, mappings or dataclasses."
@@ -54,7 +53,7 @@ def _detach(leaf: Any) -> Any:
 
 
 def take_hiddens(output: Any, stage: Stage, is_split: bool) -> tuple[Any, Any]:
-    """The output without its `hiddens`, and those, detached."""
+    """Separate a step's output from its `hiddens`, which are detached for the next split."""
     hiddens = nested.map_leaves(nested.field(output, "hiddens"), _detach)
     if type(output) is dict and "hiddens" in output:
         return {key: value for key, value in output.items() if key != "hiddens"}, hiddens

@@ -6,9 +6,8 @@ from typing import Any
 from ...context import RunContext
 from ...data.stage_loaders import StageLoaders
 from ...loops.fit import FitLoop
-from ...loops.fit_state import Phase
 from ...optimization.options_snapshot import OptionsSnapshot
-from ...state import Progress
+from ...state import Phase, Progress
 from ...utils.messages import notice
 from ...utils.rng import RNGState
 from .origin import ResumeState, trainable_names

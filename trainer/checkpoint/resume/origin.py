@@ -9,11 +9,10 @@ from torch import nn
 from ...core.module import Module
 from ...data.stage_loaders import StageLoaders
 from ...distributed.strategy import Strategy
-from ...loops.fit_state import Phase
 from ...optimization.configuration import OptimizerConfig
 from ...optimization.options_snapshot import OptionsSnapshot
 from ...results import EpochResult
-from ...state import Progress
+from ...state import Phase, Progress
 from ..content import Checkpoint
 from .start_hooks import Leftovers
 
@@ -75,7 +74,7 @@ class ResumeState:
         if self.optimizer_config is None:
             return Progress()
         has_ended_epoch = (
-            self.rank_state is not None and self.rank_state["course"]["phase"] == Phase.NEXT_EPOCH
+            self.rank_state is not None and self.rank_state["fit_state"]["phase"] == Phase.NEXT_EPOCH
         )
         return replace(self.progress, epoch=self.progress.epoch + has_ended_epoch)
 

@@ -1,0 +1,315 @@
+"""The loop's stateful parts, which each rank saves for itself, and how a resume adapts them to a new run.
+
+The table in `treadle.checkpoint` lists these parts, and decides when each is saved and restored.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import asdict
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from ..context import RunContext
+from ..data.stage_loaders import StageLoaders, was_mid_epoch
+from ..metrics import stateful
+from ..metrics.stage_metrics import StageMetrics
+from ..results import EpochResult
+from ..state import Phase, Progress, Stage, StopReason
+from ..utils import rng
+from ..utils.messages import notice
+from .epoch import Epoch
+from .evaluation import SavedEvaluation
+from .fit import FitLoop
+from .fit_state import BETWEEN_EPOCHS, SavedRNGAndFlags
+
+State = dict[str, Any]
+
+
+class _Part(NamedTuple):
+    """A stateful object made of two functions."""
+
+    state_dict: Callable[[], Any]
+    load_state_dict: Callable[[Any], None]
+
+
+class RankState:
+    """What an exact resume needs beyond the weights, optimizers, schedulers and callbacks.
+
+    Each public attribute has `state_dict` and `load_state_dict`, and is stored under its own name. A state
+    of `None` means that there is nothing to restore. Some parts use collectives, so all ranks go together.
+    A resume calls `adapt`, loads the parts, runs the start hooks again, and ends with `finish_resume`.
+
+    Args:
+        around_replay: Gives a context that undoes the side effects of iterating a loader up to its position.
+    """
+
+    def __init__(
+        self,
+        context: RunContext,
+        loop: FitLoop,
+        around_replay: Callable[[StageLoaders], AbstractContextManager[None]],
+    ) -> None:
+        self._context = context
+        self._loop = loop
+        self._around_replay = around_replay
+        if loop.validation is not None:
+            loop.validation.around_replay = around_replay
+
+        module = context.module
+        self.progress = _Part(partial(asdict, context.progress), self._load_progress)
+        self.fit_state = _Part(self._save_fit_state, self._load_fit_state)
+        self.conditions = _Part(self._save_conditions, self._compare_conditions)
+        # Saving the tracker flushes the log buffer into the stages' metrics, so it must come before them.
+        self.metric_tracker = _Part(context.metric_tracker.state_dict, self._load_metric_tracker)
+        self.train_metrics = loop.train_metrics
+        self.torchmetrics = _Part(partial(stateful.capture, module), partial(stateful.restore, module))
+        self.optimization = _Part(loop.optimization.state_dict, self._load_optimization)
+        self.train_data = _Part(loop.train_loaders.state_dict, self._load_train_data)
+        self.val_data = _Part(self._save_val_data, self._load_val_data)
+        self.validation = _Part(self._save_validation, self._load_validation)
+        self.epoch = _Part(self._save_epoch, self._load_epoch)
+        self.last_validation = _Part(self._save_last_validation, self._load_last_validation)
+        self.last_epoch = _Part(self._save_last_epoch, self._load_last_epoch)
+        self.rng_and_flags = loop.rng_and_flags
+
+        # What `adapt` decides.
+        self._has_new_settings = False
+        self._has_same_ranks = True
+        self._keeps_gradients = True
+        self._keeps_val_position = False
+        self._abandons_epoch = False
+        self._owes_scheduler_step = False
+
+    def adapt(self, saved: State, world_size: int, has_new_settings: bool) -> State:
+        """Return a copy of a saved state without what does not fit this run, and tell the user what is lost.
+
+        Args:
+            saved: The parts' states, by name.
+            world_size: The number of ranks in the run that saved them.
+            has_new_settings: Whether this run is a fork whose settings differ from its parent's.
+        """
+        saved, strategy = dict(saved), self._context.strategy
+        self._has_new_settings = has_new_settings
+        if has_new_settings:
+            saved["rng_and_flags"] = _without_start_flags(saved["rng_and_flags"])
+
+        changes = _changes_since(self._loop.train_loaders, saved["train_data"])
+        if changes:
+            saved["train_data"] = None
+        self._has_same_ranks = world_size == strategy.world_size
+        if not self._has_same_ranks:
+            changes.append(f"there were {world_size} ranks and are {strategy.world_size}")
+            saved["rng_and_flags"] = _with_rng_for_rank(saved["rng_and_flags"], strategy.global_rank)
+            saved["last_validation"] = saved["last_epoch"] = None
+
+        has_lost_position = bool(changes) and saved["fit_state"]["has_batches_left"]
+        self._keeps_gradients = self._has_same_ranks and not has_lost_position
+        self._abandons_epoch = saved["epoch"] is not None and not self._keeps_gradients
+        if self._abandons_epoch:
+            saved |= self._without_epoch(saved, changes)
+        else:
+            self._say_not_exact(changes)
+        return saved | self._adapt_validation(saved)
+
+    def _without_epoch(self, saved: State, changes: list[str]) -> State:
+        """The entries that skip the rest of the epoch. The last epoch restarts, or its data would be lost."""
+        fit_state, epoch = saved["fit_state"], saved["progress"]["epoch"]
+        is_last_epoch = epoch + 1 == self._context.settings.limits.max_epochs
+        restarts = fit_state["has_batches_left"] and is_last_epoch
+        notice(
+            f"The position within epoch {epoch} cannot be kept, since {' and '.join(changes)}. "
+            f"Training goes on from the start of epoch {epoch if restarts else epoch + 1}."
+        )
+        is_before_schedulers = fit_state["has_batches_left"] or fit_state["phase"] == Phase.CLOSE_BATCHES
+        self._owes_scheduler_step = is_before_schedulers and not restarts
+        phase = Phase.START_EPOCH if restarts else Phase.NEXT_EPOCH
+        return {
+            "progress": saved["progress"] | {"batches_in_window": 0},
+            "fit_state": fit_state | {"phase": phase, "has_batches_left": False},
+            "train_metrics": self.train_metrics.state_dict(),  # They are still empty.
+            "torchmetrics": {},
+            "validation": None,
+            "epoch": None,
+        }
+
+    def _adapt_validation(self, saved: State) -> State:
+        """The entries that change if this run has other validation data, or none."""
+        fit_state, validation = saved["fit_state"], self._loop.validation
+        if validation is None:
+            if fit_state["phase"] == Phase.VALIDATE:
+                phase = Phase.TRAIN if fit_state["has_batches_left"] else Phase.END_EPOCH
+                fit_state = fit_state | {"phase": phase}
+            return {"fit_state": fit_state, "val_data": None, "validation": None, "last_validation": None}
+        self._keeps_val_position = saved["validation"] is not None
+        changes = _changes_since(validation.loaders, saved["val_data"]) if saved["val_data"] else []
+        if changes and self._keeps_val_position:
+            notice(f"The validation that was under way starts again, since {' and '.join(changes)}.")
+        return {"val_data": None, "validation": None} if changes else {}
+
+    def finish_resume(self, saved: State) -> None:
+        """Reopen the training loader, and restore the RNG state last of all. `saved` is from `adapt`."""
+        loop, progress = self._loop, self._context.progress
+        stateful.warn_of_lost_states(self._context.module, saved["torchmetrics"])
+        if self._owes_scheduler_step:  # Only now, since an earlier step would be undone with the hooks'.
+            progress.epoch -= 1  # The abandoned epoch has been counted already.
+            loop.optimization.after_batches()
+            progress.epoch += 1
+
+        rng_and_flags = saved["rng_and_flags"]
+        if self._has_new_settings:
+            flags = rng_and_flags["flags"] | self.rng_and_flags.start_flags
+            rng_and_flags = rng_and_flags | {"flags": flags}
+        self.rng_and_flags.load_state_dict(rng_and_flags | {"generators": {}})  # The loader has set its own.
+        if loop.fit_state.has_batches_left:
+            if not was_mid_epoch(saved["train_data"]):
+                loop.open_loader()  # The stopped run had yet to open it, so what it draws now counts.
+                return
+            with self._around_replay(loop.train_loaders):
+                loop.open_loader()
+        self.rng_and_flags.load_state_dict(rng_and_flags)
+
+    def _say_not_exact(self, causes: list[str]) -> None:
+        if causes and self._context.strategy.is_global_zero:
+            notice(f"The resume is not exact, since {' and '.join(causes)}.")
+
+    # The parts' functions, in the order of the parts
+
+    def _load_progress(self, state: State) -> None:
+        self._context.progress.copy_from(Progress(**state))
+
+    def _save_fit_state(self) -> State:
+        state = self._context.state
+        is_stop_pending = state.should_stop and state.stop_reason is not StopReason.EARLY_STOPPED
+        return self._loop.fit_state.state_dict() | {"should_stop": is_stop_pending}
+
+    def _load_fit_state(self, state: State) -> None:
+        self._loop.fit_state.load_state_dict(state)
+        self._context.state.should_stop |= state["should_stop"]
+
+    def _save_conditions(self) -> State:
+        """What cannot be restored, but decides whether a resume is exact."""
+        epoch = self._started_epoch()
+        return {"platform": self._platform(), "is_within_batch": epoch is not None and epoch.is_within_batch}
+
+    def _compare_conditions(self, state: State) -> None:
+        now = self._platform()
+        platform = state["platform"].items()
+        causes = [f"{name} was {then} and is {now[name]}" for name, then in platform if then != now[name]]
+        if state["is_within_batch"]:
+            causes.append(
+                "the file was saved in the middle of a batch, which now runs again. To save between "
+                "batches, call trainer.request_save_point() and save in on_save_point"
+            )
+        self._say_not_exact(causes)
+
+    def _platform(self) -> dict[str, str]:
+        """What decides how the arithmetic rounds, keyed by the words that the message uses."""
+        return {
+            "torch's version": torch.__version__.partition("+")[0],
+            "the device": self._context.strategy.root_device.type,
+            "the precision": self._context.precision.name,
+        }
+
+    def _load_metric_tracker(self, state: State) -> None:
+        metric_tracker = self._context.metric_tracker
+        metric_tracker.buffer.flush()  # What the start hooks logged again must not arrive afterwards.
+        metric_tracker.load_state_dict(state)
+
+    def _load_optimization(self, state: State) -> None:
+        self._loop.optimization.load_state_dict(state, with_gradients=self._keeps_gradients)
+
+    def _load_train_data(self, state: State) -> None:
+        loaders = self._loop.train_loaders
+        with self._around_replay(loaders):
+            loaders.load_state_dict(state, self._has_same_ranks)
+        if self._abandons_epoch:  # A stateful dataset must forget the position that it was just given.
+            for loader in loaders.loaders:
+                loader.close()
+
+    def _save_val_data(self) -> State | None:
+        validation = self._loop.validation
+        return None if validation is None else validation.loaders.state_dict()
+
+    def _load_val_data(self, state: State) -> None:
+        assert self._loop.validation is not None
+        loaders = self._loop.validation.loaders
+        with self._around_replay(loaders):
+            loaders.load_state_dict(state, self._keeps_val_position)
+
+    def _save_validation(self) -> SavedEvaluation | None:
+        if self._loop.validation is None or self._loop.fit_state.phase is not Phase.VALIDATE:
+            return None
+        return self._loop.validation.state_dict()
+
+    def _load_validation(self, state: SavedEvaluation) -> None:
+        assert self._loop.validation is not None
+        self._loop.validation.load_state_dict(state)
+
+    def _started_epoch(self) -> Epoch | None:
+        """The training epoch under way. Before it starts, `loop.epoch` only takes `on_train_start`'s logs."""
+        return None if self._loop.fit_state.phase is Phase.START_EPOCH else self._loop.epoch
+
+    def _save_epoch(self) -> State | None:
+        epoch = self._started_epoch()
+        return None if epoch is None else epoch.state_dict()
+
+    def _load_epoch(self, state: State) -> None:
+        self._loop.epoch = self._loop.new_epoch()
+        self._loop.epoch.load_state_dict(state)
+
+    def _save_last_validation(self) -> State | None:
+        """The latest validation's scalars, if a resumed fit might end without running another."""
+        loop = self._loop
+        has_stopped = self._context.state.stop_reason is not None
+        if loop.validation is None or not (has_stopped or loop.fit_state.phase is Phase.END_EPOCH):
+            return None
+        return _summarize(loop.validation.epoch, loop.last_validation)
+
+    def _load_last_validation(self, summary: State) -> None:
+        loop = self._loop
+        assert loop.validation is not None
+        loop.validation.epoch = self._epoch_from(summary, Stage.VALIDATING)
+        if loop.last_validation is None:  # An earlier call of `fit` leaves the whole result, which is better.
+            loop.last_validation = loop.validation.epoch.result()
+
+    def _save_last_epoch(self) -> State | None:
+        """The latest training epoch's scalars, if the fit has stopped between two epochs."""
+        if self._context.state.stop_reason is None or self._loop.fit_state.phase not in BETWEEN_EPOCHS:
+            return None
+        return _summarize(self._loop.ended_epoch, self._loop.last_epoch)
+
+    def _load_last_epoch(self, summary: State) -> None:
+        self._loop.ended_epoch = self._epoch_from(summary, Stage.TRAINING)
+        self._loop.last_epoch = self._loop.ended_epoch.result()
+
+    def _epoch_from(self, summary: State, stage: Stage) -> Epoch:
+        epoch = Epoch(self._context, StageMetrics(stage, self._context.module))
+        epoch.load_state_dict(summary["epoch"])
+        epoch.metrics.metrics |= summary["metrics"]
+        return epoch
+
+
+def _changes_since(loaders: StageLoaders, state: State) -> list[str]:
+    return loaders.load_state_dict(state, False)
+
+
+def _summarize(epoch: Epoch | None, result: EpochResult[Any] | None) -> State | None:
+    """An ended epoch's scalar outputs and its metrics."""
+    if epoch is None or result is None:
+        return None
+    return {"epoch": epoch.state_dict(scalars_only=True) | {"hiddens": {}}, "metrics": dict(result.metrics)}
+
+
+def _without_start_flags(saved: SavedRNGAndFlags) -> State:
+    """Leave out what the parent's `on_train_start` froze or thawed, so that a fork's own hook decides."""
+    later_flags = saved["flags"].items() - saved["start_flags"].items()
+    return {**saved, "flags": dict(later_flags), "start_flags": {}}
+
+
+def _with_rng_for_rank(saved: SavedRNGAndFlags, rank: int) -> State:
+    """With another number of ranks, all have rank 0's state. Derive a different RNG state for each."""
+    rng.restore(saved["rng"])
+    rng.seed_per_rank(rank)
+    return {**saved, "rng": rng.capture()}
