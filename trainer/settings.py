@@ -6,6 +6,7 @@ from datetime import timedelta
 from typing import Any
 
 from .utils.durations import Duration, to_seconds
+from .utils.errors import bad_input
 from .utils.messages import describe, warn
 
 
@@ -107,15 +108,19 @@ class ValidationSchedule:
         """The batches from one validation to the next, or `None` if they go by epochs or time."""
         if isinstance(self.interval, int):
             if self.every_n_epochs is not None and self.interval > epoch_length:
-                raise ValueError(
-                    f"val_check_interval={self.interval} is more than an epoch's {epoch_length} batches. "
-                    "Lower it, or pass check_val_every_n_epoch=None to count batches across epochs."
+                raise bad_input(
+                    ValueError(
+                        f"val_check_interval={self.interval} is more than an epoch's {epoch_length} batches. "
+                        "Lower it, or pass check_val_every_n_epoch=None to count batches across epochs."
+                    )
                 )
             return self.interval
         if self.interval < 1 and epoch_length == math.inf:
-            raise ValueError(
-                f"val_check_interval={self.interval} is a fraction, but the training loader has no length. "
-                "Give a number of batches."
+            raise bad_input(
+                ValueError(
+                    f"val_check_interval={self.interval} is a fraction, but the training loader has no length. "
+                    "Give a number of batches."
+                )
             )
         return max(1, int(epoch_length * self.interval)) if self.interval < 1 else None
 

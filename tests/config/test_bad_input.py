@@ -85,9 +85,9 @@ FILES = [
 ]
 
 
-def assert_brief(outcome, parts):
+def assert_brief(outcome, phrases):
     assert outcome.status == 2
-    assert [part for part in parts if part not in outcome.err] == [], outcome.err
+    assert [phrase for phrase in phrases if phrase not in outcome.err] == [], outcome.err
     message = outcome.err[outcome.err.index("Error: ") :]
     assert len(message.splitlines()) <= 3 and "\x1b" not in message
 
@@ -96,16 +96,16 @@ def files():
     return {path for path in Path().rglob("*") if "__pycache__" not in path.parts}
 
 
-@pytest.mark.parametrize(("text", "parts"), FILES, ids=[repr(text[:50]) for text, _ in FILES])
-def test_a_bad_file(text, parts, command, write):
+@pytest.mark.parametrize(("text", "phrases"), FILES, ids=[repr(text[:50]) for text, _ in FILES])
+def test_a_bad_file(text, phrases, command, write):
     write(text)
     before = files()
-    assert_brief(command("fit", "-c", "base.yaml", "-c", "more.yaml"), parts)
+    assert_brief(command("fit", "-c", "base.yaml", "-c", "more.yaml"), phrases)
     assert files() == before
 
 
 @pytest.mark.parametrize(
-    ("line", "parts"),
+    ("line", "phrases"),
     [
         ("", ["fit, validate, test or predict"]),
         ("fti -c base.yaml", ["Did you mean 'fit'"]),
@@ -120,9 +120,9 @@ def test_a_bad_file(text, parts, command, write):
         ("predict -c base.yaml --output base.yaml/out.pt", ["command line: output", "Cannot write"]),
     ],
 )
-def test_a_bad_command_line(line, parts, command):
+def test_a_bad_command_line(line, phrases, command):
     before = files()
-    assert_brief(command(*line.split()), parts)
+    assert_brief(command(*line.split()), phrases)
     assert files() == before
 
 
@@ -146,6 +146,25 @@ def test_an_error_of_treadles_in_the_users_step_keeps_its_traceback(command, wri
     with pytest.raises((TypeError, ValueError)) as caught:
         command("fit", "-c", "base.yaml")
     assert "toy.py" in [entry.path.name for entry in caught.traceback]
+
+
+def test_an_error_in_the_users_code_under_a_constructor_of_torchs_is_not_caught(command, write):
+    write("def factor(epoch):\n    raise ValueError('no factor yet')\n", "schedule.py")
+    later = write("lr_scheduler: {class_path: LambdaLR, lr_lambda: schedule.factor}")
+    with pytest.raises(ValueError, match="no factor yet") as caught:
+        command("fit", "-c", "base.yaml", "-c", later)
+    assert type(caught.value) is ValueError and caught.traceback[-1].path.name == "schedule.py"
+
+
+@pytest.mark.parametrize(
+    ("option", "phrase"),
+    [
+        ("--trainer.accumulate_grad_batches=0", "trainer.accumulate_grad_batches"),
+        ("--trainer.val_check_interval=100", "more than an epoch"),
+    ],
+)
+def test_a_bad_setting_is_brief_beside_a_callback_of_the_users(option, phrase, command):
+    assert_brief(command("fit", "-c", "base.yaml", "--trainer.callbacks+=callbacks.Mine", option), [phrase])
 
 
 def test_a_failed_import_in_a_module_of_the_users_is_not_caught(command, write):

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from treadle import load_config
+from treadle.config import ConfigError
 from treadle.config.tree import to_python
 from treadle.config.yaml_io import read_yaml, write_yaml
 
@@ -127,6 +128,30 @@ def test_arguments_reach_a_base_class_through_kwargs(command):
     assert (width(), width(**{"model.width": 4})) == (8, 4)
     printed = yaml.safe_load(command("fit", "--model", "toy.Wide", "--print_config").out)
     assert printed["model"]["init_args"] == {"factor": 2}
+
+
+POSTPONED = """
+from __future__ import annotations
+from typing import TYPE_CHECKING
+import toy
+if TYPE_CHECKING:
+    from torch import nn
+    from elsewhere import Unknown
+
+class Child(toy.Line):
+    def __init__(self, layer: nn.Module, other: Unknown = None, **kwargs):
+        super().__init__(inputs=2, **kwargs)
+        self.layer, self.other = layer, other
+"""
+
+
+def test_postponed_hints_and_the_hints_of_a_base_class_are_used(write):
+    write(POSTPONED, "postponed.py")
+    config = write("model: {class_path: postponed.Child, layer: GELU, other: 3, note: no}")
+    model = load_config(config).model
+    assert (type(model.layer), model.other, model.note) == (nn.GELU, 3, "no")
+    with pytest.raises(ConfigError, match="no argument 'inputs'"):  # The subclass sets it itself.
+        load_config(config, {"model.inputs": 5})
 
 
 def test_dict_kwargs_go_to_open_kwargs():

@@ -1,10 +1,9 @@
-"""The objects that a config describes, built and ready to run."""
+"""Builds the model, the data and the Trainer that a config describes."""
 
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import torch
@@ -16,10 +15,10 @@ from ..state import TrainerFn
 from ..trainer import Trainer
 from ..utils.messages import notice
 from ..utils.rng import seed_everything
-from .object_spec import ObjectSpec, is_library
+from .layers import Defaults, gather_config, settings_from
+from .object_spec import ObjectSpec, is_from_library
 from .record import ConfigRecord
-from .sections import CheckedConfig, Scheduling, plan
-from .sources import Defaults, gather, settings_from
+from .sections import CheckedConfig, Scheduling, check_config
 from .tree import ConfigError, Location, to_python
 
 ConfigPath = str | os.PathLike[str]
@@ -38,40 +37,41 @@ class Experiment:
     config: dict[str, Any]
     """The config in full, with its references resolved."""
 
-    def __init__(self, plan: CheckedConfig, defaults: Defaults) -> None:
-        if "model" not in plan.objects:
+    def __init__(self, checked: CheckedConfig, defaults: Defaults) -> None:
+        if "model" not in checked.objects:
             remedy = "Give --config FILE with 'model: {class_path: module.Class}'."
-            if (alias := plan.options.ckpt_path) in ("last", "best"):
+            if (alias := checked.options.ckpt_path) in ("last", "best"):
                 remedy = (
                     f"The config says where {alias!r} is: give --config FILE too, or the checkpoint's path."
                 )
             raise ConfigError(f"There is no model. {remedy}")
-        self.config = to_python(plan.tree)
-        self._plan, self._options = plan, plan.options
-        _seed(plan)
-        self.model = _built(plan.objects["model"])
-        self.datamodule = _built(plan.objects.get("data"))
-        if "optimizer" in plan.objects:
-            _set_optimizers(self.model, plan)
-        self.trainer = _trainer(plan, defaults)
+        self.config = to_python(checked.tree)
+        self._checked = checked
+        self._options = checked.options
+        _seed(checked)
+        self.model = _built(checked.objects["model"])
+        self.datamodule = _built(checked.objects.get("data"))
+        if "optimizer" in checked.objects:
+            _set_optimizers(self.model, checked)
+        self.trainer = _trainer(checked, defaults)
 
     def fit(self, **arguments: Any) -> FitResult:
         """Train the model."""
-        _try_optimizer(self._plan)
+        _try_optimizer(self._checked)
         result = self.trainer.fit(self.model, **self._arguments(arguments))
-        self._options = replace(self._options, ckpt_path=None)  # What follows is about the trained model.
+        self._options = replace(self._options, ckpt_path=None)  # Later calls use the trained weights.
         return result
 
     def validate(self, **arguments: Any) -> EpochResult:
-        """Run the validation data."""
+        """Evaluate the model on the validation data."""
         return self.trainer.validate(self.model, **self._arguments(arguments, "verbose"))
 
     def test(self, **arguments: Any) -> EpochResult:
-        """Run the test data."""
+        """Evaluate the model on the test data."""
         return self.trainer.test(self.model, **self._arguments(arguments, "verbose"))
 
     def predict(self, **arguments: Any) -> EpochResult:
-        """Run the prediction data."""
+        """Run the model on the prediction data."""
         return self.trainer.predict(self.model, **self._arguments(arguments, "return_predictions"))
 
     def _arguments(self, given: dict[str, Any], *more: str) -> dict[str, Any]:
@@ -100,14 +100,14 @@ def load_config(
     """
     paths = [path] if isinstance(path, str | os.PathLike) else path
     defaults = Defaults(trainer=trainer_defaults or {})
-    config = gather(TrainerFn.FITTING, paths, settings_from(overrides or {}, "overrides"), defaults)
-    return Experiment(plan(config, Trainer), defaults)
+    config = gather_config(TrainerFn.FITTING, paths, settings_from(overrides or {}, "overrides"), defaults)
+    return Experiment(check_config(config, Trainer), defaults)
 
 
-def _seed(plan: CheckedConfig) -> None:
-    seed = plan.options.seed_everything
+def _seed(checked: CheckedConfig) -> None:
+    seed = checked.options.seed_everything
     if seed is not None and seed is not False:
-        where = (Location() / "seed_everything").at(plan.tree["seed_everything"])
+        where = (Location() / "seed_everything").at(checked.tree["seed_everything"])
         ObjectSpec(seed_everything, where, [0 if seed is True else seed])()
 
 
@@ -115,44 +115,46 @@ def _built(value: Any) -> Any:
     return value() if isinstance(value, ObjectSpec) else value
 
 
-def _trainer(plan: CheckedConfig, defaults: Defaults) -> Trainer:
-    arguments = defaults.trainer_objects | plan.trainer.kwargs
-    groups = [plan.trainer.kwargs.get("callbacks") or [], defaults.trainer_objects.get("callbacks") or []]
-    arguments["callbacks"] = [*chain(*map(_listed, groups)), ConfigRecord(plan.text, plan.tree)]
-    trainer: Trainer = replace(plan.trainer, kwargs=arguments)()
+def _trainer(checked: CheckedConfig, defaults: Defaults) -> Trainer:
+    arguments = defaults.trainer_objects | checked.trainer.kwargs
+    callbacks = [*_callbacks_in(checked.trainer.kwargs), *_callbacks_in(defaults.trainer_objects)]
+    arguments["callbacks"] = [*callbacks, ConfigRecord(checked.text, checked.tree)]
+    trainer: Trainer = replace(checked.trainer, kwargs=arguments)()
     return trainer
 
 
-def _listed(value: Any) -> Sequence[Any]:
-    return value if isinstance(value, list | tuple) else [value]
+def _callbacks_in(arguments: Mapping[str, Any]) -> Sequence[Any]:
+    callbacks = arguments.get("callbacks") or []
+    return callbacks if isinstance(callbacks, list | tuple) else [callbacks]
 
 
-def _set_optimizers(model: Module, plan: CheckedConfig) -> None:
+def _set_optimizers(model: Module, checked: CheckedConfig) -> None:
     if type(model).configure_optimizers is not Module.configure_optimizers:
         notice(f"The config's optimizer replaces {type(model).__name__}.configure_optimizers.")
     # Unlike a closure, a partial follows its model through pickling and deep copies.
     vars(model)["configure_optimizers"] = partial(
         _configure_optimizers,
         model,
-        plan.objects["optimizer"],
-        plan.objects.get("lr_scheduler"),
-        plan.scheduling,
+        checked.objects["optimizer"],
+        checked.objects.get("lr_scheduler"),
+        checked.scheduling,
     )
 
 
-def _try_optimizer(plan: CheckedConfig) -> None:
-    """Let torch refuse a value, such as a negative rate, before the run writes anything."""
-    made: Any = [torch.zeros(1, 1, requires_grad=True)]
-    for recipe in map(plan.objects.get, ("optimizer", "lr_scheduler")):
-        if not isinstance(recipe, ObjectSpec) or not is_library(recipe.target.__module__):
+def _try_optimizer(checked: CheckedConfig) -> None:
+    """Build the optimizer on a dummy parameter, so that a bad value fails before anything is written."""
+    argument: Any = [torch.zeros(1, 1, requires_grad=True)]
+    for spec in map(checked.objects.get, ("optimizer", "lr_scheduler")):
+        if not isinstance(spec, ObjectSpec) or not is_from_library(spec.target):
             return
-        made = recipe(made)
+        argument = spec(argument)
 
 
 def _configure_optimizers(
-    model: Module, make: ObjectSpec, make_scheduler: ObjectSpec | None, when: Scheduling
+    model: Module, make: ObjectSpec, make_scheduler: ObjectSpec | None, scheduling: Scheduling
 ) -> Any:
     optimizer = make(model.parameters())
     if make_scheduler is None:
         return optimizer
-    return {"optimizer": optimizer, "lr_scheduler": {"scheduler": make_scheduler(optimizer), **asdict(when)}}
+    scheduler_config = {"scheduler": make_scheduler(optimizer), **asdict(scheduling)}
+    return {"optimizer": optimizer, "lr_scheduler": scheduler_config}

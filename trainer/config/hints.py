@@ -1,4 +1,4 @@
-"""What a type hint accepts, and the reading of a scalar that fits it."""
+"""What a type hint accepts, and how a scalar's text is converted to fit one."""
 
 import inspect
 import os
@@ -14,15 +14,18 @@ from typing import Any, Literal, get_args, get_origin
 import torch
 from jsonargparse import ArgumentError, ArgumentParser
 
+from ..accelerator import ACCELERATORS
 from ..utils.messages import did_you_mean
+from .object_spec import package_of
 from .tree import Location, Scalar, Tree, to_python
 
 NO_FIT: Any = object()
-_WRAPPERS = (typing.Annotated, typing.Required, typing.NotRequired)
+"""Returned for a value that does not fit a hint. `None` cannot serve, since it is a valid value."""
+_WRAPPERS = (typing.Annotated, typing.Required, typing.NotRequired, typing.Final)
 
 
 def alternatives(hint: Any) -> list[Any]:
-    """The members of a union, or the hint alone. One that is absent or cannot be read becomes `Any`."""
+    """The members of a union, or the hint alone: its `options`. A missing hint gives `Any`."""
     if get_origin(hint) in (typing.Union, types.UnionType):
         return [option for member in get_args(hint) for option in alternatives(member)]
     if get_origin(hint) in _WRAPPERS:
@@ -46,7 +49,7 @@ def classes_in(options: Sequence[Any]) -> list[type]:
         cls
         for cls in map(origin, options)
         if isinstance(cls, type)
-        and cls.__module__.partition(".")[0] not in sys.stdlib_module_names
+        and package_of(cls) not in sys.stdlib_module_names
         and not issubclass(cls, Enum | str | int | float | os.PathLike)
     ]
 
@@ -56,32 +59,39 @@ def callables_in(options: Sequence[Any]) -> list[Any]:
     return [option for option in options if origin(option) is Callable]
 
 
-def made_by(factory: Any) -> list[type]:
+def returned_classes(factory: Any) -> list[type]:
     """The classes that a `Callable` hint returns."""
     return classes_in(alternatives(get_args(factory)[-1])) if get_args(factory) else []
 
 
 def read_scalar(scalar: Scalar, options: Sequence[Any]) -> Any:
-    """The value of `scalar` as one of `options`, or `NO_FIT`. The scalar remembers which reading that was."""
+    """Convert `scalar` to one of `options`, or return `NO_FIT`.
+
+    It also updates `scalar.value`, so that the saved config shows the interpretation that was chosen.
+    """
     usual = scalar.value
+    # As a number, `1.10` or `007` would lose part of its text, so a string is preferred where allowed.
     loses_text = isinstance(usual, int | float) and str(usual).lower() != scalar.lower()
     if type(usual) in options or (Any in options and not (str in options and loses_text)):
         return usual
-    for reading in _readings(scalar):
+    for candidate in _candidates(scalar):
         for option in options:
-            if (value := _convert(reading, option)) is not NO_FIT:
-                scalar.value = value if type(value) in (bool, int, float) else reading
+            if (value := _convert(candidate, option)) is not NO_FIT:
+                scalar.value = value if type(value) in (bool, int, float) else candidate
                 return value
     return NO_FIT
 
 
 def hint_text(options: Sequence[Any]) -> str:
-    """What `options` accept, in a config's words: "int or 'auto' or null"."""
-    names = [name for option in options for name in [*map(repr, _choices(option))] or [_name(option)]]
+    """Describe `options` for an error or the help, as in `int or 'auto' or null`."""
+    names = []
+    for option in options:
+        choices = _choices(option)
+        names += [repr(choice) for choice in choices] if choices else [_name(option)]
     return " or ".join(dict.fromkeys(names))
 
 
-def mismatch(tree: Tree, options: Sequence[Any], where: Location) -> Exception:
+def mismatch_error(tree: Tree, options: Sequence[Any], where: Location) -> Exception:
     """The error for a value that is none of `options`."""
     choices = [choice for option in options for choice in _choices(option)]
     expected = hint_text(options)
@@ -95,7 +105,8 @@ def mismatch(tree: Tree, options: Sequence[Any], where: Location) -> Exception:
     )
 
 
-def _readings(scalar: Scalar) -> Iterator[Any]:
+def _candidates(scalar: Scalar) -> Iterator[Any]:
+    """The values that a scalar's text may stand for, the most likely first."""
     usual = scalar.value
     if usual is not None:
         yield usual
@@ -105,15 +116,18 @@ def _readings(scalar: Scalar) -> Iterator[Any]:
         yield int(usual)
 
 
-def _convert(reading: Any, option: Any) -> Any:
-    if option is str or option is type(reading):
-        return reading if option is type(reading) else NO_FIT
+def _convert(candidate: Any, option: Any) -> Any:
+    """Convert one candidate value to one hint, or return `NO_FIT`."""
+    if option is str or option is type(candidate):
+        return candidate if option is type(candidate) else NO_FIT
     if origin(option) is Literal:
-        return next((c for c in get_args(option) if c == reading and type(c) is type(reading)), NO_FIT)
+        return next((c for c in get_args(option) if c == candidate and type(c) is type(candidate)), NO_FIT)
     if isinstance(option, type) and issubclass(option, Enum):
-        return next((member for member in option if reading in (member.name, member.value)), NO_FIT)
+        return next((member for member in option if candidate in (member.name, member.value)), NO_FIT)
     if option is torch.device:
-        return torch.device(reading) if re.fullmatch(r"(cpu|cuda|meta)(:\d+)?", str(reading)) else NO_FIT
+        device_types = "|".join([*ACCELERATORS, "meta"])
+        is_device = re.fullmatch(rf"({device_types})(:\d+)?", str(candidate))
+        return torch.device(candidate) if is_device else NO_FIT
     if (
         option in (Any, types.NoneType)
         or origin(option) is type
@@ -121,9 +135,9 @@ def _convert(reading: Any, option: Any) -> Any:
         or callables_in([option])
     ):
         return NO_FIT
-    try:
+    try:  # jsonargparse knows the remaining types, such as float, Path and timedelta.
         parser = _parser(option)
-        return parser.instantiate(parser.parse_object({"value": reading})).value
+        return parser.instantiate(parser.parse_object({"value": candidate})).value
     except (ArgumentError, ImportError, AttributeError, ValueError):
         return NO_FIT
 

@@ -1,16 +1,182 @@
-"""How a later file or an override changes the config so far."""
+"""Builds one config out of layers: a script's defaults, a checkpoint's config, files and overrides.
 
+`gather_config` collects the layers, and `merge` decides how a later layer changes an earlier one.
+"""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import Any
+
+from ..checkpoint.storage.reading import CheckpointError, read_checkpoint
+from ..state import TrainerFn
+from ..trainer import Trainer
 from ..utils.messages import did_you_mean, notice
-from .tree import Location, Scalar, Section, Tree, dotted, is_null, is_reference, is_spec, split_key
+from .classes import add_import_paths, path_of
+from .record import CHECKPOINT_KEY
+from .tree import (
+    Location,
+    Scalar,
+    Section,
+    Tree,
+    as_tree,
+    dotted,
+    from_python,
+    has_class_path,
+    is_null,
+    is_reference,
+    scalars,
+    split_key,
+)
+from .yaml_io import read_file, read_yaml
+
+Setting = tuple[Scalar, Tree]
+"""A dotted key and its value."""
 
 SPEC_KEYS = ("class_path", "init_args", "dict_kwargs")
 SCHEDULING_KEYS = ("interval", "frequency", "monitor", "strict", "name")
 _OBJECT_PATHS = (("model",), ("data",), ("optimizer",), ("lr_scheduler",))
 _CALLBACKS = ("trainer", "callbacks")
+_OBJECT_SECTIONS = ("model", "data", "trainer", "optimizer", "lr_scheduler")
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """The values that a script gives `CLI` or `load_config`. Every config overrides them."""
+
+    model: Callable[..., Any] | None = None
+    data: Callable[..., Any] | None = None
+    trainer_class: type[Trainer] = Trainer
+    trainer: Mapping[str, Any] = field(default_factory=dict)
+    seed: bool | int = True
+
+    @property
+    def trainer_objects(self) -> dict[str, Any]:
+        """The Trainer's arguments that a file cannot hold, such as callback objects."""
+        return {name: value for name, value in self.trainer.items() if as_tree(value) is None}
+
+    def settings(self) -> list[Setting]:
+        """The defaults that a file can hold."""
+        values: dict[str, Any] = {"seed_everything": self.seed}
+        for name, value in self.trainer.items():
+            if name not in self.trainer_objects:
+                values[f"trainer.{name}"] = value
+        return settings_from(values, "")
+
+    def classes(self) -> Section:
+        """The sections whose class the program supplies, unless the config names one."""
+        targets = {"model": self.model, "data": self.data}
+        specs = {name: {"class_path": path_of(one)} for name, one in targets.items() if one is not None}
+        return dict(settings_from(specs, ""))
+
+
+def settings_from(values: Mapping[str, Any], source: str) -> list[Setting]:
+    """Convert Python values, by their dotted keys, to settings. Errors name `source`."""
+    return [
+        (Scalar(key, source), from_python(value, Location(source) / key)) for key, value in values.items()
+    ]
+
+
+def gather_config(
+    command: TrainerFn,
+    paths: Sequence[str | os.PathLike[str]],
+    overrides: Sequence[Setting],
+    defaults: Defaults,
+) -> Section:
+    """Merge the defaults, the files and the overrides into one config, and make its modules importable.
+
+    Given `--ckpt_path FILE` and no config file, the config in that checkpoint is the first layer.
+    """
+    settings = [setting for path in paths for setting in _read_settings(path, command)]
+    settings += [_included(key, value, Path()) for key, value in overrides]
+    config = _layered(defaults, settings)
+    checkpoint = dict(overrides).get(Scalar("ckpt_path"))
+    if not paths and isinstance(checkpoint, Scalar) and checkpoint.value not in (None, "last", "best"):
+        # A checkpoint's config imports code, so only the command line may ask for it, never a file.
+        names_model = defaults.model or any(key in ("model", "model.class_path") for key, _ in overrides)
+        trusted = getattr(dict(overrides).get(Scalar("weights_only")), "value", None) is False
+        stored = _stored_settings(checkpoint, required=not names_model, trusted=trusted)
+        config = _layered(defaults, [*stored, *settings])
+    _prepare_imports(config, [os.path.dirname(path) for path in paths])
+    return config
+
+
+def _layered(defaults: Defaults, settings: Sequence[Setting]) -> Section:
+    config: Section = {}
+    for key, value in [*defaults.settings(), *settings]:
+        config = override(config, key, value)
+    # Default classes go in last. Otherwise naming another class would drop the arguments given so far.
+    for name, spec in defaults.classes().items():
+        config[name] = merge(spec, config[name], Location() / name) if name in config else spec
+    return config
+
+
+def _read_settings(path: str | os.PathLike[str], command: TrainerFn) -> list[Setting]:
+    """A file's settings, then those in its section for this command."""
+    content = read_file(path)
+    per_command = {
+        entry: as_section(content.pop(entry, None), Location(str(path)) / entry) for entry in TrainerFn
+    }
+    settings = [*content.items(), *per_command[command].items()]
+    return [_included(key, value, Path(path).parent) for key, value in settings]
+
+
+def _included(key: Scalar, value: Tree, folder: Path) -> Setting:
+    """Replace the value in `model: resnet.yaml` by the content of that file."""
+    if key in _OBJECT_SECTIONS and isinstance(value, Scalar) and value.endswith((".yaml", ".yml")):
+        return key, read_file(folder / str(value))
+    return key, value
+
+
+def _stored_settings(path: Scalar, required: bool, trusted: bool) -> list[Setting]:
+    """The settings of the config that a checkpoint holds."""
+    where = Location(path.source) / "ckpt_path"
+    try:
+        text = read_checkpoint(str(path), "meta", weights_only=not trusted).get(CHECKPOINT_KEY)
+    except (CheckpointError, OSError) as error:
+        raise where.error(str(error)) from None
+    if isinstance(text, str):
+        stored = as_section(read_yaml(text, f"the config in {path}"), where)
+        return [(key, value) for key, value in stored.items() if key not in ("weights_only", "output")]
+    if required:
+        raise where.error(f"{path} is not from a configured run, so it holds no config. Add --config FILE.")
+    return []
+
+
+def _prepare_imports(config: Section, beside_files: list[str]) -> None:
+    """Add the current folder, the files' folders and `import_paths` to `sys.path`.
+
+    `import_paths` is then set to the folders that hold the config's modules, so that the saved config
+    also works from another folder.
+    """
+    given = config.pop("import_paths", [])
+    for _, folder in scalars(given):
+        if is_reference(folder):
+            raise (Location(folder.source) / "import_paths").error(
+                "This is read before references are resolved."
+            )
+    listed = [os.path.abspath(str(folder)) for _, folder in scalars(given) if not is_null(folder)]
+    folders = [*map(os.path.abspath, [".", *reversed(beside_files)]), *listed]
+    add_import_paths(folders)
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    if script:
+        folders.append(os.path.dirname(os.path.abspath(script)))
+    modules = {text.partition(".")[0] for _, text in scalars(config) if re.match(r"\w+\.", text)}
+    modules.discard("treadle")  # The name of the command's own script.
+    used = [
+        folder
+        for folder in dict.fromkeys(folders)
+        if folder in listed or any(PathFinder.find_spec(module, [folder]) for module in modules)
+    ]
+    config[Scalar("import_paths")] = from_python(used, Location())
 
 
 def override(config: Section, key: Scalar, value: Tree) -> Section:
-    """`config` with `value` laid over what it holds at a dotted key."""
+    """Return `config` with `value` merged in at a dotted key."""
     for name in reversed(split_key(key) or [key]):
         value = {Scalar(name, key.source): value}
     assert isinstance(value, dict)
@@ -18,27 +184,31 @@ def override(config: Section, key: Scalar, value: Tree) -> Section:
 
 
 def merge(old: Tree | None, new: Tree, where: Location) -> Tree:
-    """`new` laid over `old`. Mappings merge by key and callbacks by class; all else is replaced."""
+    """Merge `new` into `old`. Mappings merge by key and callbacks by class; anything else is replaced."""
     if is_null(new) and new == "" and isinstance(old, dict | list):  # An empty section changes nothing.
         return old
-    if where.path == _CALLBACKS and (is_spec(new) or _names_class(new)):
+    if where.path == _CALLBACKS and (has_class_path(new) or _names_class(new)):
         new = [new]
     if where.path == _CALLBACKS and isinstance(old, list) and isinstance(new, list) and new:
         return _merge_by_class(old, new, where)
-    changes_part = where.path == _CALLBACKS and isinstance(new, list)
-    if is_reference(old) and new and (changes_part or (isinstance(new, dict) and not is_spec(new))):
-        raise _part_of_reference(old, where)
+    edits_callbacks = where.path == _CALLBACKS and isinstance(new, list)
+    edits_keys = isinstance(new, dict) and not has_class_path(new)
+    if is_reference(old) and new and (edits_callbacks or edits_keys):
+        raise _reference_error(old, where)
     if isinstance(old, dict) and old and _is_class_for(old, new, where):
         new = {Scalar("class_path", getattr(new, "source", "")): new}
-    if not isinstance(new, dict):
-        return new
-    if isinstance(old, list) and old and new and not is_spec(new):
+    return _merge_mapping(old, new, where) if isinstance(new, dict) else new
+
+
+def _merge_mapping(old: Tree | None, new: Section, where: Location) -> Tree:
+    """Merge a mapping into the earlier value, which may be a list, an object or another mapping."""
+    if isinstance(old, list) and old and new and not has_class_path(new):
         return _edit_items(old, new, where)
     if old is not None and _names_class(old):
         old = {"class_path": old}
     if not isinstance(old, dict):
         return _merge_sections({}, new, where)
-    if is_spec(old) and is_spec(new):
+    if has_class_path(old) and has_class_path(new):
         if not _same_class(old, new):
             _announce_dropped(old, new, where)
             return _merge_sections({}, new, where)
@@ -58,25 +228,20 @@ def _is_class_for(old: Section, new: Tree, where: Location) -> bool:
 
 
 def _announce_dropped(old: Section, new: Section, where: Location) -> None:
-    def names(spec: Section) -> list[str]:
-        groups = [spec, *(spec.get(key) for key in SPEC_KEYS)]
-        return [
-            str(name)
-            for group in groups
-            if isinstance(group, dict)
-            for name in group
-            if name not in SPEC_KEYS
-        ]
-
-    if dropped := [name for name in names(old) if name not in names(new)]:
+    if dropped := [name for name in _argument_names(old) if name not in _argument_names(new)]:
         notice(
             f"{dotted(where.path)}: {_class_of(new)} replaces {_class_of(old)}, so what was set for that "
             f"class is dropped: {', '.join(dropped)}."
         )
 
 
+def _argument_names(spec: Section) -> list[str]:
+    groups = [group for group in (spec, *map(spec.get, SPEC_KEYS)) if isinstance(group, dict)]
+    return [str(name) for group in groups for name in group if name not in SPEC_KEYS]
+
+
 def with_init_args(spec: Section, where: Location) -> Section:
-    """`spec` in full: `{class_path: A, x: 1}` is short for `{class_path: A, init_args: {x: 1}}`."""
+    """Expand the short form `{class_path: A, x: 1}` to `{class_path: A, init_args: {x: 1}}`."""
     own_keys = SPEC_KEYS + (SCHEDULING_KEYS if where.path == ("lr_scheduler",) else ())
     full = {key: value for key, value in spec.items() if key in own_keys}
     loose = {key: value for key, value in spec.items() if key not in own_keys}
@@ -108,9 +273,10 @@ def _merge_sections(old: Section, new: Section, where: Location) -> Section:
         name = Scalar(key[:-1], key.source)
         earlier = merged.get(name, [])
         if is_reference(earlier):
-            raise _part_of_reference(earlier, where / name)
+            raise _reference_error(earlier, where / name)
         is_switch = isinstance(earlier, Scalar) and isinstance(earlier.value, bool | None)
-        merged[name] = ([] if is_switch else _as_list(earlier)) + _as_list(new[key])
+        kept = [] if is_switch else _as_list(earlier)  # `logger: true` or `null` holds no item to keep.
+        merged[name] = kept + _as_list(new[key])
     return merged
 
 
@@ -118,24 +284,25 @@ def _as_list(tree: Tree) -> list[Tree]:
     return tree if isinstance(tree, list) else [tree]
 
 
-def _part_of_reference(reference: Scalar, where: Location) -> Exception:
+def _reference_error(reference: Scalar, where: Location) -> Exception:
     return where.error(
-        f"This is the reference {reference}, so one part cannot be changed. Change its source."
+        f"This is the reference {reference}, so a part of it cannot be changed. Change the key that it names."
     )
 
 
 def _appends(key: str, old: Section, where: Location) -> bool:
-    """Whether `key` is `name+` for a list. In a mapping of data it may be a label such as `A+`."""
+    """Whether `key` is `name+`, which appends to a list, and not a plain key such as the label `A+`."""
     return key.endswith("+") and (key[:-1] in old or where.path == ("trainer",))
 
 
 def _merge_by_class(old: list[Tree], new: list[Tree], where: Location) -> list[Tree]:
+    """Merge each new callback into the earlier one of its class, or append it if there is none."""
     merged = list(old)
     unpaired = list(range(len(old)))
     for item in new:
         same = [index for index in unpaired if _same_class(old[index], item)]
         if sum(_same_class(item, other) for other in new) < sum(_same_class(item, other) for other in old):
-            raise _ambiguous(item, same, where)
+            raise _ambiguity_error(item, same, where)
         if same:
             unpaired.remove(same[0])
             merged[same[0]] = merge(old[same[0]], item, where / same[0])
@@ -151,7 +318,8 @@ def _edit_items(old: list[Tree], edits: Section, where: Location) -> Tree:
     items = dict(enumerate(old))
     for key, value in edits.items():
         if type(key.value) is not int and not _names_class(key):
-            key, value = Scalar("-1", key.source), {key: value}
+            value = {key: value}
+            key = Scalar("-1", key.source)
         index = _index_of(key, old, where)
         if is_null(value) and _class_of(old[index]):
             items.pop(index, None)
@@ -171,11 +339,11 @@ def _index_of(key: Scalar, items: list[Tree], where: Location) -> int:
         remedy = did_you_mean(key, names) or f" Add one first, with '{where.path[-1]}+: {key}'."
         raise (where / key).error(f"The list has no {key}, only {', '.join(names)}.{remedy}")
     if len(same) > 1:
-        raise _ambiguous(key, same, where)
+        raise _ambiguity_error(key, same, where)
     return same[0]
 
 
-def _ambiguous(item: Tree, indices: list[int], where: Location) -> Exception:
+def _ambiguity_error(item: Tree, indices: list[int], where: Location) -> Exception:
     return where.at(item).error(
         f"The list has several of {_class_of(item)}, at the indices {indices}. Name one by its index, "
         f"as in '{where.path[-1]}: {{{indices[-1]}: {{...}}}}', or add another with '{where.path[-1]}+'."
@@ -183,13 +351,17 @@ def _ambiguous(item: Tree, indices: list[int], where: Location) -> Exception:
 
 
 def _names_class(tree: Tree) -> bool:
+    """Whether `tree` is text that looks like a class: a dotted path, or a capitalized name."""
     if not isinstance(tree, Scalar) or not isinstance(tree.value, str):
         return False
     return all(map(str.isidentifier, tree.split("."))) and ("." in tree or tree[0].isupper())
 
 
 def _class_of(tree: Tree) -> str:
-    return str(tree["class_path"]) if is_spec(tree) else str(tree) if _names_class(tree) else ""
+    """The class that `tree` names, in the long or the short form. It is empty if there is none."""
+    if has_class_path(tree):
+        return str(tree["class_path"])
+    return str(tree) if _names_class(tree) else ""
 
 
 def _same_class(one: Tree, other: Tree) -> bool:

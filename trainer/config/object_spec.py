@@ -1,73 +1,87 @@
-"""A checked description of an object, and building the object from it."""
+"""A checked description of an object, from which the object can be built."""
 
-import linecache
 import re
 import sys
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from .tree import Location
 
-_LIBRARIES = ("treadle", "torch")
+# The exceptions with which Treadle's and torch's constructors reject an argument.
+_ARGUMENT_ERRORS = (ValueError, TypeError, RuntimeError, ImportError, OSError)
 
 
 @dataclass
 class ObjectSpec:
-    """A constructor with its arguments, among which there may be other recipes. Call it to build."""
+    """A constructor with its arguments, which may hold other specs. Calling it builds a new object."""
 
     target: Callable[..., Any]
     location: Location = field(repr=False)
     args: list[Any] = field(default_factory=list)
     kwargs: dict[str, Any] = field(default_factory=dict)
     locations: dict[str, Location] = field(default_factory=dict, repr=False)
-    leading: int = 0
-    """How many arguments come first, from the caller: an optimizer's parameters, a scheduler's optimizer."""
-    deferred: bool = False
-    """Its owner takes a `Callable`, so gets the recipe itself."""
+    """Where the config sets each of `kwargs`."""
+    num_caller_args: int = 0
+    """How many leading arguments the caller passes, such as an optimizer's parameters."""
+    is_factory: bool = False
+    """Whether this is the value of a `Callable` argument, so that the spec itself is passed, unbuilt."""
 
-    def __call__(self, *leading: Any, **more: Any) -> Any:
-        """A new object."""
-        args, kwargs = _build(self.args, leading), _build(self.kwargs, leading) | more
-        if not is_library(getattr(self.target, "__module__", None) or ""):
-            return self.target(*leading, *args, **kwargs)
+    def __call__(self, *caller_args: Any, **caller_kwargs: Any) -> Any:
+        """Build the object.
+
+        If a constructor of Treadle or torch rejects an argument, the config is at fault and the error
+        becomes a `ConfigError`. An error that may come from the user's code is left as it is.
+        """
+        args = [*caller_args, *_build(self.args, caller_args)]
+        kwargs = _build(self.kwargs, caller_args) | caller_kwargs
         try:
-            return self.target(*leading, *args, **kwargs)
-        except Exception as error:
-            if not is_refusal(error):
+            return self.target(*args, **kwargs)
+        except _ARGUMENT_ERRORS as error:
+            message = str(error)
+            if not is_from_library(self.target):
                 raise
-            raise self._blame(str(error)).error(str(error)) from error
+            location = self._location_by_name(message)
+            if location is None and _holds_user_code([args, kwargs]):
+                raise
+            location = location or self._location_by_value(message) or self.location
+            raise location.error(message) from error
 
-    def _blame(self, message: str) -> Location:
-        """The place of the argument that an error mentions, by its name or else by its value."""
-        by_name = [word for word in re.findall(r"\w+", message) if word in self.locations]
-        by_value = [name for name in self.locations if str(self.kwargs.get(name)) in message.split()]
-        return next((self.locations[name] for name in by_name + by_value), self.location)
+    def _location_by_name(self, message: str) -> Location | None:
+        """The location of the first argument whose name is in an error message."""
+        names = [word for word in re.findall(r"\w+", message) if word in self.locations]
+        return self.locations[names[0]] if names else None
 
-
-def is_library(module: str) -> bool:
-    """Whether a module is Treadle's or torch's."""
-    return module.partition(".")[0] in _LIBRARIES
-
-
-def is_refusal(error: BaseException, by: tuple[str, ...] = _LIBRARIES) -> bool:
-    """Whether one of these libraries raised `error` on purpose, with no code of the user's under way.
-
-    Then its message says all, and a traceback would add nothing.
-    """
-    steps = list(traceback.walk_tb(error.__traceback__))
-    packages = [str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in steps]
-    frame, line = steps[-1]
-    on_purpose = linecache.getline(frame.f_code.co_filename, line).lstrip().startswith("raise ")
-    return on_purpose and packages[-1] in by and set(packages) <= {*_LIBRARIES, *sys.stdlib_module_names}
+    def _location_by_value(self, message: str) -> Location | None:
+        """The location of the first argument whose value is in an error message."""
+        names = [name for name in self.locations if str(self.kwargs.get(name)) in message.split()]
+        return self.locations[names[0]] if names else None
 
 
-def _build(value: Any, leading: tuple[Any, ...]) -> Any:
+def package_of(value: object) -> str:
+    """The top-level package that defines a class or function, or the class of an object."""
+    return (getattr(value, "__module__", None) or "builtins").partition(".")[0]
+
+
+def is_from_library(value: object) -> bool:
+    """Whether a class, function or object is Treadle's or torch's."""
+    return package_of(value) in ("treadle", "torch")
+
+
+def _holds_user_code(value: Any) -> bool:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return any(map(_holds_user_code, value))
+    return not is_from_library(value) and package_of(value) not in sys.stdlib_module_names
+
+
+def _build(value: Any, caller_args: tuple[Any, ...]) -> Any:
+    """Replace each spec in `value` by its object. A nested scheduler gets the outer one's optimizer."""
     if isinstance(value, ObjectSpec):
-        return value if value.deferred else value(*leading[: value.leading])
+        return value if value.is_factory else value(*caller_args[: value.num_caller_args])
     if type(value) is list:
-        return [_build(item, leading) for item in value]
+        return [_build(item, caller_args) for item in value]
     if type(value) is dict:
-        return {key: _build(item, leading) for key, item in value.items()}
+        return {key: _build(item, caller_args) for key, item in value.items()}
     return value

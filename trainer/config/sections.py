@@ -1,8 +1,8 @@
-"""The sections of a config, and checking a whole one."""
+"""The top-level sections of a config, and `check_config`, which checks a whole config."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -16,15 +16,15 @@ from ..utils.messages import did_you_mean
 from .checker import Checker
 from .layers import SCHEDULING_KEYS, as_section, with_init_args
 from .object_spec import ObjectSpec
-from .tree import Location, Scalar, Section, is_null, is_reference, is_spec, put, scalars, to_python
+from .tree import Location, Scalar, Section, has_class_path, is_null, is_reference, put, scalars, to_python
 from .yaml_io import write_yaml
 
 OptimizerCallable = Callable[[Iterable[Tensor]], Optimizer]
 """The hint for a constructor's argument that a config sets to an optimizer without its parameters."""
 LRSchedulerCallable = Callable[[Optimizer], LRScheduler]
-"""The same for a scheduler without its optimizer."""
+"""The hint for an argument that a config sets to a scheduler without its optimizer."""
 
-OBJECTS: dict[str, Any] = {
+OBJECT_HINTS: dict[str, Any] = {
     "model": Module,
     "data": DataModule,
     "optimizer": OptimizerCallable,
@@ -34,7 +34,7 @@ OBJECTS: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class Options:
-    """The run.
+    """The top-level keys of a config that hold plain values.
 
     Args:
         seed_everything: The seed, set before anything is built. `true` is 0, and `false` sets none.
@@ -53,6 +53,10 @@ class Options:
     output: str | None = None
     return_predictions: bool | None = None
     import_paths: list[str] = field(default_factory=list)
+
+
+# In the order in which a saved config lists them.
+_TOP_LEVEL_KEYS = ["seed_everything", *OBJECT_HINTS, "trainer", *Options.__dataclass_fields__]
 
 
 @dataclass(frozen=True)
@@ -80,7 +84,7 @@ class CheckedConfig:
 
     options: Options
     objects: dict[str, Any]
-    """A recipe for each of `OBJECTS` that is given."""
+    """An `ObjectSpec` for each of the sections in `OBJECT_HINTS` that the config has."""
     scheduling: Scheduling
     trainer: ObjectSpec
     tree: Section
@@ -88,7 +92,14 @@ class CheckedConfig:
     """The config in full as YAML, without the environment's values."""
 
 
-def plan(config: Section, trainer_class: type[Trainer]) -> CheckedConfig:
+class _Specs(NamedTuple):
+    options: ObjectSpec
+    objects: dict[str, Any]
+    scheduling: ObjectSpec
+    trainer: ObjectSpec
+
+
+def check_config(config: Section, trainer_class: type[Trainer]) -> CheckedConfig:
     """Check `config`, which is changed in place: defaults are added and references resolved."""
     as_written = {}
     if any(is_reference(scalar) for _, scalar in scalars(config)):
@@ -96,22 +107,20 @@ def plan(config: Section, trainer_class: type[Trainer]) -> CheckedConfig:
 
         _check(config, trainer_class, Checker(references_pending=True))
         as_written = resolve_references(config)
-    options, objects, scheduling, trainer = _check(config, trainer_class, Checker())
-    order = ["seed_everything", *OBJECTS, "trainer", *Options.__dataclass_fields__]
-    saved = to_python({key: config[key] for key in [*order, *config] if key in config})
+    specs = _check(config, trainer_class, Checker())
+    saved = to_python({key: config[key] for key in [*_TOP_LEVEL_KEYS, *config] if key in config})
     for path, reference in as_written.items():
         put(saved, tuple(getattr(key, "value", key) for key in path), reference)
-    return CheckedConfig(options(), objects, scheduling(), trainer, config, write_yaml(saved))
+    text = write_yaml(saved)
+    return CheckedConfig(specs.options(), specs.objects, specs.scheduling(), specs.trainer, config, text)
 
 
-def _check(
-    config: Section, trainer_class: type[Trainer], checker: Checker
-) -> tuple[ObjectSpec, dict[str, Any], ObjectSpec, ObjectSpec]:
+def _check(config: Section, trainer_class: type[Trainer], checker: Checker) -> _Specs:
     at = {key: Location() / key for key in config}
     for key in config:
-        if key not in (valid := [*OBJECTS, "trainer", *Options.__dataclass_fields__]) and key[:2] != "x-":
+        if key not in _TOP_LEVEL_KEYS and not key.startswith("x-"):
             advice = (
-                did_you_mean(key, [*valid, "config"])
+                did_you_mean(key, [*_TOP_LEVEL_KEYS, "config"])
                 or " Start a key of your own, for anchors or references, with x-."
             )
             raise at[key].error(f"A config has no key {key!r}.{advice}")
@@ -119,36 +128,37 @@ def _check(
     options = checker.arguments(ObjectSpec(Options, Location()), given)
     config.update(given)
 
-    timing = _take_scheduling(config, at.get("lr_scheduler", Location()))
-    scheduling = checker.arguments(ObjectSpec(Scheduling, at.get("lr_scheduler", Location())), timing)
+    at_scheduler = at.get("lr_scheduler", Location())
+    scheduling_keys = _take_scheduling(config, at_scheduler)
+    scheduling = checker.arguments(ObjectSpec(Scheduling, at_scheduler), scheduling_keys)
     objects = {
         name: checker.check(config, name, hint, at[name])
-        for name, hint in OBJECTS.items()
+        for name, hint in OBJECT_HINTS.items()
         if not is_null(config.get(name))
     }
-    if is_spec(scheduler := config.get("lr_scheduler")):
-        scheduler.update(timing)
+    if has_class_path(scheduler := config.get("lr_scheduler")):
+        scheduler.update(scheduling_keys)
     if "lr_scheduler" in objects and "optimizer" not in objects:
-        raise at["lr_scheduler"].error("A scheduler needs an optimizer section beside it.")
+        raise at_scheduler.error("A scheduler needs an optimizer section beside it.")
     is_plateau = getattr(objects.get("lr_scheduler"), "target", None) is ReduceLROnPlateau
-    if is_plateau and is_null(timing["monitor"]):
-        raise at["lr_scheduler"].error("ReduceLROnPlateau needs a monitor, such as 'monitor: val/loss'.")
+    if is_plateau and is_null(scheduling_keys["monitor"]):
+        raise at_scheduler.error("ReduceLROnPlateau needs a monitor, such as 'monitor: val/loss'.")
 
     where = at.get("trainer", Location() / "trainer")
     arguments = config["trainer"] = as_section(config.get("trainer"), where)
     trainer = checker.arguments(ObjectSpec(trainer_class, where), arguments, extra=LEFT_OUT_ARGUMENTS)
-    return options, objects, scheduling, trainer
+    return _Specs(options, objects, scheduling, trainer)
 
 
 def _take_scheduling(config: Section, where: Location) -> Section:
     """Remove from the scheduler's section the keys that are not for its constructor."""
-    spec = config.get("lr_scheduler")
-    if not is_spec(spec):
+    section = config.get("lr_scheduler")
+    if not has_class_path(section):
         return {}
-    spec = config["lr_scheduler"] = with_init_args(spec, where)
-    timing = {key: spec.pop(key) for key in list(spec) if key in SCHEDULING_KEYS}
-    arguments = spec.get("init_args")
-    is_plateau = str(spec["class_path"]).endswith(ReduceLROnPlateau.__name__)
+    section = config["lr_scheduler"] = with_init_args(section, where)
+    scheduling_keys = {key: section.pop(key) for key in list(section) if key in SCHEDULING_KEYS}
+    arguments = section.get("init_args")
+    is_plateau = str(section["class_path"]).endswith(ReduceLROnPlateau.__name__)
     if is_plateau and isinstance(arguments, dict) and "monitor" in arguments:  # Where LightningCLI has it.
-        timing = {Scalar("monitor"): arguments.pop("monitor")} | timing
-    return timing
+        scheduling_keys = {Scalar("monitor"): arguments.pop("monitor")} | scheduling_keys
+    return scheduling_keys

@@ -1,4 +1,7 @@
-"""A config as it was written: mappings, lists and scalars that remember their text and their line."""
+"""A config as it was written: a tree of mappings, lists and scalars that remember their file and line.
+
+Keeping each scalar's text lets a type hint decide later whether `no` or `1.10` is a string.
+"""
 
 from __future__ import annotations
 
@@ -29,10 +32,10 @@ class ConfigError(ValueError):
     """A config or a command line is wrong. The message says where, and what was expected."""
 
 
-def usual_reading(text: str) -> Any:
-    """What unquoted text means when no type hint says otherwise.
+def default_value(text: str) -> Any:
+    """The value of unquoted text when no type hint says otherwise.
 
-    PyYAML follows YAML 1.1, where `5e-4` is text, `010` is 8 and `12:30` is 750. Nobody means that.
+    This replaces PyYAML's YAML 1.1 rules, by which `5e-4` is a string, `010` is 8 and `12:30` is 750.
     """
     if text in _WORDS or len(text) > _LONGEST_NUMBER:
         return _WORDS.get(text, text)
@@ -48,28 +51,28 @@ def usual_reading(text: str) -> Any:
 
 
 class Scalar(str):
-    """A key or a value, as text. `value` is its usual reading, until a type hint picks another."""
+    """The text of a key or a value. `value` starts as `default_value(text)`; a type hint may change it."""
 
     source: str
     value: Any
 
-    def __new__(cls, text: str, place: str = "", quoted: bool = False) -> Self:
-        """`place` is a file and a line, or what stands for them."""
+    def __new__(cls, text: str, source: str = "", quoted: bool = False) -> Self:
+        """`source` says where the text came from, such as `run.yaml:11` or `command line`."""
         scalar = super().__new__(cls, text)
-        scalar.source = place
-        scalar.value = str(text) if quoted else usual_reading(str(text))
+        scalar.source = source
+        scalar.value = str(text) if quoted else default_value(str(text))
         return scalar
 
 
 Tree: TypeAlias = Scalar | list["Tree"] | dict[Any, "Tree"]
 Section: TypeAlias = dict[Any, Tree]
-"""Its keys are scalars too, so any string finds one."""
+"""A mapping. Its keys are `Scalar`s, which compare equal to plain strings."""
 KeyPath: TypeAlias = tuple[str | int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
 class Location:
-    """The place and the key that an error is about."""
+    """The source (a file and line) and the key that an error is about. `location / key` descends."""
 
     source: str = ""
     path: KeyPath = ()
@@ -83,7 +86,7 @@ class Location:
         return Location(getattr(first, "source", "") or self.source, self.path)
 
     def error(self, message: str) -> ConfigError:
-        """An error that is led by the place and the key."""
+        """A `ConfigError` whose message starts with this location."""
         heading = ": ".join(filter(None, [self.source, dotted(self.path)]))
         lines = [f"{heading}:", *(f"  {line}" for line in message.splitlines())] if heading else [message]
         return ConfigError("\n".join(map(printable, lines)))
@@ -95,11 +98,11 @@ def dotted(path: KeyPath) -> str:
 
 
 def split_key(key: str) -> list[str]:
-    """The parts of a key such as `trainer.callbacks[0].patience`."""
+    """The names and indices in a key such as `trainer.callbacks[0].patience`."""
     return re.findall(r"[^.\[\]]+", key)
 
 
-def is_spec(tree: object) -> TypeGuard[Section]:
+def has_class_path(tree: object) -> TypeGuard[Section]:
     """Whether `tree` describes an object by its `class_path`."""
     return isinstance(tree, dict) and "class_path" in tree
 
@@ -165,7 +168,7 @@ def from_python(value: object, where: Location) -> Tree:
 
 
 def as_tree(value: object) -> Tree | None:
-    """As `from_python`, or `None` for what a file cannot hold."""
+    """Like `from_python`, but returns `None` for a value that a YAML file cannot hold."""
     try:
         return from_python(value, Location())
     except ConfigError:

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from .tree import MAX_DEPTH, MAX_VALUES, Location, Scalar, Section, Tree, is_null, usual_reading
+from .tree import MAX_DEPTH, MAX_VALUES, Location, Scalar, Section, Tree, default_value, is_null
 
 MAX_BYTES = 2**20
 
@@ -34,7 +34,7 @@ def read_file(path: str | os.PathLike[str]) -> Section:
 
 
 def read_yaml(content: bytes | str, name: str, lines: bool = True) -> Tree:
-    """The tree of one YAML document. Its places are `name`, with or without line numbers."""
+    """Parse one YAML document. Errors name `name`, and the line too if `lines` is true."""
     reader = _Reader(name, lines)
     try:
         node = yaml.compose(content, _Loader)
@@ -64,17 +64,19 @@ class _Loader(yaml.SafeLoader):
 class _Dumper(yaml.SafeDumper):
     def represent_text(self, text: str) -> yaml.ScalarNode:
         """Quote text that would be read back as something else."""
-        return self.represent_scalar(_TAG + "str", text, None if usual_reading(text) == text else "'")
+        return self.represent_scalar(_TAG + "str", text, None if default_value(text) == text else "'")
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)
 
 
 class _Reader:
-    """Turns PyYAML's nodes into a tree. Aliases become copies, so it counts what they expand to."""
+    """Turns PyYAML's nodes into a tree. It copies each alias, and counts values to bound the size."""
 
     def __init__(self, name: str, lines: bool) -> None:
-        self.name, self.lines, self.values = name, lines, 0
+        self.name = name
+        self.lines = lines
+        self.num_values = 0
 
     def where(self, mark: Any) -> Location:
         return Location(f"{self.name}:{mark.line + 1}" if self.lines and mark else self.name)
@@ -91,8 +93,8 @@ class _Reader:
 
     def tree(self, node: yaml.Node, depth: int) -> Tree:
         where = self.where(node.start_mark)
-        self.values += 1
-        if self.values > MAX_VALUES or depth > MAX_DEPTH:
+        self.num_values += 1
+        if self.num_values > MAX_VALUES or depth > MAX_DEPTH:
             raise where.error(
                 f"With its aliases expanded, a config may hold at most {MAX_VALUES:,} values, "
                 f"nested at most {MAX_DEPTH} deep."
@@ -112,19 +114,22 @@ class _Reader:
     def section(self, node: yaml.Node, depth: int) -> Section:
         inherited: Section = {}
         own: Section = {}
-        first_places: dict[str, str] = {}
+        key_sources: dict[str, str] = {}
         for key_node, value_node in node.value:
             where = self.where(key_node.start_mark)
-            key, value = self.tree(key_node, depth), self.tree(value_node, depth)
+            key = self.tree(key_node, depth)
+            value = self.tree(value_node, depth)
             if not isinstance(key, Scalar):
                 raise where.error("A key must be a name. Quote text that starts with { or [.")
-            if key in first_places:
-                raise where.error(f"The key {key!r} is given twice. It is also at {first_places[key]}.")
+            if key in key_sources:
+                raise where.error(f"The key {key!r} is given twice. It is also at {key_sources[key]}.")
             if key == "<<" and key_node.tag == _UNTAGGED:
-                for source in reversed(value) if isinstance(value, list) else [value]:
-                    if not isinstance(source, dict):
+                merged = value if isinstance(value, list) else [value]
+                for mapping in reversed(merged):  # In YAML's merge key, the first mapping wins.
+                    if not isinstance(mapping, dict):
                         raise where.error("<< takes an alias of a mapping, or a list of them.")
-                    inherited |= source
+                    inherited |= mapping
             else:
-                own[key], first_places[key] = value, key.source
+                own[key] = value
+                key_sources[key] = key.source
         return inherited | own
