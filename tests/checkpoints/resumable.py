@@ -29,7 +29,7 @@ SIZE = 14
 
 
 def augmented(index, own=0.0):
-    """A sequence of four steps, drawn from all three global streams."""
+    """A sequence of four steps, drawn from the global RNGs of torch, NumPy and Python."""
     return index, torch.rand(4, 2) + np.random.rand() + random.random() + own
 
 
@@ -134,19 +134,19 @@ class Carousel:
     """A loader with a state of its own, which goes on from one epoch to the next."""
 
     def __init__(self):
-        self.place, self.loaded = {"round": 0, "at": 0}, None
+        self.position, self.loaded = {"round": 0, "at": 0}, None
 
     def __iter__(self):
-        self.place, self.loaded = self.loaded or {"round": self.place["round"] + 1, "at": 0}, None
+        self.position, self.loaded = self.loaded or {"round": self.position["round"] + 1, "at": 0}, None
         return self.rest()
 
     def rest(self):
-        while self.place["at"] < 4:
-            self.place["at"] += 1
-            yield torch.tensor([10 * self.place["round"] + self.place["at"]]), torch.rand(1, 4, 2)
+        while self.position["at"] < 4:
+            self.position["at"] += 1
+            yield torch.tensor([10 * self.position["round"] + self.position["at"]]), torch.rand(1, 4, 2)
 
     def state_dict(self):
-        return self.place
+        return self.position
 
     def load_state_dict(self, state):
         self.loaded = state
@@ -298,7 +298,7 @@ class Model(treadle.Module):
     def training_step(self, batch, hiddens):
         indices, inputs = batch
         if self.options.loader == "combined":
-            indices, inputs = (torch.cat(parts) for parts in zip(*batch, strict=True))
+            indices, inputs = (torch.cat(columns) for columns in zip(*batch, strict=True))
         outputs = self(inputs) + (hiddens["mean"] if hiddens else 0)
         loss = (outputs - 1).square().mean()
         self.seen.append(
@@ -322,8 +322,8 @@ class Model(treadle.Module):
         self.seen.append(("validated", result.cat().tolist(), dict(result.metrics)))
 
     def configure_optimizers(self):
-        parts = [self] if self.options.optimizers == "one" else [self.body, self.head]
-        optimizers = [OPTIMIZERS[self.options.optimizer](part.parameters()) for part in parts]
+        trained = [self] if self.options.optimizers == "one" else [self.body, self.head]
+        optimizers = [OPTIMIZERS[self.options.optimizer](one.parameters()) for one in trained]
         if self.options.scheduler == "plateau":
             plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizers[0], patience=0, threshold=0.5)
             return optimizers, [{"scheduler": plateau, "monitor": "val/loss"}]
@@ -410,7 +410,7 @@ HOOKS = [
 ]
 
 
-# Those in which an exception leaves nothing half done.
+# The hooks in which an exception leaves nothing half done, so that another `fit` is exact.
 RETRIED_HOOKS = [hook for hook in HOOKS if hook.endswith(("_start", "epoch_end"))]
 
 

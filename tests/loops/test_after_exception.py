@@ -94,7 +94,7 @@ def test_the_gradients_of_a_failed_update_do_not_count(where, precision):
     assert_equal(module, unbroken)
 
 
-def test_gradients_that_cannot_be_told_apart_are_dropped_aloud(capsys):
+def test_gradients_that_cannot_be_told_apart_are_dropped_with_a_notice(capsys):
     steps, *_ = fit(Failing("on_after_backward", 2), MemoryError, accumulate_grad_batches=2)
     assert steps == 9
     assert "The gradients of the 1 accumulated batches before it are lost" in capsys.readouterr().err

@@ -125,7 +125,7 @@ def test_returning_minus_one_from_the_start_hook_skips_the_rest_of_the_epoch():
     assert trainer(max_epochs=2).fit(model, loader()).global_step == 4
 
 
-def test_a_validation_cut_short_feeds_no_monitor():
+def test_a_validation_cut_short_updates_no_monitor():
     readings = []
     heard = listener(
         on_validation_batch_end=once(treadle.Trainer.terminate_epoch),
