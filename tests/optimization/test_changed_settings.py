@@ -10,7 +10,7 @@ from torch.optim import lr_scheduler as lrs
 from toys import Net, assert_equal, batches, trainer
 
 from treadle.checkpoint.storage.reading import CheckpointError, read_checkpoint
-from treadle.optimization.changes import changed_settings
+from treadle.optimization.checkpointing.changes import changed_settings
 from treadle.optimization.configuration import read_optimizer_config
 from treadle.utils.messages import log
 

@@ -80,7 +80,7 @@ def same(tensor):
         pytest.param(transposed_state, same, same, id="state's strides"),
     ],
 )
-def test_it_steps_aside(make, as_parameter, as_gradient, fused_calls):
+def test_it_falls_back_on_torchs_step(make, as_parameter, as_gradient, fused_calls):
     def run(step):
         torch.manual_seed(0)
         parameter = nn.Parameter(as_parameter(torch.randn(6, 4)))

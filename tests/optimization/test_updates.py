@@ -82,7 +82,7 @@ def test_one_loss_steps_every_optimizer_and_is_clipped_as_a_whole():
     assert (run.global_step, len(run.last_epoch)) == (5, 5)
 
 
-def test_frequencies_give_each_optimizer_its_batches_in_turn():
+def test_frequencies_give_each_optimizer_its_run_of_batches():
     def configure(self):
         return [{"optimizer": o, "frequency": n} for o, n in zip(halves(self), (2, 1), strict=True)]
 

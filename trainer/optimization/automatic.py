@@ -1,28 +1,261 @@
-"""Automatic mode: Treadle runs the backward pass and the updates."""
+"""Automatic optimization: Treadle runs the backward pass, then unscales, clips and steps."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import astuple
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import LBFGS
+from torch.optim import LBFGS, Optimizer
 
 from ..context import RunContext
 from ..utils import nested
-from ..utils.messages import describe, warn
+from ..utils.messages import describe
 from ..utils.torch_private import run_backward, version_of
+from .accumulation import AccumulationWindow, loss_weight
 from .base import Optimization
 from .configuration import OptimizerConfig, SavedOrder
-from .scheduling import Scheduling
 from .stepping import FastOptimizerStep
-from .window import AccumulationWindow
 from .wrappers import parameters_of
 
 
+class AutomaticOptimization(Optimization):
+    """After each training step the batch loop calls `backward`, and `update` if the window ends there.
+
+    If the step takes `optimizer_idx`, each optimizer has its own accumulation window. Otherwise all share
+    one. Both methods run for every batch, so they test whether a hook is defined before they call it.
+    """
+
+    def __init__(self, context: RunContext, config: OptimizerConfig, takes_optimizer_idx: bool) -> None:
+        super().__init__(context, config)
+        if config.frequencies and not takes_optimizer_idx and len(config.optimizers) > 1:
+            raise TypeError(
+                'With "frequency" the optimizers alternate, so training_step must take optimizer_idx.'
+            )
+        if self._scaler is not None and any(isinstance(o, LBFGS) for o in config.optimizers):
+            raise ValueError(
+                'LBFGS cannot work with the loss scaling of "16-mixed". Use precision="bf16-mixed".'
+            )
+        self.windows = [AccumulationWindow(self.optimizer_steps, self._strategy)]
+        self._cycle: list[tuple[int]] = []  # With frequencies: the `optimizer_idx` of each batch, repeating.
+        if takes_optimizer_idx and config.optimizers:
+            self.windows = [AccumulationWindow([one], self._strategy) for one in self.optimizer_steps]
+            self._cycle = [(index,) for index, count in enumerate(config.frequencies) for _ in range(count)]
+        self._all_indices = tuple(range(len(self.windows)))
+        counts = Counter(parameter for window in self.windows for parameter in window.parameters())
+        self._shared = [parameter for parameter, count in counts.items() if count > 1]
+        self._shared_owner = self.windows[0]  # The window whose gradients the shared parameters now hold.
+        self._has_unscaled = False
+        self._last_total: float = 1
+        self._check_loss = context.metric_tracker.buffer.check_loss
+        self._run_backward = context.profiled("backward", self._backward_into)
+        self._run_step = context.profiled("optimizer", self._step)
+
+    def optimizer_indices(self, weight: float) -> Sequence[int]:
+        """Every `optimizer_idx`, or with frequencies the one that gets this batch."""
+        cycle = self._cycle
+        return cycle[self._context.progress.total_batches % len(cycle)] if cycle else self._all_indices
+
+    def backward(
+        self, optimizer_idx: int, output: Any, weight: float | None, share: float, updates_now: bool
+    ) -> None:
+        """Add the step's gradient to its accumulation window, which the first loss clears."""
+        loss = loss_of(output)
+        if not self._strategy.runs_backward(loss is not None) or loss is None:
+            return
+        self._check_loss(loss)
+        window, hooks = self.windows[optimizer_idx], self._hooks
+        if self._shared:
+            self._swap_in_shared_gradients(window)
+        if window.total is None:
+            self._zero_grad(window)
+        window.loss = loss
+        if window.total is None and self._settings.accumulate == 1 and self._strategy.world_size == 1:
+            window.unit = window.total = 1  # The update's only loss needs no weight.
+        else:
+            loss = self._weigh(window, loss, loss_weight(output, weight), share, updates_now)
+            if loss is None:
+                return
+        if hooks.on_before_backward:
+            hooks.on_before_backward(loss)
+        self._run_backward(loss if self._scaler is None else self._scaler.scale(loss), window)
+        if hooks.on_after_backward:
+            hooks.on_after_backward()
+
+    def update(self, optimizer_idx: int, rerun_step: Callable[[], Any] | None) -> None:
+        """Step the optimizers of one accumulation window, which then starts empty."""
+        window = self.windows[optimizer_idx]
+        ready = self._finish_gradients(window)
+        loss, window.loss = window.loss, None
+        for fast_step in ready:
+            closure = None
+            if fast_step.wants_closure or self._hooks.optimizer_step:
+                closure = self._make_closure(window, fast_step, loss, rerun_step)
+            self._run_step(fast_step, closure)
+
+    def end_split(self) -> None:
+        """Update the fp16 loss scale, once no window holds gradients at the present scale."""
+        if self._has_unscaled and self._scaler is not None and all(w.total is None for w in self.windows):
+            self._scaler.update()
+            self._has_unscaled = False
+
+    def close_window(self, is_applied: bool) -> None:
+        """Apply pending gradients: those of a short last window, or of optimizers with a frequency."""
+        if not is_applied or (self._cycle and self._settings.accumulate > 1):
+            for optimizer_idx in self._all_indices:
+                self.update(optimizer_idx, None)
+            self.end_split()
+
+    def _weigh(
+        self, window: AccumulationWindow, loss: Tensor, weight: float, share: float, updates_now: bool
+    ) -> Tensor | None:
+        """Count a loss into its window, and return it scaled, or `None` if it needs no backward pass."""
+        accumulate, hooks = self._settings.accumulate, self._hooks
+        loss = window.add(loss, weight, accumulate * share if accumulate > 1 else 1)
+        if self._strategy.world_size == 1:
+            return loss if weight else None  # A mean over no samples may well be NaN.
+        if updates_now and window.total is not None and not (hooks.backward or hooks.on_after_backward):
+            self._strategy.before_last_backward(window.parameters(), window.unit, window.total)
+        return loss
+
+    def _swap_in_shared_gradients(self, window: AccumulationWindow) -> None:
+        """Give the parameters that several windows train this window's gradients as their `.grad`."""
+        if window is not self._shared_owner:
+            for parameter in self._shared:
+                self._shared_owner.set_aside[parameter] = parameter.grad
+                parameter.grad = window.set_aside.pop(parameter, None)
+            self._shared_owner = window
+
+    def _zero_grad(self, window: AccumulationWindow) -> None:
+        hooks = self._hooks
+        for fast_step in window.optimizer_steps:
+            if hooks.on_before_zero_grad:
+                hooks.on_before_zero_grad(fast_step.optimizer)
+            if hooks.optimizer_zero_grad:
+                progress = self._context.progress
+                hooks.optimizer_zero_grad(progress.epoch, progress.batch_idx, fast_step.optimizer)
+            else:
+                fast_step.zero_grad()
+
+    def _backward_into(self, loss: Tensor, window: AccumulationWindow) -> None:
+        """Run the backward pass so that only this window's parameters get gradients."""
+        backward = self._hooks.backward or run_backward
+        if len(self.windows) == 1:
+            backward(loss)
+        elif self._hooks.backward or window.is_reentrant(loss):
+            # Neither accepts `inputs=`. Autograd also skips parameters that were frozen after the forward.
+            frozen = self._freeze_all_but(window.parameters())
+            try:
+                with self._strategy.confined_to(window.parameters()):
+                    backward(loss)
+            finally:
+                for parameter in frozen:
+                    parameter.requires_grad = True
+        elif trainable := [parameter for parameter in window.parameters() if parameter.requires_grad]:
+            with self._strategy.confined_to(trainable) as inputs:
+                run_backward(loss, inputs)
+
+    def _finish_gradients(self, window: AccumulationWindow) -> list[FastOptimizerStep]:
+        """Average, unscale and clip the window's gradients, and return the optimizers that can step."""
+        total, window.total = window.total, None
+        is_mean_already = type(total) is int and type(window.unit) is int and total == window.unit
+        if self._shared:
+            self._swap_in_shared_gradients(window)
+        if not is_mean_already or self._strategy.world_size > 1:
+            if total is None:  # No backward pass ran, so the last update's gradients are still there.
+                for fast_step in window.optimizer_steps:
+                    fast_step.zero_grad()
+            self._last_total = 0 if total is None else total
+            if not self._strategy.finish_gradients(window.parameters(), window.unit, total):
+                return []
+        ready, hooks = window.optimizer_steps, self._hooks
+        if self._scaler is not None:
+            ready = [fast_step for fast_step in ready if self._unscale(fast_step.optimizer)]
+        if hooks.on_before_optimizer_step:
+            for fast_step in window.optimizer_steps:
+                hooks.on_before_optimizer_step(fast_step.optimizer)
+        value, algorithm = self._settings.clip_value, self._settings.clip_algorithm
+        if hooks.configure_gradient_clipping:
+            for fast_step in window.optimizer_steps:
+                hooks.configure_gradient_clipping(fast_step.optimizer, value, algorithm)
+        elif value:
+            self.clip_parameters(window.parameters(), value, algorithm)
+        return ready
+
+    def _unscale(self, optimizer: Optimizer) -> bool:
+        """Undo the fp16 loss scale, and return whether the optimizer has gradients and all are finite."""
+        if all(parameter.grad is None for parameter in parameters_of(optimizer)):
+            return False
+        self._has_unscaled = True
+        return not self._strategy.unscale(optimizer, self._context.precision.unscale)
+
+    def _step(self, fast_step: FastOptimizerStep, closure: Callable[[], Any] | None) -> None:
+        if self._hooks.optimizer_step:
+            progress = self._context.progress
+            self._hooks.optimizer_step(progress.epoch, progress.batch_idx, fast_step.optimizer, closure)
+            fast_step.has_stepped = True
+        else:
+            fast_step.step(closure)
+
+    def _make_closure(
+        self,
+        window: AccumulationWindow,
+        fast_step: FastOptimizerStep,
+        loss: Tensor | None,
+        rerun_step: Callable[[], Any] | None,
+    ) -> Callable[[], Tensor | None]:
+        """The closure for `optimizer.step`, which reruns the training step and its backward pass.
+
+        Those have just run, so the first call only returns their loss, unless the optimizer has moved the
+        parameters or cleared their gradients by then.
+        """
+        version: object = _version(fast_step.optimizer)
+        have_weights_moved = fast_step.watch_weights()
+
+        def closure() -> Tensor | None:
+            nonlocal loss, version
+            if version != _version(fast_step.optimizer) or have_weights_moved():
+                if rerun_step is None or self._settings.accumulate > 1 or self._scaler is not None:
+                    raise RuntimeError(
+                        f"{type(fast_step.optimizer).__name__} evaluates the loss several times in an "
+                        'update, which rules out accumulate_grad_batches and precision="16-mixed". '
+                        "Leave them out."
+                    )
+                with torch.enable_grad():
+                    rerun_step()
+                self._finish_gradients(window)
+                loss, window.loss = window.loss, None
+            version = None  # Every later call reruns the step.
+            return self._strategy.mean_loss(None if loss is None else loss.detach(), self._last_total)
+
+        return closure
+
+    def state_dict(self) -> dict[str, Any]:
+        """The fp16 loss scale, the unfinished accumulation windows, and the schedulers' clocks."""
+        return {
+            "scaler": self._scaler.state_dict() if self._scaler else None,
+            "windows": [None if window.total is None else window.state_dict() for window in self.windows],
+            "clocks": [astuple(entry.clock) for entry in self.scheduling.entries],
+        }
+
+    def load_state_dict(self, state: dict[str, Any], with_gradients: bool) -> None:
+        """Load what `state_dict` returned."""
+        super().load_state_dict(state, with_gradients)
+        self.scheduling.load_clocks(state["clocks"])
+        for window, saved in zip(self.windows, state["windows"], strict=True):
+            self._swap_in_shared_gradients(window)
+            window.load_state_dict(saved if with_gradients else None)
+
+    def _reorder(self, state: dict[str, Any], order: SavedOrder) -> None:
+        saved_indices = map(order.schedulers.get, range(len(self.config.schedulers)))
+        state["clocks"] = [None if index is None else state["clocks"][index] for index in saved_indices]
+        if not order.has_same_parameters:
+            state["windows"] = [None] * len(self.windows)
+
+
 def loss_of(output: Any) -> Tensor | None:
-    """The loss in what `training_step` returned, checked."""
+    """The loss in what `training_step` returned, or `None` to skip the update. Anything else is an error."""
     loss = output if isinstance(output, Tensor) else nested.field(output, "loss")
     if isinstance(loss, Tensor) and loss.requires_grad and loss.numel() == 1:
         return loss
@@ -41,264 +274,7 @@ def loss_of(output: Any) -> Tensor | None:
     )
 
 
-class AutomaticOptimization(Optimization):
-    """One window for each optimizer if the step takes `optimizer_idx`, and otherwise one for all."""
-
-    def __init__(self, context: RunContext, configuration: OptimizerConfig, takes_turns: bool) -> None:
-        super().__init__(context, configuration)
-        if configuration.frequencies and not takes_turns and len(self.optimizer_steps) > 1:
-            raise TypeError(
-                'With "frequency" the optimizers take turns, so training_step must take optimizer_idx.'
-            )
-        if self._scaler is not None and any(isinstance(o, LBFGS) for o in configuration.optimizers):
-            raise ValueError(
-                'LBFGS cannot work with the loss scaling of "16-mixed". Use precision="bf16-mixed".'
-            )
-        groups = [[stepper] for stepper in self.optimizer_steps] if takes_turns else []
-        self.windows = [
-            AccumulationWindow(steppers, self._strategy) for steppers in groups or [self.optimizer_steps]
-        ]
-        self._all_turns = tuple(range(len(self.windows)))
-        cycle = configuration.frequencies if takes_turns else []
-        self._cycle = [(index,) for index, count in enumerate(cycle) for _ in range(count)]
-        counts = Counter(parameter for window in self.windows for parameter in window.parameters())
-        self._shared = [parameter for parameter, count in counts.items() if count > 1]
-        self._holder = self.windows[0]  # Whose gradients the shared parameters hold.
-        self._is_unscaled = False
-        self._last_total: float = 1
-        self._scheduling = Scheduling(
-            configuration, self.optimizer_steps, context.metric_tracker, self._module.lr_scheduler_step
-        )
-        self._watch = context.metric_tracker.buffer.check_loss
-        self._run_backward = context.profiled("backward", self._backward_into)
-        self._run_step = context.profiled("optimizer", self._step)
-
-    def optimizer_indices(self, weight: float) -> Sequence[int]:
-        """Every optimizer's turn, or with frequencies the one whose batch this is."""
-        cycle = self._cycle
-        return cycle[self._context.progress.total_batches % len(cycle)] if cycle else self._all_turns
-
-    def backward(
-        self, optimizer_idx: int, output: Any, weight: float | None, share: float, updates_now: bool
-    ) -> None:
-        """Add the step's gradient to its window."""
-        loss = loss_of(output)
-        if not self._strategy.runs_backward(loss is not None) or loss is None:
-            return
-        self._watch(loss)
-        window, hooks = self.windows[optimizer_idx], self._hooks
-        if self._shared:
-            self._hand_shared_to(window)
-        if window.total is None:
-            self._zero_grad(window)
-        window.loss = loss
-        if window.total is None and self._settings.accumulate == 1 and self._strategy.world_size == 1:
-            window.unit = window.total = 1  # The update's only loss needs no weight.
-        elif (loss := self._weighted(window, loss, _weight_of(output, weight), share, updates_now)) is None:
-            return
-        if hooks.on_before_backward:
-            hooks.on_before_backward(loss)
-        self._run_backward(loss if self._scaler is None else self._scaler.scale(loss), window)
-        if hooks.on_after_backward:
-            hooks.on_after_backward()
-
-    def _weighted(
-        self, window: AccumulationWindow, loss: Tensor, weight: float, share: float, updates_now: bool
-    ) -> Tensor | None:
-        """Count a loss into its window, and return it scaled, or `None` if it needs no backward pass."""
-        accumulate, hooks = self._settings.accumulate, self._hooks
-        loss = window.weigh(loss, weight, accumulate * share if accumulate > 1 else 1)
-        if self._strategy.world_size == 1:  # A mean over no samples may well be NaN.
-            return loss if weight else None
-        if updates_now and window.total is not None and not (hooks.backward or hooks.on_after_backward):
-            self._strategy.before_last_backward(window.parameters(), window.unit, window.total)
-        return loss
-
-    def _hand_shared_to(self, window: AccumulationWindow) -> None:
-        if window is not self._holder:
-            for parameter in self._shared:
-                self._holder.set_aside[parameter] = parameter.grad
-                parameter.grad = window.set_aside.pop(parameter, None)
-            self._holder = window
-
-    def _zero_grad(self, window: AccumulationWindow) -> None:
-        hooks = self._hooks
-        for stepper in window.optimizer_steps:
-            if hooks.on_before_zero_grad:
-                hooks.on_before_zero_grad(stepper.optimizer)
-            if hooks.optimizer_zero_grad:
-                hooks.optimizer_zero_grad(
-                    self._context.progress.epoch, self._context.progress.batch_idx, stepper.optimizer
-                )
-            else:
-                stepper.zero_grad()
-
-    def _backward_into(self, loss: Tensor, window: AccumulationWindow) -> None:
-        if len(self.windows) == 1:
-            (self._hooks.backward or run_backward)(loss)
-        elif self._hooks.backward or window.recomputes(loss):  # Neither can be told which gradients to fill.
-            frozen = self._freeze_all_but(window.parameters())  # Autograd passes over what is frozen by now.
-            try:
-                with self._strategy.confined_to(window.parameters()):
-                    (self._hooks.backward or run_backward)(loss)
-            finally:
-                for parameter in frozen:
-                    parameter.requires_grad = True
-        elif own := [parameter for parameter in window.parameters() if parameter.requires_grad]:
-            with self._strategy.confined_to(own) as inputs:
-                run_backward(loss, inputs)
-
-    def update(self, optimizer_idx: int, again: Callable[[], Any] | None) -> None:
-        """Apply the turn's window."""
-        window = self.windows[optimizer_idx]
-        ready = self._prepare(window)
-        loss, window.loss = window.loss, None
-        for stepper in ready:
-            closure = None
-            if stepper.wants_closure or self._hooks.optimizer_step:
-                closure = self._closure(optimizer_idx, stepper, loss, again)
-            self._run_step(stepper, closure)
-
-    def _prepare(self, window: AccumulationWindow) -> list[FastOptimizerStep]:
-        """Make the window's gradients final, and return the optimizers that can step on them."""
-        total, window.total = window.total, None
-        is_mean = type(total) is int and type(window.unit) is int and total == window.unit
-        if self._shared:
-            self._hand_shared_to(window)
-        if not is_mean or self._strategy.world_size > 1:
-            if total is None:  # No backward pass has cleared the last update's gradients.
-                for stepper in window.optimizer_steps:
-                    stepper.zero_grad()
-            self._last_total = 0 if total is None else total
-            if not self._strategy.finish_gradients(window.parameters(), window.unit, total):
-                return []
-        ready, hooks = window.optimizer_steps, self._hooks
-        if self._scaler is not None:
-            ready = [stepper for stepper in ready if self._unscale(stepper)]
-        if hooks.on_before_optimizer_step:
-            for stepper in window.optimizer_steps:
-                hooks.on_before_optimizer_step(stepper.optimizer)
-        value, algorithm = self._settings.clip_value, self._settings.clip_algorithm
-        if hooks.configure_gradient_clipping:
-            for stepper in window.optimizer_steps:
-                hooks.configure_gradient_clipping(stepper.optimizer, value, algorithm)
-        elif value:
-            self.clip_parameters(window.parameters(), value, algorithm)
-        return ready
-
-    def _unscale(self, stepper: FastOptimizerStep) -> bool:
-        if all(parameter.grad is None for parameter in parameters_of(stepper.optimizer)):
-            return False
-        self._is_unscaled = True
-        return not self._strategy.unscale(stepper.optimizer, self._context.precision.unscale)
-
-    def _step(self, stepper: FastOptimizerStep, closure: Callable[[], Any] | None) -> None:
-        if self._hooks.optimizer_step:
-            progress = self._context.progress
-            self._hooks.optimizer_step(progress.epoch, progress.batch_idx, stepper.optimizer, closure)
-            stepper.has_stepped = True
-        else:
-            stepper.step(closure)
-
-    def _closure(
-        self,
-        optimizer_idx: int,
-        stepper: FastOptimizerStep,
-        loss: Tensor | None,
-        again: Callable[[], Any] | None,
-    ) -> Callable[[], Tensor | None]:
-        """Its first call is answered by the step that has just run, if the parameters have not moved."""
-        window = self.windows[optimizer_idx]
-        version: object = _version(stepper)
-        has_moved_unseen = stepper.watch_weights()
-
-        def closure() -> Tensor | None:
-            nonlocal loss, version
-            if version != _version(stepper) or has_moved_unseen():
-                if again is None or self._settings.accumulate > 1 or self._scaler is not None:
-                    raise RuntimeError(
-                        f"{type(stepper.optimizer).__name__} evaluates the loss several times in an update, "
-                        'which rules out accumulate_grad_batches and precision="16-mixed". Leave them out.'
-                    )
-                with torch.enable_grad():
-                    again()
-                self._prepare(window)
-                loss, window.loss = window.loss, None
-            version = None
-            return self._strategy.mean_loss(None if loss is None else loss.detach(), self._last_total)
-
-        return closure
-
-    def end_split(self) -> None:
-        """Adjust the loss scale, once no window holds gradients at the present one."""
-        if self._is_unscaled and self._scaler is not None and all(w.total is None for w in self.windows):
-            self._scaler.update()
-            self._is_unscaled = False
-
-    def close_window(self, is_applied: bool) -> None:
-        """`global_step` is about to advance: apply whatever is still pending."""
-        if not is_applied or (self._cycle and self._settings.accumulate > 1):
-            for optimizer_idx in self._all_turns:
-                self.update(optimizer_idx, None)
-            self.end_split()
-
-    def after_update(self) -> None:
-        """`global_step` has advanced: the schedulers follow."""
-        self._scheduling.after_update()
-
-    def after_batches(self) -> None:
-        """An epoch's batches have run, and its validation has not."""
-        self._scheduling.after_batches(self._context.progress.epoch)
-
-    def after_validation(self, names: set[str], ends_epoch: bool) -> None:
-        """A whole validation has ended, which logged these names."""
-        self._scheduling.after_validation(self._context.progress.epoch, names, ends_epoch)
-
-    def after_epoch(self) -> None:
-        """An epoch's hooks have run."""
-        self._scheduling.after_epoch(self._context.progress.epoch)
-
-    def state_dict(self) -> dict[str, Any]:
-        """Also the pending gradients, and the schedulers' clocks."""
-        windows = [window.state_dict() for window in self.windows]
-        return super().state_dict() | {"windows": windows, "clocks": self._scheduling.state_dict()}
-
-    def load_state_dict(self, state: dict[str, Any], with_gradients: bool) -> None:
-        """Take back what `state_dict` returned."""
-        super().load_state_dict(state, with_gradients)
-        self._scheduling.load_state_dict(state["clocks"])
-        for window, saved in zip(self.windows, state["windows"], strict=True):
-            self._hand_shared_to(window)
-            window.load_state_dict(saved if with_gradients else None)
-
-    def _reorder(self, state: dict[str, Any], order: SavedOrder) -> None:
-        origins = map(order.schedulers.get, range(len(self.config.schedulers)))
-        state["clocks"] = [None if origin is None else state["clocks"][origin] for origin in origins]
-        if not order.has_same_parameters:
-            state["windows"] = [None] * len(self.windows)
-
-
-def _version(stepper: FastOptimizerStep) -> object:
-    """It changes when an optimizer moves its parameters, or clears their gradients."""
-    parameters = parameters_of(stepper.optimizer)
+def _version(optimizer: Optimizer) -> object:
+    """A value that changes when the optimizer moves its parameters or clears their gradients."""
+    parameters = parameters_of(optimizer)
     return version_of(parameters), [parameter.grad is None for parameter in parameters]
-
-
-def _weight_of(output: Any, weight: float | None) -> float:
-    """How much a loss counts: nothing for a filler, else its `loss_weight`, else its samples."""
-    given = None if weight == 0 else nested.field(output, "loss_weight")
-    if given is None:
-        if weight is None:
-            warn(
-                "The batch's size is not known, so each loss counts as 1 in its update. "
-                'Return "loss_weight" too.'
-            )
-        return 1 if weight is None else weight
-    # This waits for one on the accelerator: a loss of no weight may be NaN, and must not reach the gradients.
-    number = given.item() if hasattr(given, "item") and math.prod(given.shape) == 1 else given
-    if not isinstance(number, int | float) or not number >= 0:
-        raise TypeError(
-            f"training_step returned a loss_weight that is {describe(number)}. "
-            "Expected one number, 0 or more."
-        )
-    return number

@@ -1,19 +1,21 @@
-"""Reading what `configure_optimizers` returned."""
+"""Reading and checking what `configure_optimizers` returned."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ..settings import check_count
 from ..utils.messages import describe, did_you_mean, warn
-from .configured import SchedulerSettings, Settings, optimizer_settings, scheduler_settings
+from .checkpointing.schedulers import SchedulerState
+from .checkpointing.settings import SchedulerSettings, Settings, optimizer_settings, scheduler_settings
 from .modes import OptimizerModes
-from .options import LayerOptions
-from .scheduler_state import SchedulerState
 from .wrappers import layers_of
+
+if TYPE_CHECKING:
+    from .checkpointing.optimizers import LoadPlan
 
 
 @dataclass
@@ -33,7 +35,7 @@ class SchedulerConfig:
 
     @property
     def state(self) -> SchedulerState:
-        """What captures and restores the scheduler, also after a hook has put another in its place."""
+        """The object that captures and restores the scheduler. It is renewed if a hook replaces that."""
         if self._state is None or self._state.scheduler is not self.scheduler:
             self._state = SchedulerState(self.scheduler)
         return self._state
@@ -41,30 +43,16 @@ class SchedulerConfig:
 
 @dataclass
 class SavedOrder:
-    """How the lists in a checkpoint's loop state line up with this run's schedulers and parameters."""
+    """How a saved `Optimization.state_dict` lines up with this run's schedulers and parameters."""
 
     schedulers: dict[int, int] = field(default_factory=dict)
-    """The index that a scheduler had in the checkpoint. A new scheduler has none."""
+    """From a scheduler's index to its index in the checkpoint. A new scheduler has no entry."""
     has_same_parameters: bool = True
 
 
 @dataclass
-class Resumed:
-    """What a fit takes from its checkpoint, with the changed settings applied."""
-
-    options: list[list[LayerOptions]] = field(default_factory=list)
-    """For each optimizer."""
-    schedulers: dict[int, Any] = field(default_factory=dict)
-    """Each scheduler's state, by its index."""
-    fresh: set[int] = field(default_factory=set)
-    """The optimizers whose class has changed, so that the saved state is not theirs."""
-    regrouped: set[int] = field(default_factory=set)
-    """The optimizers that have other parameter groups than they had."""
-
-
-@dataclass
 class OptimizerConfig:
-    """The optimizers, their schedulers, and the batches that each gets in turn if they take turns."""
+    """A fit's optimizers and schedulers. `frequencies`, if given, are each optimizer's batches in a row."""
 
     optimizers: list[Optimizer] = field(default_factory=list)
     schedulers: list[SchedulerConfig] = field(default_factory=list)
@@ -77,33 +65,34 @@ class OptimizerConfig:
             "schedulers": [self._settings_of(config) for config in self.schedulers],
         }
         """The settings as they were returned, before training or a checkpoint changed anything."""
-        self.resumed: Resumed | None = None
+        self.load_plan: LoadPlan | None = None  # Made by the first `load_optimizers`, reused by the second.
         self.saved_order: SavedOrder | None = None
-        """Set from loading a checkpoint's optimizers until its loop state has been brought into line."""
+        """Set by `load_optimizers`, and used up by the next `Optimization.load_state_dict`."""
 
     def _settings_of(self, config: SchedulerConfig) -> SchedulerSettings:
-        owner = owner_of(config.scheduler, self.optimizers)
+        owner = _optimizer_index(config.scheduler, self.optimizers)
         assert owner is not None
         timing = {"interval": config.interval, "frequency": config.frequency, "monitor": config.monitor}
         return scheduler_settings(config.scheduler, owner, timing, config.state.capture())
 
 
-def owner_of(scheduler: Any, optimizers: Sequence[Optimizer]) -> int | None:
+def _optimizer_index(scheduler: Any, optimizers: Sequence[Optimizer]) -> int | None:
     """The index of the optimizer that a scheduler drives, directly or through one that it wraps."""
     driven = getattr(scheduler, "optimizer", None)
-    owners = (i for i, one in enumerate(optimizers) if any(driven is layer for layer in layers_of(one)))
-    return next(owners, None)
+    for index, optimizer in enumerate(optimizers):
+        if any(driven is member for member in layers_of(optimizer)):
+            return index
+    return None
 
 
 def read_optimizer_config(returned: Any, is_automatic: bool) -> OptimizerConfig:
-    """The configuration in any of the forms that Lightning accepts."""
-    is_sequence = isinstance(returned, list | tuple)
-    if is_sequence and len(returned) == 2 and isinstance(returned[0], list | tuple):
-        schedulers = returned[1] if isinstance(returned[1], list | tuple) else [returned[1]]
-        entries: list[Mapping[str, Any]] = [{"optimizer": optimizer} for optimizer in returned[0]]
+    """Read what `configure_optimizers` returned, in any of the forms that Lightning accepts."""
+    items = [] if returned is None else _as_list(returned)
+    if len(items) == 2 and isinstance(items[0], list | tuple):  # ([optimizers], [schedulers])
+        entries: list[Mapping[str, Any]] = [{"optimizer": optimizer} for optimizer in items[0]]
+        schedulers = _as_list(items[1])
     else:
-        items = returned if is_sequence else [] if returned is None else [returned]
-        entries = [item if isinstance(item, Mapping) else {"optimizer": item} for item in items]
+        entries = [_as_dict(item, "optimizer") for item in items]
         schedulers = [_with_monitor(entry) for entry in entries if entry.get("lr_scheduler") is not None]
     for entry in entries:
         _check_keys(entry, ["optimizer", "lr_scheduler", "monitor", "frequency"], "An optimizer's dict")
@@ -125,24 +114,27 @@ def read_optimizer_config(returned: Any, is_automatic: bool) -> OptimizerConfig:
         raise ValueError(
             'configure_optimizers gave "frequency" to only some optimizers. Give it to all or none.'
         )
-    return OptimizerConfig(
-        optimizers, [_read_scheduler(s, optimizers, is_automatic) for s in schedulers], frequencies
-    )
+    schedulers = [_read_scheduler(given, optimizers, is_automatic) for given in schedulers]
+    return OptimizerConfig(optimizers, schedulers, frequencies)
+
+
+def _as_list(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
+def _as_dict(given: Any, key: str) -> Mapping[str, Any]:
+    return given if isinstance(given, Mapping) else {key: given}
 
 
 def _with_monitor(entry: Mapping[str, Any]) -> Mapping[str, Any]:
-    given = entry["lr_scheduler"]
-    return {
-        "monitor": entry.get("monitor"),
-        **(given if isinstance(given, Mapping) else {"scheduler": given}),
-    }
+    return {"monitor": entry.get("monitor"), **_as_dict(entry["lr_scheduler"], "scheduler")}
 
 
 def _read_scheduler(given: Any, optimizers: list[Optimizer], is_automatic: bool) -> SchedulerConfig:
-    options = given if isinstance(given, Mapping) else {"scheduler": given}
+    options = _as_dict(given, "scheduler")
     _check_keys(options, [option.name for option in fields(SchedulerConfig)], "A scheduler's dict")
     scheduler = options.get("scheduler")
-    if owner_of(scheduler, optimizers) is None:
+    if _optimizer_index(scheduler, optimizers) is None:
         raise TypeError(
             f"configure_optimizers returned {describe(scheduler)} where a scheduler of one of its optimizers "
             'was expected. In a dict, it goes under "scheduler".'

@@ -1,4 +1,4 @@
-"""Manual mode: the module calls backward and step itself."""
+"""Manual optimization: the module calls `manual_backward` and its optimizers' `step` itself."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -9,44 +9,47 @@ from torch.optim import Optimizer
 
 from ..accelerator import local_shard
 from ..context import RunContext
-from .base import Optimization, restore_gradients
+from ..utils.errors import bad_input
+from .accumulation import restore_gradients
+from .base import Optimization
 from .configuration import OptimizerConfig, SavedOrder
 from .stepping import FastOptimizerStep
 from .wrappers import parameters_of
 
 
 class ManualOptimization(Optimization):
-    """Applies the precision, the processes and the hooks to the module's own calls."""
+    """Adds loss scaling, averaging across ranks and the hooks to the module's own calls."""
 
-    def __init__(self, context: RunContext, configuration: OptimizerConfig) -> None:
-        super().__init__(context, configuration)
+    def __init__(self, context: RunContext, config: OptimizerConfig) -> None:
+        super().__init__(context, config)
         refused = {
             "gradient_clip_val": (self._settings.clip_value, "Call self.clip_gradients in training_step"),
             "accumulate_grad_batches": (self._settings.accumulate > 1, "Step every so many batches yourself"),
-            "an optimizer's frequency": (configuration.frequencies, "Choose the optimizer in training_step"),
+            "an optimizer's frequency": (config.frequencies, "Choose the optimizer in training_step"),
         }
         for name, (is_set, remedy) in refused.items():
             if is_set:
-                raise ValueError(f"With automatic_optimization = False, {name} would do nothing. {remedy}.")
-        self.handles = [OptimizerHandle(stepper, self) for stepper in self.optimizer_steps]
-        self._backward = context.profiled("backward", self._module.backward)
+                message = f"With automatic_optimization = False, {name} would do nothing. {remedy}."
+                raise bad_input(ValueError(message))
+        self.handles = [OptimizerHandle(fast_step, self) for fast_step in self.optimizer_steps]
+        self._backward = context.profiled("backward", context.module.backward)
         self._weight = 1.0
-        self._overflowed: dict[int, bool] = {}  # By optimizer, once its gradients have been unscaled.
+        self._overflowed: dict[int, bool] = {}  # By the `id` of each optimizer that has been unscaled.
 
     def optimizer_indices(self, weight: float) -> Sequence[int]:
-        """One turn, in which this process's gradients count as much as `weight`."""
+        """The step runs once. Note `weight`, which this rank's gradients have in the mean over ranks."""
         self._weight = weight
         return (0,)
 
     def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         """See `Module.manual_backward`."""
-        if self._overflowed and any(stepper.has_stepped for stepper in self.optimizer_steps):
-            self.end_split()
+        if self._overflowed and any(fast_step.has_stepped for fast_step in self.optimizer_steps):
+            self.end_split()  # This begins another update within one step, which needs a new loss scale.
         with self._context.precision.outside_forward():
             self._hooks.on_before_backward(loss)
             loss = self._strategy.before_manual_backward(loss, self._weight)
             self._backward(loss if self._scaler is None else self._scaler.scale(loss), *args, **kwargs)
-            self._strategy.after_manual_backward(self._module, self._weight)
+            self._strategy.after_manual_backward(self._context.module, self._weight)
             self._hooks.on_after_backward()
 
     def clip(self, optimizer: Optimizer, value: float | None, algorithm: str | None) -> None:
@@ -55,6 +58,7 @@ class ManualOptimization(Optimization):
         super().clip(optimizer, value, algorithm)
 
     def _unscale(self, optimizer: Optimizer) -> bool:
+        """Undo the fp16 loss scale, at most once per update, and return whether the gradients overflowed."""
         if self._scaler is None or all(parameter.grad is None for parameter in parameters_of(optimizer)):
             return False
         if id(optimizer) not in self._overflowed:
@@ -64,33 +68,36 @@ class ManualOptimization(Optimization):
         return self._overflowed[id(optimizer)]
 
     def step(
-        self, stepper: FastOptimizerStep, closure: Callable[[], Any] | None, options: dict[str, Any]
+        self, fast_step: FastOptimizerStep, closure: Callable[[], Any] | None, options: dict[str, Any]
     ) -> Any:
         """Step one optimizer, unless its gradients overflowed."""
         loss = None
-        if closure is not None and (self._scaler is not None or not stepper.wants_closure):
-            loss, closure = closure(), None
-        if closure is not None:
-            return stepper.step(lambda: self._evaluate(stepper, closure), **options)
+        if closure is not None and (self._scaler is not None or not fast_step.wants_closure):
+            loss = closure()
+        elif closure is not None:
+            return fast_step.step(lambda: self._evaluate(fast_step, closure), **options)
         with self._context.precision.outside_forward():
-            overflowed = self._unscale(stepper.optimizer)
-            self._hooks.on_before_optimizer_step(stepper.optimizer)
+            overflowed = self._unscale(fast_step.optimizer)
+            self._hooks.on_before_optimizer_step(fast_step.optimizer)
             if not overflowed:
-                self._context.profiled("optimizer", stepper.step)(**options)
-            stepper.has_stepped = True
+                self._context.profiled("optimizer", fast_step.step)(**options)
+            fast_step.has_stepped = True
         return loss
 
-    def _evaluate(self, stepper: FastOptimizerStep, closure: Callable[[], Any]) -> Any:
+    def _evaluate(self, fast_step: FastOptimizerStep, closure: Callable[[], Any]) -> Any:
         loss = closure()
-        self._hooks.on_before_optimizer_step(stepper.optimizer)
+        self._hooks.on_before_optimizer_step(fast_step.optimizer)
         return self._strategy.mean_loss(loss, self._weight) if isinstance(loss, Tensor) else loss
 
     def state_dict(self) -> dict[str, Any]:
-        """Also the gradients: only the module knows whether it is accumulating them."""
-        return super().state_dict() | {"gradients": [local_shard(p.grad) for p in self._all_parameters()]}
+        """The fp16 loss scale and the gradients: only the module knows whether it is accumulating them."""
+        return {
+            "scaler": self._scaler.state_dict() if self._scaler else None,
+            "gradients": [local_shard(p.grad) for p in self._all_parameters()],
+        }
 
     def load_state_dict(self, state: dict[str, Any], with_gradients: bool) -> None:
-        """Take back what `state_dict` returned."""
+        """Load what `state_dict` returned."""
         super().load_state_dict(state, with_gradients)
         if with_gradients:
             restore_gradients(self._all_parameters(), state["gradients"])
@@ -100,31 +107,32 @@ class ManualOptimization(Optimization):
             state["gradients"] = []
 
     def end_split(self) -> None:
-        """Adjust the loss scale, once the optimizers that share a backward pass have stepped."""
+        """Update the fp16 loss scale, once the optimizers that share a backward pass have stepped."""
         if self._scaler is not None and self._overflowed:
             self._scaler.update()
             self._overflowed.clear()
-        for stepper in self.optimizer_steps:
-            stepper.has_stepped = False
+        for fast_step in self.optimizer_steps:
+            fast_step.has_stepped = False
 
 
 class OptimizerHandle:
-    """An optimizer as `Module.optimizers` returns it in manual mode. All else passes through to it."""
+    """An optimizer as `Module.optimizers` returns it in manual mode. Other attributes are the optimizer's."""
 
-    def __init__(self, stepper: FastOptimizerStep, optimization: ManualOptimization) -> None:
-        vars(self).update(optimizer=stepper.optimizer, _stepper=stepper, _optimization=optimization)
+    def __init__(self, fast_step: FastOptimizerStep, optimization: ManualOptimization) -> None:
+        # Through `vars`, since `__setattr__` sets the optimizer's attributes.
+        vars(self).update(optimizer=fast_step.optimizer, _fast_step=fast_step, _optimization=optimization)
 
     def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
         """`optimizer.step`, with the Trainer's precision and hooks."""
-        return self._optimization.step(self._stepper, closure, options)
+        return self._optimization.step(self._fast_step, closure, options)
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         """`optimizer.zero_grad`."""
-        (self.optimizer if args or kwargs else self._stepper).zero_grad(*args, **kwargs)
+        (self.optimizer if args or kwargs else self._fast_step).zero_grad(*args, **kwargs)
 
     def toggle_model(self) -> AbstractContextManager[None]:
         """`Module.toggled_optimizer` for this optimizer."""
-        return self._optimization._module.toggled_optimizer(self.optimizer)  # type: ignore[no-any-return]
+        return self._optimization._context.module.toggled_optimizer(self.optimizer)  # type: ignore[no-any-return]
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # So that `isinstance` sees the optimizer.

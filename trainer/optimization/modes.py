@@ -1,9 +1,9 @@
 """Optimizers with `train()` and `eval()`, such as the schedule-free ones.
 
 These keep one set of weights for training and another for evaluation, and convert the parameters in place.
-The conversion rounds. A validation converts there and back, as a plain loop does. A save or a stop must
-leave no trace, so it keeps a copy of the training weights in the optimizer's state, from where it also
-reaches checkpoints.
+The conversion rounds. A validation converts there and back, as a plain loop does. A save or a stop must not
+change the result, so it puts an exact copy of the training weights into the optimizer's state, and thereby
+into the checkpoint.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -22,14 +22,14 @@ Weights = dict[Tensor, Tensor]
 
 
 class OptimizerModes:
-    """Switches those optimizers that have modes. It is false if none has, and then does nothing."""
+    """Switches optimizers between train and eval mode. It is false, and does nothing, if none has modes."""
 
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         outermost = (next(filter(_has_modes, layers_of(optimizer)), None) for optimizer in optimizers)
         self._optimizers: list[Any] = [optimizer for optimizer in outermost if optimizer is not None]
         self._weights_at_stop: list[Weights] = []
         self.flags: set[str] = set()
-        """The keys of parameter groups that were seen to tell the mode. Only a switch may change them."""
+        """The options in which optimizers were seen to record their mode. Restoring options skips them."""
 
     def __bool__(self) -> bool:
         return bool(self._optimizers)
@@ -46,27 +46,27 @@ class OptimizerModes:
 
     @contextmanager
     def saving(self) -> Iterator[None]:
-        """Eval mode while a checkpoint is gathered and copied. Afterwards all is as before, bit for bit."""
+        """Switch to eval mode while a checkpoint is gathered and copied, then restore every bit."""
         with ExitStack() as undo:
             for optimizer in self._optimizers:
                 weights = _copy_weights(optimizer)
                 if self._leave_training(optimizer, weights):
-                    for state in _keep(optimizer, weights):
+                    for state in _store_training_weights(optimizer, weights):
                         undo.callback(state.pop, _TRAINING_WEIGHTS)
                     undo.callback(_set_weights, weights)
                     undo.callback(optimizer.train)
             yield
 
     def stop(self) -> None:
-        """The fit stops here: switch to eval mode, and keep the training weights for `resume`."""
+        """Called when the fit stops: switch to eval mode, and keep the training weights for `resume`."""
         for optimizer in self._optimizers:
             weights = _copy_weights(optimizer)
             if self._leave_training(optimizer, weights):
-                _keep(optimizer, weights)
+                _store_training_weights(optimizer, weights)
         self._weights_at_stop = [_copy_weights(optimizer) for optimizer in self._optimizers]
 
     def finish(self) -> None:
-        """Go back to the evaluation weights of the stop, in case a hook has switched modes since."""
+        """Called after the end hooks, which may switch modes: restore the evaluation weights of `stop`."""
         self.eval()
         for optimizer, weights in zip(self._optimizers, self._weights_at_stop, strict=False):
             _undo_rounding(weights, optimizer.train, optimizer.eval)
@@ -83,9 +83,9 @@ class OptimizerModes:
 
     def _leave_training(self, optimizer: Any, weights: Weights) -> bool:
         """Call `eval()`, and return whether that changed anything. A hook may have called it already."""
-        before = _options(optimizer)
+        before = _possible_flags(optimizer)
         optimizer.eval()
-        changed = {key for key, _ in before ^ _options(optimizer)}
+        changed = {key for key, _ in before ^ _possible_flags(optimizer)}
         self.flags |= changed
         return bool(changed) or not all(_equal(parameter, old) for parameter, old in weights.items())
 
@@ -95,9 +95,9 @@ def _has_modes(optimizer: object) -> bool:
     return has_both and not isinstance(optimizer, nn.Module)
 
 
-def _options(optimizer: Optimizer) -> set[tuple[str, object]]:
-    """The values in which an optimizer could be noting its mode."""
-    tables = [*optimizer.param_groups, *(getattr(layer, "__dict__", {}) for layer in layers_of(optimizer))]
+def _possible_flags(optimizer: Optimizer) -> set[tuple[str, object]]:
+    """The options and attributes in which an optimizer might record its mode."""
+    tables = [*optimizer.param_groups, *(getattr(one, "__dict__", {}) for one in layers_of(optimizer))]
     return {(key, value) for table in tables for key, value in table.items() if isinstance(value, int | str)}
 
 
@@ -106,7 +106,7 @@ def _states(optimizer: Optimizer) -> dict[Tensor, dict[str, Any]]:
     return {p: state for p in parameters_of(optimizer) if (state := optimizer.state.get(p))}
 
 
-def _keep(optimizer: Optimizer, weights: Weights) -> list[dict[str, Any]]:
+def _store_training_weights(optimizer: Optimizer, weights: Weights) -> list[dict[str, Any]]:
     """Put training weights into the states that hold none yet, and return those states."""
     states = {p: state for p, state in _states(optimizer).items() if _TRAINING_WEIGHTS not in state}
     for parameter, state in states.items():

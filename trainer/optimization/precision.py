@@ -27,7 +27,7 @@ _SHORT_NAMES = {"None": "32-true", "32": "32-true", "64": "64-true", "16": "16-m
 
 
 class Precision:
-    """One of Lightning's precision settings, on one kind of device."""
+    """Carries out `Trainer(precision=)`: converts the model and batches, or autocasts and scales the loss."""
 
     def __init__(self, name: int | str | None, device: torch.device) -> None:
         self.name = _SHORT_NAMES.get(str(name), str(name))
@@ -36,9 +36,9 @@ class Precision:
                 f"precision expected one of {list(_TYPES)}, received "
                 f"{name!r}.{did_you_mean(self.name, _TYPES)}"
             )
-        self.stored_type, self._computed_type = _TYPES[self.name]
+        self.stored_type, self._autocast_type = _TYPES[self.name]
         self._device_type = device.type
-        self.scaler = torch.amp.GradScaler(device.type) if self._computed_type is torch.float16 else None
+        self.scaler = torch.amp.GradScaler(device.type) if self._autocast_type is torch.float16 else None
 
     def convert_module(self, module: nn.Module) -> None:
         """Convert the real floating-point weights and buffers, for a "true" precision.
@@ -55,10 +55,10 @@ class Precision:
             return tensor.to(torch.promote_types(tensor.dtype, at_least)) if is_real else tensor
 
         metric_class = getattr(sys.modules.get("torchmetrics"), "Metric", ())
-        for part in module.modules():
-            if isinstance(part, metric_class):
-                convert_tensors(part, widen)
-        # Unlike `module.to(dtype)`, these methods pass over complex tensors and metrics' states.
+        for submodule in module.modules():
+            if isinstance(submodule, metric_class):
+                convert_tensors(submodule, widen)
+        # Unlike `module.to(dtype)`, these methods skip complex tensors and metrics' states.
         getattr(module, _CONVERSIONS[self.stored_type])()
 
     def convert_batch(self, batch: Any) -> Any:
@@ -66,8 +66,8 @@ class Precision:
         return cast_floats(batch, self.stored_type)
 
     def wrap(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        """`step`, run in this precision."""
-        if self.stored_type is None and self._computed_type is None:
+        """Return a function that runs `step` in this precision."""
+        if self.stored_type is None and self._autocast_type is None:
             return step
 
         def in_precision(*arguments: Any) -> Any:
@@ -77,14 +77,14 @@ class Precision:
         return in_precision
 
     def _forward(self) -> AbstractContextManager[Any]:
-        if self._computed_type is None:
+        if self._autocast_type is None:
             return self.default_type()
         # Autocast's cache would go on serving a weight's old cast after the step has changed the weight.
-        return torch.autocast(self._device_type, self._computed_type, cache_enabled=False)
+        return torch.autocast(self._device_type, self._autocast_type, cache_enabled=False)
 
     @contextmanager
     def default_type(self) -> Iterator[None]:
-        """Tensors made inside have the weights' type."""
+        """Make the weights' type torch's default, so that new tensors have it."""
         before = torch.get_default_dtype()
         torch.set_default_dtype(self.stored_type or before)
         try:
@@ -94,9 +94,9 @@ class Precision:
 
     def outside_forward(self) -> AbstractContextManager[Any]:
         """Suspend autocast, for a backward pass or an update that is called from within a step."""
-        return (
-            nullcontext() if self._computed_type is None else torch.autocast(self._device_type, enabled=False)
-        )
+        if self._autocast_type is None:
+            return nullcontext()
+        return torch.autocast(self._device_type, enabled=False)
 
     def unscale(self, optimizer: Optimizer) -> bool:
         """Undo the loss scale in the optimizer's gradients, and return whether they overflowed."""

@@ -1,4 +1,4 @@
-"""One optimizer's `step` and `zero_grad`, by the quickest way that is sure to be right."""
+"""Where an optimizer is stepped, in automatic and in manual mode."""
 
 import inspect
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from torch.optim import LBFGS, Adam, AdamW, Optimizer
 
 from ..accelerator import local_shard
 from ..utils import torch_private
-from .fused import FusedAdam
+from .fused_adam import FusedAdam
 from .wrappers import layers_of, parameters_of
 
 _WATCHED_UPDATES = 10
@@ -18,22 +18,27 @@ _WATCHED_ELEMENTS = 64
 
 
 class FastOptimizerStep:
-    """Steps one optimizer. It checks at each step that nobody has patched what it would skip."""
+    """Calls one optimizer's `step` and `zero_grad`, by the quickest way that has the same effect.
+
+    torch wraps both methods in hooks and profiler ranges that cost more than a small model's update. For
+    torch's own optimizers these wrappers are skipped, and Adam takes its fused kernel. Every call first
+    checks that no hook, patch or profiler is waiting for what would be skipped.
+    """
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
-        self.has_stepped = False
+        self.has_stepped = False  # Since the schedulers last looked.
         cls = type(optimizer)
         is_torchs = cls.__module__.startswith("torch.optim.")
         closure = None if is_torchs else inspect.signature(optimizer.step).parameters.get("closure")
         self.wants_closure = closure is not None or any(isinstance(o, LBFGS) for o in layers_of(optimizer))
         self._fused = FusedAdam(optimizer) if cls in (Adam, AdamW) else None
         self._bare_step = torch_private.bare_step(optimizer) if is_torchs else None
-        self._needs_closure = closure is not None and closure.default is closure.empty
+        self._always_watch = closure is not None and closure.default is closure.empty
         self._updates_to_watch = 0 if closure is None else _WATCHED_UPDATES
 
     def zero_grad(self) -> None:
-        """`optimizer.zero_grad()`, most of whose time goes on wrappers."""
+        """Do what `optimizer.zero_grad()` does."""
         if not torch_private.is_zero_grad_plain(self.optimizer):
             self.optimizer.zero_grad()
             return
@@ -42,8 +47,9 @@ class FastOptimizerStep:
                 parameter.grad = None
 
     def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
-        """`optimizer.step()`."""
-        optimizer, self.has_stepped = self.optimizer, True
+        """Do what `optimizer.step()` does."""
+        optimizer = self.optimizer
+        self.has_stepped = True
         if closure is not None:
             options["closure"] = closure
         if (
@@ -53,31 +59,33 @@ class FastOptimizerStep:
             or not torch_private.is_step_plain(optimizer)
         ):
             if self._fused:
-                self._fused.step_aside()
+                self._fused.release()
             return optimizer.step(**options)
         torch_private.note_stepped(optimizer)
         was_enabled = torch.is_grad_enabled()
         torch_private.set_grad_enabled(False)
         try:
-            return None if self._fused and self._fused.step() else self._bare_step(optimizer)
+            if self._fused and self._fused.step():
+                return None
+            return self._bare_step(optimizer)
         finally:
             torch_private.set_grad_enabled(was_enabled)
 
     def watch_weights(self) -> Callable[[], bool]:
-        """A function that tells whether the weights have moved since this call.
+        """Return a function that tells whether the weights have moved since this call.
 
         Some optimizers move them through `.data` before they call the closure, which no version counter
-        shows. Comparing values waits for the GPU. So it is done throughout only for an optimizer that
-        requires a closure or has been seen to do this, and for others in their first few updates.
+        shows. Comparing values waits for the GPU, so it is done only in the first few updates, unless the
+        optimizer requires a closure or has been seen to move the weights.
         """
-        if not (self._needs_closure or self._updates_to_watch > 0):
+        if not (self._always_watch or self._updates_to_watch > 0):
             return lambda: False
         self._updates_to_watch -= 1
         before = self._sample_weights()
 
         def has_moved() -> bool:
             moved = not all(map(torch.equal, before, self._sample_weights()))
-            self._needs_closure |= moved
+            self._always_watch |= moved
             return moved
 
         return has_moved

@@ -1,5 +1,6 @@
-"""Optimizers that wrap others, such as Lookahead, LARC and SAM."""
+"""Looking inside optimizers and schedulers, which may wrap others, as Lookahead, SAM and warm-ups do."""
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -16,12 +17,26 @@ def is_optimizer(value: object) -> bool:
     return callable(getattr(type(value), "step", None)) and hasattr(value, "param_groups")
 
 
-def layers_of(optimizer: Optimizer) -> list[Optimizer]:
-    """The optimizer, followed by those that it holds as attributes or in lists, at any depth."""
-    layers: list[Any] = [optimizer]
-    for layer in layers:
-        for value in getattr(layer, "__dict__", {}).values():
-            for held in value if isinstance(value, list | tuple) else [value]:
-                if is_optimizer(held) and not any(held is known for known in layers):
-                    layers.append(held)
-    return layers
+def _is_scheduler(value: object) -> bool:
+    return hasattr(type(value), "step") and hasattr(value, "optimizer") and not hasattr(value, "zero_grad")
+
+
+def layers_of(outer: Any, is_wrapped: Callable[[object], bool] = is_optimizer) -> list[Any]:
+    """The optimizer, followed by the optimizers that it wraps, at any depth."""
+    chain = [outer]
+    for member in chain:
+        for value in attribute_values(member):
+            if is_wrapped(value) and not any(value is known for known in chain):
+                chain.append(value)
+    return chain
+
+
+def scheduler_chain(scheduler: Any) -> list[Any]:
+    """The scheduler, followed by the schedulers that it wraps, at any depth."""
+    return layers_of(scheduler, _is_scheduler)
+
+
+def attribute_values(instance: object) -> Iterator[Any]:
+    """The values of an object's attributes, with lists and tuples unpacked."""
+    for value in getattr(instance, "__dict__", {}).values():
+        yield from value if isinstance(value, list | tuple) else [value]

@@ -1,4 +1,8 @@
-"""Where each leaf of a step's output lies in the step's records."""
+"""How a step's output is laid out as bytes.
+
+An output's leaves go into two records. The scalar record has those of one element, and is always kept.
+The bulk record has larger tensors and pickled objects, and may be released or moved to disk.
+"""
 
 import math
 from collections.abc import Hashable
@@ -16,7 +20,7 @@ from .blocks import ALIGNMENT
 
 Key = str | int | None
 
-# A tensor's is (dtype, shape); an array's adds "array"; any other leaf's is its kind.
+# For a tensor (dtype, shape), for a numpy array (dtype, shape, "array"), and otherwise a name for the type.
 Signature = tuple[Any, ...] | str
 
 
@@ -53,7 +57,7 @@ def as_tensor(array: NDArray[Any] | np.generic) -> Tensor:
 
 @dataclass(frozen=True, slots=True)
 class Slot:
-    """One leaf's place. Leaves of one element lie in one record, and the bulk in another."""
+    """One leaf of a layout: its index among the leaves, its type, and its offset in its record."""
 
     index: int
     kind: Kind
@@ -81,14 +85,15 @@ class Slot:
 
 
 class Layout:
-    """The slots of all outputs that have one structure and the same shapes."""
+    """The slots shared by all outputs that have the same structure, types and shapes."""
 
     def __init__(self, number: int, structure: nested.Structure, signatures: tuple[Signature, ...]) -> None:
-        self.number, self.structure, self.signatures = number, structure, signatures
+        self.number = number
+        self.structure, self.signatures = structure, signatures
         self.slots: list[Slot] = []
-        ends = {False: 0, True: 0}
+        ends = {False: 0, True: 0}  # The bytes used in each record so far, by `is_bulk`.
         for index, signature in enumerate(signatures):
-            kind, dtype, shape = _read(signature)
+            kind, dtype, shape = _parse(signature)
             count = 0 if kind in (Kind.NONE, Kind.OBJECT) else math.prod(shape)
             is_bulk = count != 1 and kind is not Kind.NONE
             offset = aligned(ends[is_bulk], dtype.itemsize)
@@ -104,8 +109,8 @@ class Layout:
         """The names, or else the positions, of the output's fields."""
         if self.structure is None:
             return ()
-        cls, keys, parts = self.structure
-        return keys or nested.field_names(cls) or tuple(range(len(parts)))
+        cls, keys, children = self.structure
+        return keys or nested.field_names(cls) or tuple(range(len(children)))
 
     def find(self, key: Key) -> tuple[nested.Structure, list[Slot]] | None:
         """The structure and slots of one field, or of the whole output if `key` is `None`."""
@@ -113,15 +118,15 @@ class Layout:
             return self.structure, self.slots
         if self.structure is None:  # A bare number is its own loss.
             return (None, self.slots) if key == "loss" and self.scalars else None
-        _, names, parts = self.structure
-        if names is None and isinstance(key, int) and -len(parts) <= key < len(parts):
-            position = key % len(parts)
+        _, names, children = self.structure
+        if names is None and isinstance(key, int) and -len(children) <= key < len(children):
+            index = key % len(children)
         elif key in self.keys:
-            position = self.keys.index(key)
+            index = self.keys.index(key)
         else:
             return None
-        start = sum(map(_count_leaves, parts[:position]))
-        return parts[position], self.slots[start : start + _count_leaves(parts[position])]
+        start = sum(map(_count_leaves, children[:index]))
+        return children[index], self.slots[start : start + _count_leaves(children[index])]
 
 
 def aligned(nbytes: int, alignment: int = ALIGNMENT) -> int:
@@ -129,9 +134,10 @@ def aligned(nbytes: int, alignment: int = ALIGNMENT) -> int:
     return nbytes + -nbytes % alignment
 
 
-def _read(signature: Signature) -> tuple[Kind, torch.dtype, tuple[int, ...]]:
+def _parse(signature: Signature) -> tuple[Kind, torch.dtype, tuple[int, ...]]:
     if isinstance(signature, tuple):
-        return Kind.TENSOR if len(signature) == 2 else Kind.ARRAY, signature[0], tuple(signature[1])
+        kind = Kind.TENSOR if len(signature) == 2 else Kind.ARRAY
+        return kind, signature[0], tuple(signature[1])
     if signature in _NUMBER_TYPES:
         return Kind.NUMBER, _NUMBER_TYPES[signature], ()
     return Kind(signature), torch.uint8, ()

@@ -1,4 +1,7 @@
-"""Cutting an epoch's non-scalar outputs into pieces that a checkpoint stores once, and joining them again."""
+"""Saving an epoch's bulk outputs in pieces, so that repeated saves write each byte only once.
+
+Each save cuts the bytes that are new into pieces, which become attachments: files beside the checkpoint.
+"""
 
 import io
 import zipfile
@@ -18,19 +21,19 @@ INLINE_BYTES = 2**20
 
 
 class Piece(NamedTuple):
-    """A range of bytes in one block. It holds whole records."""
+    """A range of whole records in one block."""
 
     block: int
     start: int
     stop: int
 
 
-class Content(TypedDict):
+class SavedPiece(TypedDict):
     """A piece as it is stored."""
 
     block: int
     data: Tensor
-    objects: dict[int, list[Any]]  # By their record's address, for records whose pickles name a class.
+    objects: dict[int, list[Any]]  # By record address, where the pickle refers to objects of this process.
 
 
 class Pieces:
@@ -40,19 +43,16 @@ class Pieces:
         self.named: dict[str, Piece] = {}
 
     def cut(self, blocks: Blocks) -> list[Piece]:
-        """Name the bytes that are new since the last cut or, if they are few, return them."""
-        last = next(reversed(self.named.values()), Piece(0, 0, 0))
-        new = [
-            Piece(number, last.stop if number == last.block else 0, blocks.size(number))
-            for number in range(last.block, len(blocks))
-        ]
+        """Name the bytes that no piece covers yet as attachments. If they are few, return them instead."""
+        numbers = range(self._last().block, len(blocks))
+        new = [Piece(number, self._next_start(number), blocks.size(number)) for number in numbers]
         new = [piece for piece in new if piece.stop > piece.start]
         if sum(piece.stop - piece.start for piece in new) < INLINE_BYTES:
             return new
         self.named |= {attachments.new_name(): piece for piece in new}
         return []
 
-    def read(self, attachment: Attachment) -> Content:
+    def read(self, attachment: Attachment) -> SavedPiece:
         """Load the next piece of a saved state, and keep its name so that it is not written again."""
         try:
             content = _unpack(attachment.read())
@@ -62,38 +62,34 @@ class Pieces:
                 f"cannot be loaded: {error}. Copy the folder {attachments.FOLDER} along with the checkpoint. "
                 "To go on with only their scalars, pass Trainer(keep_outputs=False)."
             ) from error
-        last = next(reversed(self.named.values()), Piece(0, 0, 0))
-        start = last.stop if content["block"] == last.block else 0
+        start = self._next_start(content["block"])
         self.named[attachment.name] = Piece(content["block"], start, start + len(content["data"]))
         return content
 
+    def _last(self) -> Piece:
+        return next(reversed(self.named.values()), Piece(0, 0, 0))
 
-def no_outputs() -> dict[str, list[Any]]:
-    """The stored form of the non-scalar outputs of an epoch that has none."""
-    return {attachments.KEY: [], "inline": []}
-
-
-def of_blocks(blocks: Blocks) -> list[Piece]:
-    """Each block as one piece."""
-    return [Piece(number, 0, blocks.size(number)) for number in range(len(blocks))]
+    def _next_start(self, block: int) -> int:
+        last = self._last()
+        return last.stop if block == last.block else 0
 
 
-def whole_blocks(contents: Iterable[Content]) -> Iterator[tuple[Tensor, dict[int, list[Any]]]]:
+def whole_blocks(saved: Iterable[SavedPiece]) -> Iterator[tuple[Tensor, dict[int, list[Any]]]]:
     """The bytes and objects of each block, joined from its pieces."""
-    for _, group in groupby(contents, lambda content: content["block"]):
-        parts = list(group)
-        data = parts[0]["data"] if len(parts) == 1 else torch.cat([part["data"] for part in parts])
-        yield data, {address: found for part in parts for address, found in part["objects"].items()}
+    for _, group in groupby(saved, lambda piece: piece["block"]):
+        pieces = list(group)
+        data = pieces[0]["data"] if len(pieces) == 1 else torch.cat([piece["data"] for piece in pieces])
+        yield data, {address: found for piece in pieces for address, found in piece["objects"].items()}
 
 
-def pack(content: Content) -> bytes:
+def pack(content: SavedPiece) -> bytes:
     """A piece as a file that `torch.load(weights_only=True)` opens."""
     file = io.BytesIO()
     torch.save(serialize.encode(content), file)
     return file.getvalue()
 
 
-def _unpack(packed: bytes) -> Content:
+def _unpack(packed: bytes) -> SavedPiece:
     try:
         with zipfile.ZipFile(io.BytesIO(packed)) as archive:
             has_checksums = archive.infolist()[0].CRC != 0  # torch can be told to leave them out.
@@ -102,5 +98,5 @@ def _unpack(packed: bytes) -> Content:
         is_intact = False
     if not is_intact:
         raise zipfile.BadZipFile("one of their files is damaged")
-    content: Content = serialize.decode(torch.load(io.BytesIO(packed), weights_only=True))
+    content: SavedPiece = serialize.decode(torch.load(io.BytesIO(packed), weights_only=True))
     return content

@@ -1,4 +1,4 @@
-"""The outputs of one epoch, packed: a row of tags for each step, and its leaves in large blocks."""
+"""Recording the outputs of one epoch's steps, and saving them or joining them across ranks."""
 
 import struct
 from collections.abc import Callable, Iterable, Iterator
@@ -19,8 +19,9 @@ from . import pieces
 from .blocks import OFFSET_BITS, OFFSET_MASK, Blocks
 from .layout import Kind, Layout, Signature, Slot, aligned, as_tensor, signature_of
 from .objects import ObjectCodec
-from .pieces import Content, Piece, Pieces
+from .pieces import Piece, Pieces, SavedPiece
 
+# One row describes each step. "scalars" and "bulk" are the addresses of its two records.
 _COLUMNS = {
     "batch_idx": "i", "split_idx": "i", "optimizer_idx": "h", "dataloader_idx": "h", "batch_size": "i",
     "weight": "q", "rank": "h", "layout": "i", "scalars": "q", "bulk": "q",
@@ -29,7 +30,7 @@ _ROW = np.dtype(list(_COLUMNS.items()))
 _pack_row = struct.Struct("=" + "".join(_COLUMNS.values())).pack
 _NUMBER_FORMATS = {torch.bool: "?", torch.int64: "q", torch.float64: "d"}
 _LENGTH = struct.Struct("q")
-_BARE_LOSS = (None, ((torch.float32, torch.Size()),))
+_BARE_LOSS = (None, ((torch.float32, torch.Size()),))  # The structure and signatures of a float32 scalar.
 
 Rows = NDArray[np.void]
 # batch_idx, split_idx, optimizer_idx, dataloader_idx, batch_size, weight
@@ -37,7 +38,7 @@ Tags = tuple[int, int, int, int, int, int]
 
 
 class OutputStore:
-    """Snapshots of step outputs, in bounded memory.
+    """Snapshots of step outputs, in bounded memory. The batch loop calls `add` after every step.
 
     Args:
         budget: The bytes of non-scalar outputs to hold in memory.
@@ -46,7 +47,8 @@ class OutputStore:
     """
 
     def __init__(self, budget: int, keep: bool | None, device: torch.device) -> None:
-        self._budget, self._keep, self._device = budget, keep, device
+        self._budget = budget
+        self._keep = keep
         self.count = 0
         self.outgrew_budget = False
         self._rows = bytearray()
@@ -55,23 +57,23 @@ class OutputStore:
         self._scalars = Blocks(device)
         self._bulk = None if keep is False else Blocks(device)
         self._codec = ObjectCodec()
-        self._adopted_objects: dict[int, list[Any]] = {}  # By address, for records pickled elsewhere.
+        self._adopted_objects: dict[int, list[Any]] = {}  # By address, for records from another process.
         self._pieces = Pieces()
 
     def __len__(self) -> int:
         return self.count
 
     def rows(self, start: int = 0) -> Rows:
-        """The tags of the steps so far, in run order."""
+        """A copy of the steps' rows from `start` on, in run order."""
         return np.frombuffer(self._rows[start * _ROW.itemsize :], _ROW)
 
     def final_rows(self) -> Rows:
-        """`rows`, without a copy. No step can be added afterwards."""
+        """All rows, without a copy. No step can be added afterwards."""
         return np.frombuffer(memoryview(self._rows).toreadonly(), _ROW)
 
     def add(self, tags: Tags, output: Any) -> bool:
         """Snapshot one step's output, and return whether all of it was kept."""
-        if type(output) is Tensor and _is_bare_loss(output):  # As below, without flattening it.
+        if type(output) is Tensor and _is_bare_loss(output):  # A shortcut for the commonest output.
             layout = self._layouts.get(_BARE_LOSS) or self._new_layout(*_BARE_LOSS)
             self._rows += _pack_row(*tags, 0, layout.number, self._scalars.append_float(output.item()), 0)
             self.count += 1
@@ -103,7 +105,9 @@ class OutputStore:
         nbytes = aligned(layout.bulk_bytes + len(pickled))
         if blocks.nbytes + nbytes > self._budget:
             if not self._keep:
-                self._bulk, self._codec, self.outgrew_budget = None, ObjectCodec(), True
+                self._bulk = None
+                self._codec = ObjectCodec()
+                self.outgrew_budget = True
                 return 0
             blocks.spill(self._budget - nbytes)
         address = blocks.reserve(nbytes)
@@ -127,7 +131,7 @@ class OutputStore:
             elif slot.nbytes == 0:
                 yield slot.restore(torch.empty(slot.shape, dtype=slot.dtype))
             else:
-                blocks, column = self._home_of(slot)
+                blocks, column = self._blocks_of(slot)
                 address = int(row[column])
                 yield slot.restore(slot.tensor(blocks.read(address >> OFFSET_BITS), address & OFFSET_MASK))
 
@@ -136,12 +140,14 @@ class OutputStore:
         if slot.nbytes == 0:
             yield torch.empty(len(rows), *slot.shape, dtype=slot.dtype)
             return
-        blocks, column = self._home_of(slot)
+        blocks, column = self._blocks_of(slot)
         addresses = rows[column]
-        for run in runs_of(addresses >> OFFSET_BITS):
-            yield slot.tensors(blocks.read(addresses[run.start] >> OFFSET_BITS), addresses[run] & OFFSET_MASK)
+        for span in equal_spans(addresses >> OFFSET_BITS):
+            yield slot.tensors(
+                blocks.read(addresses[span.start] >> OFFSET_BITS), addresses[span] & OFFSET_MASK
+            )
 
-    def _home_of(self, slot: Slot) -> tuple[Blocks, str]:
+    def _blocks_of(self, slot: Slot) -> tuple[Blocks, str]:
         """The blocks that hold a leaf, and the column that holds its record's address."""
         return (self._kept_bulk(), "bulk") if slot.is_bulk else (self._scalars, "scalars")
 
@@ -156,34 +162,28 @@ class OutputStore:
         if self._bulk is None:
             raise RuntimeError(
                 "Only the scalars of this epoch's outputs were kept. To keep them whole, past output_memory, "
-                "across a resume and across processes, pass Trainer(keep_outputs=True). Of an epoch or "
+                "across a resume and across ranks, pass Trainer(keep_outputs=True). Of an epoch or "
                 "validation that had ended before a resume, a checkpoint holds only the scalars in any case."
             )
         return self._bulk
 
     def truncate(self, count: int) -> None:
         """Forget the steps after the first `count`, since their batch failed and will run again."""
-        self._rows, self.count = self._rows[: count * _ROW.itemsize], min(count, self.count)
+        self._rows = self._rows[: count * _ROW.itemsize]
+        self.count = min(count, self.count)
 
     def state_dict(self, scalars_only: bool = False) -> dict[str, Any]:
-        """The outputs so far: whole if they have a reader, and otherwise their scalars.
+        """The outputs so far: whole if something will read them (`keep`), and otherwise their scalars.
 
         Large outputs are not copied. They appear as attachments, which keep their names from one call to
         the next, so that a checkpoint writer stores each once.
         """
         state = self._scalar_state()
         if self._bulk is None or not self._keep or scalars_only:
-            return state | {"bulk": None if self._has_bulk else pieces.no_outputs()}
-        rest = self._pieces.cut(self._bulk)
-        return state | {
-            "bulk": {
-                attachments.KEY: [
-                    Attachment(name, partial(self._packed, piece))
-                    for name, piece in self._pieces.named.items()
-                ],
-                "inline": [self._content_of(piece) for piece in rest],
-            }
-        }
+            return state | {"bulk": None if self._has_bulk else {attachments.KEY: [], "inline": []}}
+        inline = [self._content_of(piece) for piece in self._pieces.cut(self._bulk)]
+        files = [Attachment(name, partial(self._packed, piece)) for name, piece in self._pieces.named.items()]
+        return state | {"bulk": {attachments.KEY: files, "inline": inline}}
 
     def _scalar_state(self) -> dict[str, Any]:
         return {
@@ -199,36 +199,35 @@ class OutputStore:
     def _packed(self, piece: Piece) -> bytes:
         return pieces.pack(self._content_of(piece))
 
-    def _content_of(self, piece: Piece) -> Content:
-        """A piece's bytes, and the objects whose pickles in it point into this process.
+    def _content_of(self, piece: Piece) -> SavedPiece:
+        """A piece's bytes, and the objects in it whose pickles refer to this process's classes.
 
         The checkpoint writer's thread calls this while steps are being added.
         """
         block = self._kept_bulk().peek(piece.block)
         objects: dict[int, list[Any]] = {}
-        if self._codec.pointed_to or self._adopted_objects:
+        if self._codec.referenced or self._adopted_objects:
             rows, base = self.rows(), piece.block << OFFSET_BITS
             for row in rows[(rows["bulk"] >= base + piece.start) & (rows["bulk"] < base + piece.stop)]:
                 if (layout := self.layouts[row["layout"]]).objects:
-                    with suppress(RuntimeError):  # Reading what is left out says later why it is gone.
+                    with suppress(RuntimeError):  # An object that is left out raises when it is read.
                         found = self._objects(block, int(row["bulk"]), layout)
-                        if serialize.is_plain(found):  # Or a resume would need weights_only=False.
+                        if serialize.is_plain(found):  # Others would need weights_only=False.
                             objects[int(row["bulk"])] = found
         data = torch.from_numpy(block[piece.start : piece.stop])
-        return Content(block=piece.block, data=data, objects=objects)
+        return SavedPiece(block=piece.block, data=data, objects=objects)
 
-    def load_state_dict(self, state: dict[str, Any], rank: int = 0) -> None:
-        """Append the steps of a `state_dict`, as those of the given process."""
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Append the steps of a `state_dict`."""
         bulk = state["bulk"]
         if bulk is None or (bulk[attachments.KEY] and not self._keep):  # Without a reader, no file is needed.
-            self._append(state, None, rank)
+            self._append(state, None)
             return
-        # The names stay valid only if the blocks keep their numbers.
-        cutter = self._pieces if not self._bulk else Pieces()
-        contents = chain(map(cutter.read, bulk[attachments.KEY]), bulk["inline"])
-        self._append(state, contents, rank)
+        # The attachments can be reused only if their blocks keep their numbers, as in an empty store.
+        reader = Pieces() if self._bulk else self._pieces
+        self._append(state, chain(map(reader.read, bulk[attachments.KEY]), bulk["inline"]))
 
-    def _append(self, state: dict[str, Any], bulk: Iterable[Content] | None, rank: int) -> None:
+    def _append(self, state: dict[str, Any], bulk: Iterable[SavedPiece] | None, rank: int = 0) -> None:
         """Add a `_scalar_state` and its non-scalar outputs, which are taken one block at a time."""
         rows = state["rows"].numpy().copy().view(_ROW)
         layouts = [self._layouts.get(key) or self._new_layout(*key) for key in state["layouts"]]
@@ -250,30 +249,31 @@ class OutputStore:
         self.count += len(rows)
 
     def joined(self, rank: int, size: int, broadcast: Callable[[Any, int], Any]) -> "OutputStore":
-        """The steps of all processes, by loader, batch and process. Blocks travel one at a time."""
+        """A store with the steps of all ranks, ordered by loader, batch and rank. Every rank calls this."""
         whole = OutputStore(self._budget, self._keep, torch.device("cpu"))
-        own = pieces.of_blocks(self._bulk) if self._bulk is not None and self._keep else []
+        own = []
+        if self._bulk is not None and self._keep:
+            own = [Piece(number, 0, self._bulk.size(number)) for number in range(len(self._bulk))]
         head = self._scalar_state() | {"blocks": len(own) if own or not self._has_bulk else None}
 
-        def share(value: Any, source: int) -> Any:
-            return serialize.decode(broadcast(serialize.encode(value) if source == rank else None, source))
+        def share(value: Any, sender: int) -> Any:
+            return serialize.decode(broadcast(serialize.encode(value) if sender == rank else None, sender))
 
-        for source in range(size):
-            state = share(head, source)
-            contents = (
-                share(self._content_of(own[number]) if source == rank else None, source)
+        for sender in range(size):
+            state = share(head, sender)
+            contents = (  # Lazy, so that only one block is in transit at a time.
+                share(self._content_of(own[number]) if sender == rank else None, sender)
                 for number in range(state["blocks"] or 0)
             )
-            whole._append(state, None if state["blocks"] is None else contents, source)
+            whole._append(state, None if state["blocks"] is None else contents, sender)
         rows = whole.rows()
-        whole._rows = bytearray(
-            rows[np.lexsort((rows["rank"], rows["batch_idx"], rows["dataloader_idx"]))].tobytes()
-        )
+        order = np.lexsort((rows["rank"], rows["batch_idx"], rows["dataloader_idx"]))
+        whole._rows = bytearray(rows[order].tobytes())
         return whole
 
 
-def runs_of(values: NDArray[Any]) -> list[slice]:
-    """The stretches over which `values` stays the same."""
+def equal_spans(values: NDArray[Any]) -> list[slice]:
+    """The slices over which `values` stays the same."""
     edges = [0, *(np.flatnonzero(values[1:] != values[:-1]) + 1).tolist(), len(values)]
     return [slice(start, stop) for start, stop in pairwise(edges) if stop > start]
 

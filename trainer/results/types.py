@@ -16,7 +16,7 @@ from ..state import Stage, StopReason
 from ..utils import nested
 from ..utils.messages import did_you_mean
 from .layout import Key, Kind, Layout, Slot
-from .store import OutputStore, Rows, runs_of
+from .store import OutputStore, Rows, equal_spans
 
 T = TypeVar("T", covariant=True, default=Any)
 V = TypeVar("V", covariant=True, default=Any)
@@ -72,7 +72,7 @@ class StepResult(Generic[T]):
 
 
 class Steps(Sequence[StepResult[T]]):
-    """Steps in run order, each built when it is read."""
+    """A sequence of steps in run order. Each `StepResult` is built when it is read."""
 
     def __init__(self, store: OutputStore, rows: Rows, epoch: int) -> None:
         self._store, self._rows, self._epoch = store, rows, epoch
@@ -113,7 +113,8 @@ class BatchResult(Generic[T]):
         for step in self.steps:
             if (loss := step.loss) is not None:
                 losses[step.optimizer_idx].append(loss.mean())
-        return torch.stack([torch.stack(part).mean() for part in losses.values()]).sum() if losses else None
+        means = [torch.stack(of_splits).mean() for of_splits in losses.values()]
+        return torch.stack(means).sum() if means else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,7 +122,7 @@ class EpochResult(Generic[T]):
     """Every step of one epoch, and its metrics.
 
     A method's `key` names a field of the output, or a position in a tuple, or is left out for the
-    output itself. Steps that returned `None` there are passed over.
+    output itself. Steps that returned `None` there are skipped.
 
     Example:
         >>> def validation_epoch_end(self, result: EpochResult[Out]) -> None:
@@ -181,41 +182,40 @@ class EpochResult(Generic[T]):
 
     def cat(self, key: Key = None, dim: int = 0) -> Tensor:
         """The field of every step, joined along `dim`. Scalars make a vector."""
-        parts = []
+        tensors = []
         for _, stack in self._column(key):
             axis = dim if dim >= 0 else dim + stack.ndim - 1
-            parts.append(stack if stack.ndim == 1 else stack.movedim(0, axis).flatten(axis, axis + 1))
-        return torch.cat(parts, dim)
+            tensors.append(stack if stack.ndim == 1 else stack.movedim(0, axis).flatten(axis, axis + 1))
+        return torch.cat(tensors, dim)
 
     def padded(self, key: Key = None, pad_value: float = 0) -> Tensor:
         """The field as `[batches, most splits, ...]`, with each ragged dimension padded at its end."""
         column = self._column(key)
-        tags = self._rows
-        is_first = np.ones(len(tags), bool)
-        is_first[1:] = (np.diff(tags["batch_idx"]) != 0) | (np.diff(tags["rank"]) != 0)
-        batch_of = np.cumsum(is_first) - 1
-        split_of = np.arange(len(tags)) - np.flatnonzero(is_first)[batch_of]
+        rows = self._rows
+        starts_batch = np.ones(len(rows), bool)
+        starts_batch[1:] = (np.diff(rows["batch_idx"]) != 0) | (np.diff(rows["rank"]) != 0)
+        batch_of = np.cumsum(starts_batch) - 1
+        split_of = np.arange(len(rows)) - np.flatnonzero(starts_batch)[batch_of]
         shape = [max(sizes) for sizes in zip(*(stack.shape[1:] for _, stack in column), strict=True)]
         dtype = torch.cat([stack.flatten()[:0] for _, stack in column]).dtype
-        if (
-            not (dtype.is_floating_point or dtype.is_complex)
-            and torch.tensor(pad_value).to(dtype).item() != pad_value
-        ):
+        is_integral = not (dtype.is_floating_point or dtype.is_complex)
+        if is_integral and torch.tensor(pad_value).to(dtype).item() != pad_value:
             dtype = torch.int64 if float(pad_value).is_integer() else torch.float64
         padded = torch.full((batch_of[-1] + 1, split_of.max() + 1, *shape), pad_value, dtype=dtype)
-        for run, stack in column:
-            padded[(batch_of[run], split_of[run], *map(slice, stack.shape[1:]))] = stack.to(dtype)
+        for span, stack in column:
+            padded[(batch_of[span], split_of[span], *map(slice, stack.shape[1:]))] = stack.to(dtype)
         return padded
 
     def mean(self, key: Key = None) -> float:
         """The field's mean, with each step weighted by its `loss_weight`, or its size times its length."""
         weights = torch.from_numpy(self._rows["weight"].astype(np.float64))
-        for run, stack in self._stacks("loss_weight", required=False):
-            weights[run] = stack.flatten().double()
+        for span, stack in self._stacks("loss_weight", required=False):
+            weights[span] = stack.flatten().double()
         values, counted = torch.zeros_like(weights), torch.zeros_like(weights)
-        for run, stack in self._column(key):
+        for span, stack in self._column(key):
             if stack.numel():
-                values[run], counted[run] = stack.double().reshape(len(stack), -1).mean(1), weights[run]
+                values[span] = stack.double().reshape(len(stack), -1).mean(1)
+                counted[span] = weights[span]
         return float((values * counted)[counted != 0].sum() / counted.sum())
 
     def _column(self, key: Key) -> list[tuple[slice, Tensor]]:
@@ -232,22 +232,23 @@ class EpochResult(Generic[T]):
         return column
 
     def _stacks(self, key: Key, required: bool) -> Iterator[tuple[slice, Tensor]]:
-        """The field's values, stacked over stretches of steps, each with its stretch."""
-        for run in runs_of(self._rows["layout"]):
-            layout = self._store.layouts[self._rows["layout"][run.start]]
+        """The field's values, stacked over consecutive steps. Each stack comes with its slice of the rows."""
+        for span in equal_spans(self._rows["layout"]):
+            layout = self._store.layouts[self._rows["layout"][span.start]]
             if not required and layout.find(key) is None:
                 continue
             structure, slots = _find(layout, key)
             if structure is not None or slots[0].kind is Kind.OBJECT:
-                remedy = (
-                    f"Name one of {list(layout.keys)}" if key is None and layout.keys else "Read result.steps"
-                )
-                raise TypeError(
-                    f"The output{'' if key is None else [key]} is not a tensor or a number. {remedy}."
-                )
-            start = run.start
-            for stack in () if slots[0].kind is Kind.NONE else self._store.tensors(self._rows[run], slots[0]):
-                yield slice(start, start := start + len(stack)), stack
+                name = "output" if key is None else f"output[{key!r}]"
+                has_fields = key is None and layout.keys
+                remedy = f"Name one of {list(layout.keys)}" if has_fields else "Read result.steps"
+                raise TypeError(f"The {name} is not a tensor or a number. {remedy}.")
+            if slots[0].kind is Kind.NONE:
+                continue
+            start = span.start
+            for stack in self._store.tensors(self._rows[span], slots[0]):
+                yield slice(start, start + len(stack)), stack
+                start += len(stack)
 
 
 @dataclass(frozen=True)
@@ -270,10 +271,7 @@ class FitResult(Generic[T, V]):
 def _find(layout: Layout, key: Key) -> tuple[nested.Structure, list[Slot]]:
     found = layout.find(key)
     if found is None:
-        fields = (
-            f"its fields are {list(layout.keys)}" if layout.keys else "it has no fields, so leave the key out"
-        )
-        raise KeyError(
-            f"The step's output has no {key!r}: {fields}.{did_you_mean(str(key), map(str, layout.keys))}"
-        )
+        keys = list(layout.keys)
+        fields = f"its fields are {keys}" if keys else "it has no fields, so leave the key out"
+        raise KeyError(f"The step's output has no {key!r}: {fields}.{did_you_mean(str(key), map(str, keys))}")
     return found

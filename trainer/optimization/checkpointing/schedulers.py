@@ -1,7 +1,8 @@
-"""A scheduler's state as plain data, whatever objects the scheduler holds.
+"""Saving and loading a scheduler's state as plain data, whatever objects the scheduler holds.
 
-`configure_optimizers` builds those objects again in every run. So each is stored as a reference, with its
-own state beside it, and is loaded in place. Nothing is pickled, and nothing is cut off from its optimizer.
+A `state_dict` may hold inner schedulers, functions or the optimizer itself. Unpickled copies of those would
+no longer drive this run's optimizer. `configure_optimizers` builds them again in every run, so each is
+stored as a reference with its own state beside it, and that state is loaded into the new object.
 """
 
 import copy
@@ -19,29 +20,23 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset
 
-from .wrappers import is_optimizer
+from ...utils import nested
+from ..wrappers import is_optimizer
 
 REFERENCE = "treadle_reference"
-"""The key of a dict that stands for an object. Its value is where the object was when it was configured."""
+"""Marks a dict that stands for an object. Its value is the object's path in the scheduler's first state."""
 
 SCALARS = (type(None), bool, int, float, complex, str)
 _DATA = (bytes, set, frozenset, range, deque, Enum, PurePath, np.generic, np.ndarray, torch.dtype)
-# The dicts and lists that get this far are the optimizer's parameter groups.
-_SAVED_ELSEWHERE = (
-    nn.Module,
-    nn.Parameter,
-    DataLoader,
-    Dataset,
-    dict,
-    list,
-)
+# The only dicts and lists that are treated as objects are the optimizer's parameter groups.
+_SAVED_ELSEWHERE = (nn.Module, nn.Parameter, DataLoader, Dataset, dict, list)
 _PACKAGES_WITHOUT_STATE = {"treadle", "logging", "omegaconf", "threading", "io", "_io"}
-_MAX_DEPTH = 3  # Of objects without `state_dict`, whose attributes might lead anywhere.
+_MAX_DEPTH = 3  # How far to follow objects without a `state_dict`, whose attributes might lead anywhere.
 _ABSENT = object()
 
 
 class SchedulerState:
-    """Captures and restores one scheduler. Make it before the scheduler is used."""
+    """Captures and restores one scheduler. It must be made before the scheduler's first step."""
 
     def __init__(self, scheduler: Any) -> None:
         self.scheduler = scheduler
@@ -49,7 +44,7 @@ class SchedulerState:
         groups = scheduler.optimizer.param_groups  # A scheduler may hold these, and must not get copies.
         self._objects |= {"groups": groups} | {f"group {index}": one for index, one in enumerate(groups)}
         self._paths = {id(value): path for path, value in self._objects.items()}
-        self._is_registering = True
+        self._is_registering = True  # The first capture notes the path of every object that it meets.
         self.capture()
         self._is_registering = False
 
@@ -87,16 +82,17 @@ class SchedulerState:
         if id(value) in seen or depth > _MAX_DEPTH or _is_only_referred_to(value):
             return reference
         if reference[REFERENCE] is None and not isinstance(value, LRScheduler):
-            return value  # Training made it, so no later run has one to load into.
+            return value  # It was made during training, so a later run has no object to load it into.
         seen.add(id(value))
-        depth += not _has_state_dict(value)
+        if not _has_state_dict(value):
+            depth += 1
         return reference | {"state": self._encode(_state_of(value), path, seen, depth)}
 
     def _load_into(self, target: Any, state: Any) -> None:
         _set_state(target, self._decode(state, _state_of(target)))
 
     def _decode(self, saved: Any, live: Any) -> Any:
-        """The value to load, where the scheduler now has `live`."""
+        """The value to load for `saved`, given the value `live` that the scheduler now has there."""
         if isinstance(saved, dict) and REFERENCE in saved:
             return self._decode_object(saved, live)
         if isinstance(saved, dict):
@@ -112,7 +108,7 @@ class SchedulerState:
         if isinstance(saved, Tensor):
             return saved.to(live.device if isinstance(live, Tensor) else saved.device, copy=True)
         if saved is not live and type(saved) is type(live) and _has_state_dict(saved):
-            if not _is_only_referred_to(live):  # Lightning pickled it, with a copy of the optimizer.
+            if not _is_only_referred_to(live):  # Lightning's checkpoints hold the pickled object.
                 self._load_into(live, saved.state_dict())
             return live
         return copy.deepcopy(saved) if isinstance(saved, _DATA) else saved
@@ -131,7 +127,7 @@ class SchedulerState:
 
 
 def same_sequence(like: Any, items: list[Any]) -> Any:
-    """`items` in a list, tuple or named tuple, as `like` is."""
+    """`items` as a list, tuple or named tuple, whichever `like` is."""
     if hasattr(like, "_make"):
         return like._make(items)
     return tuple(items) if isinstance(like, tuple) else items
@@ -142,7 +138,7 @@ def _has_state_dict(value: object) -> bool:
 
 
 def _is_only_referred_to(value: object) -> bool:
-    """Functions, and the parts of a run that have no state or that a checkpoint holds elsewhere."""
+    """Whether no state is stored for this: it is code, has no state, or is saved elsewhere."""
     if inspect.isroutine(value) or inspect.ismodule(value) or isinstance(value, type | partial):
         return True
     if isinstance(value, _SAVED_ELSEWHERE) or _comes_from_stateless_package(value):
@@ -164,11 +160,7 @@ def _state_of(value: Any) -> Any:
             return {"rng": value.bit_generator.state}
         case np.random.RandomState():
             return {"rng": value.get_state(legacy=False)}
-    if _has_state_dict(value):
-        return value.state_dict()
-    slots = [name for cls in type(value).__mro__ for name in vars(cls).get("__slots__", ())]
-    in_slots = {name: getattr(value, name) for name in slots if name[:2] != "__" and hasattr(value, name)}
-    return in_slots | getattr(value, "__dict__", {})
+    return value.state_dict() if _has_state_dict(value) else nested.attributes(value)
 
 
 def _set_state(value: Any, state: Any) -> None:
@@ -189,6 +181,7 @@ def _set_state(value: Any, state: Any) -> None:
 
 
 def _scheduler_class(name: str) -> Any:
+    """The most derived subclass of `LRScheduler` with this name, or `None`."""
     classes: list[type] = [LRScheduler]
     for cls in classes:
         classes += cls.__subclasses__()

@@ -2,49 +2,90 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .scheduler_state import same_sequence
-from .wrappers import layers_of
+from ..wrappers import layers_of
+from .schedulers import same_sequence
+
+if TYPE_CHECKING:
+    from ..configuration import OptimizerConfig
 
 Options = dict[str, Any]
 
+OPTIONS_KEY = "treadle_options"
 IMPLEMENTATION = ("fused", "foreach", "capturable", "differentiable", "param_names")
 """Options that say how this run computes an update on this device. They never come from a checkpoint."""
 
 
-class LayerOptions(TypedDict):
-    """The options of an optimizer, or of one that it wraps."""
+class OptimizerOptions(TypedDict):
+    """The options of one optimizer. A list of these describes an optimizer and those that it wraps."""
 
     groups: list[Options]
-    """One for each parameter group, less those that it shares with a wrapper around it."""
+    """One for each parameter group, except groups that it shares with a wrapper around it."""
     attributes: Options
     """A wrapper's own numbers, such as Lookahead's `k` and its count of steps."""
 
 
-def read_options(optimizer: Optimizer) -> list[LayerOptions]:
+class OptionsSnapshot:
+    """The optimizers' options and the schedulers' states at one moment.
+
+    Hooks that run after a stop, or again after a resume, may change a learning rate that they have
+    changed before. Restoring a snapshot around them keeps the change from being applied twice.
+    """
+
+    def __init__(self, config: "OptimizerConfig") -> None:
+        self._config = config
+        self._options = [read_options(optimizer) for optimizer in config.optimizers]
+        self._schedulers = [scheduler.state.capture() for scheduler in config.schedulers]
+
+    def is_current(self) -> bool:
+        """Whether the optimizers still have the snapshot's options."""
+        now = map(read_options, self._config.optimizers)
+        return same([*map(self._restorable, self._options)], [*map(self._restorable, now)])
+
+    def restore(self) -> None:
+        """Give the optimizers and schedulers the snapshot's values."""
+        for optimizer, options in zip(self._config.optimizers, self._options, strict=True):
+            write_options(optimizer, self._restorable(options))
+        for scheduler, state in zip(self._config.schedulers, self._schedulers, strict=True):
+            scheduler.state.restore(state)
+
+    def _restorable(self, options: list[OptimizerOptions]) -> list[OptimizerOptions]:
+        """Leave out what has to match the weights: the train or eval mode, and a wrapper's attributes."""
+        kept = without(options, self._config.modes.flags)
+        return [{"groups": member["groups"], "attributes": {}} for member in kept]
+
+
+def read_options(optimizer: Optimizer) -> list[OptimizerOptions]:
     """A copy of the options of the optimizer and of those that it wraps."""
     return [
-        {"groups": [options_of(group) for group in groups], "attributes": _copied(_attributes_of(layer))}
-        for layer, groups in _own_groups(optimizer)
+        {"groups": [options_of(group) for group in groups], "attributes": _copied(_attributes_of(member))}
+        for member, groups in _groups_by_optimizer(optimizer)
     ]
 
 
-def write_options(optimizer: Optimizer, options: list[LayerOptions]) -> None:
+def write_options(optimizer: Optimizer, options: list[OptimizerOptions]) -> None:
     """Set what `read_options` returned. Parameter groups that either side lacks are left out."""
-    for (layer, groups), saved in zip(_own_groups(optimizer), options, strict=False):
+    for (member, groups), saved in zip(_groups_by_optimizer(optimizer), options, strict=False):
         for group, values in zip(groups, saved["groups"], strict=False):
             set_options(group, values)
-        set_options(getattr(layer, "__dict__", {}), saved["attributes"])
+        set_options(getattr(member, "__dict__", {}), saved["attributes"])
 
 
-def without(options: list[LayerOptions], keys: set[str]) -> list[LayerOptions]:
-    """The options, less these keys."""
+def saved_options(entry: dict[str, Any]) -> list[OptimizerOptions]:
+    """The options in what `save_optimizer` returned, or in a plain `state_dict`."""
+    if OPTIONS_KEY in entry:
+        return list(entry[OPTIONS_KEY])
+    return [{"groups": [options_of(group) for group in entry.get("param_groups", [])], "attributes": {}}]
+
+
+def without(options: list[OptimizerOptions], keys: set[str]) -> list[OptimizerOptions]:
+    """The options without these keys."""
 
     def kept(table: Options) -> Options:
         return {key: value for key, value in table.items() if key not in keys}
@@ -59,7 +100,7 @@ def options_of(group: Mapping[str, Any]) -> Options:
 
 
 def set_options(table: Options, values: Options) -> None:
-    """Update a group. A tensor is filled in place, so that it keeps its device and all who refer to it."""
+    """Update a group. A tensor is filled in place, so that its device and references to it stay valid."""
     for key, value in values.items():
         table[key] = _written(table.get(key), value)
 
@@ -91,19 +132,20 @@ def _same_arrays(first: Any, second: Any) -> bool:
     return torch.equal(*(torch.as_tensor(one, dtype=dtype).cpu().flatten() for one in (first, second)))
 
 
-def _own_groups(optimizer: Optimizer) -> list[tuple[Optimizer, list[Options]]]:
+def _groups_by_optimizer(optimizer: Optimizer) -> list[tuple[Optimizer, list[Options]]]:
+    """Each optimizer in the wrapper chain, with the parameter groups that no earlier one has."""
     found, seen = [], set[int]()
-    for layer in layers_of(optimizer):
-        found.append((layer, [group for group in layer.param_groups if id(group) not in seen]))
-        seen.update(map(id, layer.param_groups))
+    for member in layers_of(optimizer):
+        found.append((member, [group for group in member.param_groups if id(group) not in seen]))
+        seen.update(map(id, member.param_groups))
     return found
 
 
-def _attributes_of(layer: Optimizer) -> Options:
-    """Wrappers often leave their own attributes out of `state_dict`. Other optimizers are trusted."""
-    if len(layers_of(layer)) == 1 or type(layer).__module__.startswith("torch."):
+def _attributes_of(member: Optimizer) -> Options:
+    """A wrapper's numeric attributes, which its `state_dict` often omits. Other optimizers have none."""
+    if len(layers_of(member)) == 1 or type(member).__module__.startswith("torch."):
         return {}
-    attributes = getattr(layer, "__dict__", {}).items()
+    attributes = getattr(member, "__dict__", {}).items()
     return {name: value for name, value in attributes if name != "_opt_called" and _is_numeric(value)}
 
 
@@ -126,6 +168,7 @@ def _copied(value: Any) -> Any:
 
 
 def _written(live: Any, value: Any) -> Any:
+    """What an option that is now `live` becomes when it is set to `value`."""
     if isinstance(live, Tensor) and isinstance(value, Tensor | int | float):
         if not isinstance(value, Tensor):
             live.detach().fill_(value)
