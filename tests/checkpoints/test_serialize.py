@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 import torch
 
+from treadle.checkpoint.storage.placeholders import Unavailable
 from treadle.checkpoint.storage.reading import CheckpointError
-from treadle.checkpoint.storage.serialize import TAG, Unavailable, decode, encode, is_plain, unavailable
+from treadle.checkpoint.storage.serialize import TAG, decode, encode, is_plain, unavailable
 
 Point = namedtuple("Point", "x y")
 

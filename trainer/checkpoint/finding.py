@@ -58,7 +58,8 @@ class RunFinder:
             return newest
         self._raise_if_unreadable()
         # Live runs raise no error, since the jobs of a sweep that start together find each other's.
-        others = [run for run in self._runs if self._is_in_own_folder(run) and not _is_live(run)]
+        others = [run for run in self._runs if self._is_in_own_folder(run)]
+        others = [run for run in others if not is_locked(os.path.dirname(run.path))]
         if others:
             raise self._other_experiments_error("last", others, self._experiment)
         notice(f"This experiment has no checkpoint under {self._folders[0]}, so training starts afresh.")
@@ -264,7 +265,3 @@ def _possible_paths(path: str, last: str, states: Iterable[Mapping[str, Any]]) -
 def _saved_at(run: SavedRun) -> float:
     """The time stored in the record. Unlike a modification time, it survives copying the folder."""
     return run.record.saved_at
-
-
-def _is_live(run: SavedRun) -> bool:
-    return is_locked(os.path.dirname(run.path))

@@ -291,8 +291,10 @@ def _write_and_rename(write: Write, paths: Sequence[str]) -> None:
         for temporary, path in zip(staged, paths, strict=True):
             move(temporary, path)
     for folder in {os.path.dirname(path) for path in paths if not is_url(path)}:
-        with suppress(OSError):  # Not every file system can sync a folder.
-            _sync_folder(folder)
+        with suppress(OSError), ExitStack() as cleanup:  # Not every file system can sync a folder.
+            descriptor = os.open(folder, os.O_RDONLY)
+            cleanup.callback(os.close, descriptor)
+            os.fsync(descriptor)
 
 
 def ensure_writable(folder: PathLike) -> None:
@@ -335,7 +337,7 @@ def remove_abandoned(folder: str) -> None:
             with suppress(OSError):  # The lock fails if a live process is still writing the file.
                 if not is_url(path):
                     with open(path, "r+b") as file:
-                        _lock_file(file)
+                        lock_descriptor(file.fileno())
                 remove(path)
 
 
@@ -365,9 +367,9 @@ def _temporary_beside(path: str, cleanup: ExitStack) -> str:
 def _write_temporary(temporary: str, write: Write, cleanup: ExitStack) -> None:
     file = cleanup.enter_context(closing(open_file(temporary, "wb")))
     local = not is_url(temporary)
-    if local:
+    if local and sys.platform != "win32":  # Windows needs no lock, since it cannot delete an open file.
         with suppress(OSError):  # Not every file system has locks.
-            _lock_file(file)
+            lock_descriptor(file.fileno())
     write(file)
     if local:
         file.flush()
@@ -391,19 +393,16 @@ def _duplicate(source: str, path: str, cleanup: ExitStack) -> str:
     return temporary
 
 
-def _lock_file(file: IO[bytes]) -> None:
-    if sys.platform != "win32":  # Windows needs no lock, since an open file cannot be deleted there.
+def lock_descriptor(descriptor: int) -> None:
+    """Lock an open file until it is closed. Raises `OSError` at once if another process holds the lock."""
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+    else:
         import fcntl
 
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-
-
-def _sync_folder(folder: str) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 class Spool:

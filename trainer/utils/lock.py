@@ -8,12 +8,11 @@ import hashlib
 import json
 import os
 import socket
-import sys
 import tempfile
 import threading
 import time
 from contextlib import suppress
-from typing import Protocol, TypedDict
+from typing import TypedDict
 
 from . import files
 from .messages import notice, printable
@@ -25,15 +24,8 @@ EXPIRY_SECONDS = 90.0
 _held_descriptors: set[int] = set()
 
 
-class Lock(Protocol):
-    """A lock that this process holds."""
-
-    def release(self) -> None:
-        """Release the lock and delete its file."""
-
-
-def try_lock(folder: str) -> Lock | None:
-    """Create `folder` and lock it, or return `None` if a live process has it locked."""
+def try_lock(folder: str) -> "_FileLock | _RemoteLock | None":
+    """Create `folder` and lock it, until the result's `release()`. `None` if a live process has the lock."""
     path = files.without_caches(os.path.join(folder, LOCK_FILE))
     if files.is_url(folder):
         return _RemoteLock.acquire(path)
@@ -90,14 +82,7 @@ class _FileLock:
 def _try_flock(descriptor: int) -> bool:
     """Lock an open file without waiting. Returns `False` if another process holds its lock."""
     try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        files.lock_descriptor(descriptor)
     except (BlockingIOError, PermissionError):
         return False
     except OSError as error:  # Some cluster file systems are mounted without locks.

@@ -100,21 +100,18 @@ class StoredState(Placeholder, OrderedDict[Any, Any]):
         self._raise()
 
 
-def find(value: Any, key_path: str = "") -> Iterator[tuple[str, Placeholder]]:
+def find(value: Any, key_path: str = "", seen: set[int] | None = None) -> Iterator[tuple[str, Placeholder]]:
     """Yield each placeholder in `value`, with the expression that reaches it, starting with `key_path`."""
-    return _find(value, key_path, set())
-
-
-def _find(value: Any, key_path: str, seen: set[int]) -> Iterator[tuple[str, Placeholder]]:
+    seen = seen or set()  # The ids of visited values, since an unpickled object may contain itself.
     if isinstance(value, Placeholder):
         yield key_path, value
-    elif id(value) not in seen:  # An unpickled object may contain itself.
+    elif id(value) not in seen:
         seen.add(id(value))
         for key, child in _children(value):
             if isinstance(key, Placeholder):
                 yield f"a key of {key_path}", key
             if type(child) not in _LEAF_TYPES:
-                yield from _find(child, f"{key_path}[{key!r}]", seen)
+                yield from find(child, f"{key_path}[{key!r}]", seen)
 
 
 def _children(value: Any) -> list[tuple[Any, Any]]:

@@ -30,8 +30,7 @@ from torch.utils.data import Dataset
 from ...utils import nested
 from ...utils.messages import notice
 from . import omega, pickling, placeholders
-from .placeholders import NEEDS_TRUST, Placeholder, StoredState
-from .placeholders import Unavailable as Unavailable
+from .placeholders import NEEDS_TRUST, Placeholder, StoredState, Unavailable
 
 TAG = "__treadle__"
 _SCALAR_TYPES = frozenset({type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size})
