@@ -1,4 +1,4 @@
-"""A run that signals its own process group at a chosen place, and then blocks there."""
+"""A run that signals its own process group at a chosen point, and then blocks there."""
 
 import contextlib
 import ctypes
@@ -38,14 +38,14 @@ def sleep_and_retry():
 
 
 def be_slow():
-    time.sleep(4 * treadle.loops.signals.GRACE_SECONDS)
+    time.sleep(4 * interruption.GRACE_SECONDS)
 
 
 @dataclass(frozen=True)
 class Block:
-    """The `visit`-th time that a process passes `place`, it sends `number` and calls `how`."""
+    """The `visit`-th time that a process passes `point`, it sends `number` and calls `how`."""
 
-    place: str = ""
+    point: str = ""
     visit: int = 1
     number: int = signal.SIGTERM
     how: object = sleep
@@ -57,9 +57,9 @@ class Block:
 block, visits = Block(), []
 
 
-def pass_by(place):
-    visits.append(place)
-    is_due = (place, visits.count(place)) == (block.place, block.visit)
+def pass_by(point):
+    visits.append(point)
+    is_due = (point, visits.count(point)) == (block.point, block.visit)
     if is_due and int(os.environ.get("RANK", 0)) in block.ranks:
         os.killpg(0, block.number)
         block.how()
@@ -121,7 +121,7 @@ class Model(treadle.Module):
         return loss
 
     def on_train_batch_end(self, *_):
-        if block.place == "train sample" and block.ranks == (0,) and self.global_rank == 1:
+        if block.point == "train sample" and block.ranks == (0,) and self.global_rank == 1:
             time.sleep(
                 0.2 * (block.visit % 2)
             )  # An odd visit: rank 1 hears the signal before its next batch.
@@ -151,7 +151,7 @@ def fit(folder, where, ckpt_path="last"):
 def job(where, folder="broken", environment=None):
     """For `jobs.run`. What it prints goes to the file `output`."""
     os.environ |= environment or {}
-    treadle.loops.signals.GRACE_SECONDS = interruption.GRACE_SECONDS = 0.2
+    interruption.GRACE_SECONDS = 0.2
     interruption.OTHER_RANKS_SECONDS = 2
     os.dup2(os.open("output", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     try:

@@ -20,7 +20,7 @@ def saved_step():
 
 
 def resumes_exactly(block):
-    unblocked = replace(block, place="")
+    unblocked = replace(block, point="")
     return blocked.fit("broken", unblocked) == blocked.fit("unbroken", unblocked)
 
 
@@ -49,7 +49,7 @@ def slurm(tmp_path):
         (Block("step", 3, SIGUSR1, how=blocked.be_slow, workers=1), 2),
     ],
     ids=lambda value: (
-        f"{value.place}-{value.number.name}-{value.how.__name__}" if type(value) is Block else ""
+        f"{value.point}-{value.number.name}-{value.how.__name__}" if type(value) is Block else ""
     ),
 )
 def test_a_blocked_run_is_saved_and_ends(block, step):
@@ -70,7 +70,7 @@ def test_a_blocked_run_is_saved_and_ends(block, step):
     ],
 )
 def test_with_nothing_new_to_save_the_run_ends_and_last_ckpt_stays(block):
-    jobs.run(blocked.job, replace(block, place="step", visit=2, how=int))
+    jobs.run(blocked.job, replace(block, point="step", visit=2, how=int))
     before = {path: path.read_bytes() for path in Path("broken").rglob("*.ckpt")}
     assert jobs.run(blocked.job, block) == (128 + block.number, [])
     assert before and before == {path: path.read_bytes() for path in Path("broken").rglob("*.ckpt")}

@@ -10,37 +10,47 @@ import signal
 import socket
 import sys
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import torch.distributed as dist
 from distributed.toys import Net, loader, make_trainer
 
 
-def raises():
+def raises(trainer):
     raise ValueError("a bad sample")
 
 
-def raises_and_lingers():
-    raises()
+def raises_and_lingers(trainer):
+    raises(trainer)
 
 
-def is_killed():
+def is_killed(trainer):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def freezes():
+def freezes(trainer):
     os.kill(os.getpid(), signal.SIGSTOP)
 
 
-def stalls():
+def stalls(trainer):
     time.sleep(600)
 
 
-def calls_a_collective_alone():
+def calls_a_collective_alone(trainer):
     dist.barrier()
 
 
-def does_well():
+def calls_a_barrier_alone(trainer):
+    trainer.strategy.barrier()
+
+
+def stalls_before_a_collective(trainer):
+    """Rank 0 waits in a direct call of torch.distributed, and only torch's timeout ends that."""
+    stalls(trainer)
+
+
+def does_well(trainer):
     pass
 
 
@@ -48,8 +58,12 @@ class Unlucky(Net):
     def validation_step(self, batch, batch_idx):
         Path(f"pid{self.global_rank}").write_text(str(os.getpid()))
         self.log("count", float(len(batch)), reduce_fx="sum")
+        is_collective = batch_idx == 2 and self.mishap == "stalls_before_a_collective"
+        group = dist.new_group(timeout=timedelta(seconds=8)) if is_collective else None
         if (batch_idx, self.global_rank) == (2, 1):
-            globals()[self.mishap]()
+            globals()[self.mishap](self.trainer)
+        if is_collective:
+            dist.barrier(group)
 
 
 def run(mishap, workers=0, **arguments):
@@ -70,7 +84,7 @@ def task(mishap, rank, port):
         "MASTER_PORT": str(port),
         "GLOO_SOCKET_IFNAME": "lo",
     }
-    if mishap in ("freezes", "stalls", "calls_a_collective_alone"):
+    if mishap.startswith(("freezes", "stalls", "calls")):
         os.environ["TREADLE_STALL_SECONDS"] = "4"
     try:
         run(mishap)

@@ -1,6 +1,6 @@
-"""Runs a test's body on every process of a job. Jobs are kept, since starting one takes seconds.
+"""Runs a test's body on every rank of a job. Jobs are kept, since starting one takes seconds.
 
-As a script, this is that job. Treadle's own launcher starts its processes.
+As a script, this is that job. Treadle's own launcher starts its ranks.
 """
 
 import atexit
@@ -28,7 +28,7 @@ _jobs = {}
 
 
 def on_ranks(*sizes):
-    """Make a test that runs in each of so many processes. It takes that number as `size`."""
+    """Make a test that runs on every rank, for each of these world sizes. It takes that as `size`."""
 
     def decorate(case):
         @functools.wraps(case)

@@ -1,4 +1,4 @@
-"""Several processes stop and resume exactly, and their checkpoints open anywhere."""
+"""Several ranks stop and resume exactly, and their checkpoints open anywhere."""
 
 import os
 import pickle
@@ -96,7 +96,7 @@ def test_a_checkpoint_opens_in_one_process_and_under_any_strategy(size, saver):
 
 @pytest.mark.parametrize("saver", ["ddp", "fsdp_sharded"])
 @on_ranks(2)
-def test_another_number_of_processes_keeps_weights_and_optimizer(size, saver):
+def test_another_world_size_keeps_weights_and_optimizer(size, saver):
     def check(trainer, module):
         torch.testing.assert_close(weights(module), saved, rtol=0, atol=0)
         assert {state["step"].item() for state in trainer.optimizers[0].state.values()} == {1}

@@ -7,10 +7,10 @@ import pytest
 import torch
 from distributed.toys import Net, loader, make_trainer
 
-from treadle.distributed.environment import slurm_meeting_point
+from treadle.distributed.environment import slurm_rendezvous
 
 
-def test_the_size_is_known_before_anything_starts():
+def test_the_world_size_is_known_before_anything_starts():
     assert make_trainer().world_size == 1
     assert make_trainer(devices="3", strategy="ddp_find_unused_parameters_true").world_size == 3
     assert not torch.distributed.is_initialized()
@@ -38,7 +38,7 @@ def test_a_batch_script_is_not_yet_a_job(monkeypatch):
 def test_slurms_first_host(monkeypatch, nodes, first):
     monkeypatch.setenv("SLURM_STEP_NODELIST", nodes)
     monkeypatch.setenv("SLURM_JOB_ID", "123456")
-    assert slurm_meeting_point()["MASTER_ADDR"] == first
+    assert slurm_rendezvous()["MASTER_ADDR"] == first
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_a_notebook_is_told_what_to_do(monkeypatch):
         make_trainer(devices=2).fit(Net(), loader(6))
 
 
-def test_several_machines_need_a_meeting_point(monkeypatch):
+def test_several_machines_need_a_rendezvous_address(monkeypatch):
     monkeypatch.delenv("MASTER_ADDR", raising=False)
     with pytest.raises(RuntimeError, match=r"MASTER_ADDR.* is not set"):
         make_trainer(num_nodes=2).fit(Net(), loader(6))

@@ -1,4 +1,4 @@
-"""A job ends, whole and with a name, when one of its processes fails, and saves when it is asked to stop."""
+"""When a rank fails, the whole job ends and names that rank. When it is asked to stop, it saves."""
 
 import json
 import os
@@ -14,13 +14,15 @@ import torch
 from distributed.ranks import ENVIRONMENT, SECONDS
 
 SCRIPT = str(Path(__file__).with_name("mishaps.py"))
-VERDICTS = {
+CAUSES = {
     "raises": "Rank 1 raised ValueError: a bad sample",
     "raises_and_lingers": "Rank 1 raised ValueError: a bad sample",
     "is_killed": "Rank 1 does not answer",
     "freezes": "Rank 1 does not answer",
     "stalls": "Rank 1 has stalled at " + SCRIPT,
-    "calls_a_collective_alone": "The processes wait for each other",
+    "stalls_before_a_collective": "Rank 1 has stalled at " + SCRIPT,
+    "calls_a_collective_alone": "Rank 1 has stalled at " + SCRIPT,
+    "calls_a_barrier_alone": "The ranks wait for each other",
 }
 
 
@@ -50,7 +52,7 @@ def ranks_are_gone():
 @pytest.fixture(scope="module")
 def steps(tmp_path_factory):
     folder = tmp_path_factory.mktemp("steps")
-    assert finish(start(SCRIPT, "does_well", *VERDICTS, folder=folder)) == ("", 0)
+    assert finish(start(SCRIPT, "does_well", *CAUSES, folder=folder)) == ("", 0)
     statuses = json.loads((folder / "statuses").read_text())
     return {name: (status, (folder / name / "output0").read_text()) for name, status in statuses.items()}
 
@@ -60,10 +62,10 @@ def test_the_tasks_of_a_slurm_step_join(steps):
     assert status == 0 and "{'count': 40.0} 2" in output
 
 
-@pytest.mark.parametrize("mishap", VERDICTS)
+@pytest.mark.parametrize("mishap", CAUSES)
 def test_with_no_launcher_a_rank_ends_by_itself_and_names_the_culprit(steps, mishap):
     status, output = steps[mishap]
-    assert status == 75 and f"[rank 0] Stopping. {VERDICTS[mishap]}" in output and "Traceback" not in output
+    assert status == 75 and f"[rank 0] Stopping. {CAUSES[mishap]}" in output and "Traceback" not in output
 
 
 def test_a_rank_that_raises_ends_the_job_with_its_traceback():

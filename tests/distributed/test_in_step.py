@@ -115,7 +115,7 @@ def test_a_sampler_keeps_its_distribution(size, kind):
 
 
 @on_ranks(2)
-def test_streams_agree_through_setup_and_differ_in_steps(size):
+def test_rng_state_agrees_through_setup_and_differs_in_steps(size):
     class Draws(Net):
         def setup(self, stage):
             self.part = random_split(range(100), [10, 90])[0].indices
@@ -234,7 +234,7 @@ def test_collectives_in_a_batch_hook_that_a_filler_does_not_run(size, hook):
 
 
 @on_ranks(2)
-def test_files_and_data_preparation_come_from_the_first_rank(size):
+def test_files_and_data_preparation_come_from_rank_0(size):
     class Prepares(Echo):
         def prepare_data(self):
             time.sleep(0.1)
@@ -271,7 +271,7 @@ def test_mistakes_get_an_error_on_every_rank(size):
         if trainer.is_global_zero:
             trainer.save_checkpoint("alone.ckpt")
 
-    with pytest.raises(ValueError, match=r"one shape on all processes, received \[\[3, 4\], \[2, 4\]\]"):
+    with pytest.raises(ValueError, match=r"one shape on all ranks, received \[\[3, 4\], \[2, 4\]\]"):
         make_trainer().fit(GathersUnequal(), loader(5))
     with pytest.raises(ValueError, match="Rank 1 and rank 0 built different models"):
         make_trainer().fit(Net(width=3 + rank()), loader(6))
@@ -315,7 +315,7 @@ def test_a_cycled_loader_with_fewer_batches_than_ranks(size):
 
 
 @on_ranks(2)
-def test_a_small_models_gradients_travel_with_the_vote(size):
+def test_a_small_models_gradients_travel_in_the_step_sync(size):
     def other_collectives(steps):
         with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduces:  # noqa: SIM117
             with mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gathers:

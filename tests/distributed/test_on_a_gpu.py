@@ -49,12 +49,12 @@ def test_an_exchange_over_nccl_never_waits_for_the_gpu(size):
     unit, total = torch.tensor(3.0, dtype=torch.float64, device="cuda"), 3.0
     expected = torch.autograd.grad(model.loss(samples(3)), model.parameters())
     with (
-        strategy.connected(),
+        strategy.connect(),
         pytest.MonkeyPatch.context() as patch,
         warnings.catch_warnings(action="ignore"),
     ):
         patch.setattr(gradients, "_BUCKET_BYTES", 16)
-        strategy.place(model)
+        strategy.set_up_model(model)
         parameters = list(model.parameters())
         for mode in ("default", "error"):
             model.zero_grad()

@@ -1,4 +1,4 @@
-"""Several processes make the update that one makes on the joined batch."""
+"""Several ranks make the update that one process makes on the joined batch."""
 
 from functools import partial
 
@@ -20,7 +20,7 @@ both = pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 @pytest.mark.parametrize("accumulate", [1, 2])
 @on_ranks(2, 3)
 def test_uneven_batches_and_ranks(size, strategy, accumulate):
-    model = Net(seed=rank(), momentum=0.9)  # The first process's weights count.
+    model = Net(seed=rank(), momentum=0.9)  # Rank 0's weights count.
     make_trainer(strategy=strategy, max_epochs=2, accumulate_grad_batches=accumulate).fit(model, loader(20))
     assert_same(model, by_hand(Net(momentum=0.9), samples(20).split(3 * size * accumulate) * 2))
 
@@ -142,7 +142,7 @@ def test_one_rank_returns_none(size, strategy):
 
     model, data = Skips(), samples(24)
     make_trainer(strategy=strategy).fit(model, loader(24))
-    second = [data[9:12]] if strategy == "ddp" else []  # FSDP's backward pass needs all processes.
+    second = [data[9:12]] if strategy == "ddp" else []  # FSDP's backward pass needs all ranks.
     assert_same(model, by_hand(Net(), [data[:6], *second, data[18:]]))
 
 
@@ -216,7 +216,7 @@ def test_sparse_gradients(size, declared):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @on_ranks(2)
-def test_buckets_that_leave_during_the_backward_pass(size, reentrant):
+def test_buckets_that_are_sent_during_the_backward_pass(size, reentrant):
     class Wide(Net):
         def loss(self, batch):
             hidden = self.layers[:3](batch)
@@ -246,7 +246,7 @@ def test_gradients_flow_back_through_all_gather(size):
 
 
 @on_ranks(2)
-def test_buffers_follow_the_first_rank_and_no_filler(size):
+def test_buffers_follow_rank_0_and_no_filler(size):
     class Counts(Net):
         def __init__(self):
             super().__init__(nn.BatchNorm1d)

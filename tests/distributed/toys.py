@@ -1,4 +1,4 @@
-"""Small models, and the one-process loop that several processes must equal."""
+"""Small models, and the one-process loop that several ranks must equal."""
 
 import os
 
@@ -34,7 +34,7 @@ def loader(count, batch_size=3, **options):
 
 
 class Own(IterableDataset):
-    """Batches that only this process has."""
+    """Batches that only this rank has."""
 
     def __init__(self, batches):
         self.batches = batches

@@ -1,19 +1,21 @@
-"""From the Trainer's hardware arguments to a strategy."""
+"""Checks the Trainer's hardware arguments, and builds the strategy and the communicator for them."""
 
 import os
 
 import torch
 
+from ..accelerator import ACCELERATORS, choose_device_type
 from ..settings import check_count
 from ..utils.messages import describe, did_you_mean, notice
-from .environment import RankInfo, given_rank_info, started_by_srun
+from .communicator import DistributedCommunicator
+from .ddp import DDPStrategy
+from .environment import SINGLE_PROCESS, RankInfo, given_rank_info, started_by_srun
 from .strategy import Strategy
 
 Devices = int | str | list[int]
-_ACCELERATORS = ("auto", "cpu", "cuda", "gpu")
 _STRATEGIES = ("auto", "ddp", "fsdp", "fsdp_sharded")
 _ALIASES = {"ddp_find_unused_parameters_true": "ddp", "ddp_find_unused_parameters_false": "ddp"}
-_NEAREST = {  # By how Lightning's name begins.
+_ADVICE = {  # For Lightning's other strategies, by how their names begin.
     "ddp_": 'Use strategy="ddp" from a script, which starts its own processes',
     "dp": 'Use strategy="ddp"',
     "deepspeed": 'Use strategy="fsdp", which shards parameters, gradients and optimizer state',
@@ -25,45 +27,35 @@ _NEAREST = {  # By how Lightning's name begins.
 def choose_strategy(
     accelerator: str, strategy: str, devices: Devices, num_nodes: int, sync_batchnorm: bool
 ) -> Strategy:
-    """The strategy for these arguments. Nothing is started yet."""
-    on_gpu, name = _is_on_gpu(accelerator), _strategy_name(strategy)
+    """Return the strategy for these arguments. No process is started until it connects."""
+    device_type = choose_device_type(accelerator)
+    kind = ACCELERATORS[device_type]
+    name = _strategy_name(strategy)
     check_count("num_nodes", num_nodes, 1)
-    indices, rank_info = _indices(devices, on_gpu), given_rank_info()
-    if rank_info is None:
-        indices = indices or list(range(torch.cuda.device_count() if on_gpu else 1))
+    indices = _device_indices(devices, kind.is_gpu)
+    rank_info = given_rank_info()
+    if rank_info is None:  # This process will launch the ranks, and stands for the first on its node.
+        indices = indices or list(range(kind.device_count()))
         node = int(os.environ.get("NODE_RANK", 0)) if num_nodes > 1 else 0
         rank_info = RankInfo(node * len(indices), num_nodes * len(indices), 0, len(indices))
-    elif indices and len(indices) == 1 < rank_info.local_size and name == "auto" and num_nodes == 1:
-        notice(f"With devices={devices!r} this Trainer runs alone, apart from the job's other processes.")
-        rank_info = RankInfo(0, 1, 0, 1)
+    elif indices and len(indices) == 1 < rank_info.local_world_size and name == "auto" and num_nodes == 1:
+        notice(f"With devices={devices!r} this Trainer runs alone, apart from the job's other ranks.")
+        rank_info = SINGLE_PROCESS
     else:
-        indices = indices or list(range(rank_info.local_size))
-        _check_fits(rank_info, len(indices), num_nodes)
-    device = _gpu(indices, rank_info) if on_gpu else torch.device("cpu")
-    if name == "auto" and rank_info.size == 1:
+        indices = indices or list(range(rank_info.local_world_size))
+        _check_matches_job(rank_info, len(indices), num_nodes)
+    device = _gpu_of_rank(device_type, indices, rank_info) if kind.is_gpu else torch.device(device_type)
+    if name == "auto" and rank_info.world_size == 1:
         return Strategy(device)
-    has_own_gpu = on_gpu and len(set(indices)) == len(indices)  # NCCL cannot share one.
-    backend = "cpu:gloo,cuda:nccl" if has_own_gpu else "gloo"
+    has_own_gpu = kind.is_gpu and len(set(indices)) == len(indices)  # NCCL cannot share one between ranks.
+    communicator = DistributedCommunicator(
+        rank_info, device, kind.collective_backend if has_own_gpu else "gloo"
+    )
     if name.startswith("fsdp"):
-        from .fsdp import FullySharded
+        from .fsdp import FSDPStrategy  # torch's FSDP is slow to import.
 
-        return FullySharded(device, rank_info, backend, sync_batchnorm, saves_shards=name == "fsdp_sharded")
-    from .ddp import DataParallel
-
-    return DataParallel(device, rank_info, backend, sync_batchnorm)
-
-
-def _is_on_gpu(accelerator: str) -> bool:
-    if accelerator not in _ACCELERATORS:
-        raise ValueError(
-            f"accelerator expected one of {list(_ACCELERATORS)}, received {accelerator!r}."
-            f"{did_you_mean(str(accelerator), _ACCELERATORS)}"
-        )
-    if accelerator in ("cuda", "gpu") and not torch.cuda.is_available():
-        raise ValueError(
-            f'accelerator={accelerator!r}, but torch sees no GPU. Use accelerator="auto" or "cpu".'
-        )
-    return accelerator != "cpu" and torch.cuda.is_available()
+        return FSDPStrategy(device, communicator, sync_batchnorm, saves_shards=name == "fsdp_sharded")
+    return DDPStrategy(device, communicator, sync_batchnorm)
 
 
 def _strategy_name(strategy: object) -> str:
@@ -71,12 +63,12 @@ def _strategy_name(strategy: object) -> str:
     if name in _STRATEGIES:
         return name
     hint = did_you_mean(name, [*_STRATEGIES, *_ALIASES] if "unused" in name else _STRATEGIES)
-    nearest = next((f" {text}." for start, text in _NEAREST.items() if name.startswith(start)), hint)
-    raise ValueError(f"strategy expected one of {list(_STRATEGIES)}, received {describe(strategy)}.{nearest}")
+    advice = next((f" {text}." for start, text in _ADVICE.items() if name.startswith(start)), hint)
+    raise ValueError(f"strategy expected one of {list(_STRATEGIES)}, received {describe(strategy)}.{advice}")
 
 
-def _indices(devices: object, on_gpu: bool) -> list[int] | None:
-    """The device of each process on a machine, or `None` for as many as there are."""
+def _device_indices(devices: object, on_gpu: bool) -> list[int] | None:
+    """Return the device index of each rank on a node, or `None` for as many as there are."""
     asked = devices
     if isinstance(asked, str) and asked.replace(",", "").replace(" ", "").isdecimal():
         asked = [int(part) for part in asked.replace(",", " ").split()] if "," in asked else int(asked)
@@ -90,23 +82,24 @@ def _indices(devices: object, on_gpu: bool) -> list[int] | None:
     raise ValueError(f'devices expected {expected} or "auto", received {devices!r}.')
 
 
-def _check_fits(rank_info: RankInfo, per_node: int, num_nodes: int) -> None:
-    nodes = rank_info.size // rank_info.local_size
-    if per_node != rank_info.local_size or num_nodes not in (1, nodes):
+def _check_matches_job(rank_info: RankInfo, per_node: int, num_nodes: int) -> None:
+    nodes = rank_info.world_size // rank_info.local_world_size
+    if per_node != rank_info.local_world_size or num_nodes not in (1, nodes):
         raise ValueError(
             f"The Trainer asks for {per_node} processes on each of {num_nodes} machines, but the job was "
-            f"started with {rank_info.local_size} on each of {nodes}. Leave devices and num_nodes out, or match "
-            "them with torchrun's --nproc-per-node and --nnodes, or srun's --ntasks-per-node and --nodes."
+            f"started with {rank_info.local_world_size} on each of {nodes}. Leave devices and num_nodes "
+            "out, or match them with torchrun's --nproc-per-node and --nnodes, or srun's --ntasks-per-node "
+            "and --nodes."
         )
 
 
-def _gpu(indices: list[int], rank_info: RankInfo) -> torch.device:
-    count = torch.cuda.device_count()
+def _gpu_of_rank(device_type: str, indices: list[int], rank_info: RankInfo) -> torch.device:
+    count = ACCELERATORS[device_type].device_count()
     if count == 1 and started_by_srun():  # With --gpus-per-task, each task sees only its own.
-        return torch.device("cuda", 0)
+        return torch.device(device_type, 0)
     if max(indices) >= count:
         raise ValueError(
-            f"The processes need the GPUs {indices}, but torch sees {count}. Ask for fewer devices, "
+            f"The ranks need the GPUs {indices}, but torch sees {count}. Ask for fewer devices, "
             'or use accelerator="cpu".'
         )
-    return torch.device("cuda", indices[rank_info.local_rank])
+    return torch.device(device_type, indices[rank_info.local_rank])

@@ -1,6 +1,7 @@
-"""Which process of which job this is, as torchrun, SLURM or Treadle's launcher tell it."""
+"""Reads this process's rank and job from the variables that torchrun, SLURM or Treadle's launcher set."""
 
 import functools
+import math
 import os
 import re
 from collections.abc import Callable
@@ -10,28 +11,31 @@ import torch.distributed as dist
 
 P = ParamSpec("P")
 T = TypeVar("T")
-FOLDER_AT_START = os.getcwd()  # A script that is run again may change folder again.
+FOLDER_AT_START = os.getcwd()  # The launcher starts the ranks here, since the script may change folder.
 _INTERACTIVE_JOB_NAMES = ("bash", "interactive")  # Those of `srun --pty bash` and of `salloc`.
 
 
 class RankInfo(NamedTuple):
-    """A process's place in its job. The local figures count the processes on its machine."""
+    """A process's rank and the number of ranks: in the whole job, and on its own node."""
 
     rank: int
-    size: int
+    world_size: int
     local_rank: int
-    local_size: int
+    local_world_size: int
+
+
+SINGLE_PROCESS = RankInfo(rank=0, world_size=1, local_rank=0, local_world_size=1)
 
 
 def given_rank_info() -> RankInfo | None:
-    """This process's seat, if something has started it as one of a job."""
+    """Return this process's rank, or `None` if it was not started as a rank of a job."""
     env = os.environ
     if "RANK" in env and "WORLD_SIZE" in env:
         rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
     elif started_by_srun():
         size = int(env["SLURM_STEP_NUM_TASKS"])
-        nodes = int(env["SLURM_STEP_NUM_NODES"])
-        return RankInfo(int(env["SLURM_PROCID"]), size, int(env["SLURM_LOCALID"]), -(-size // nodes))
+        per_node = math.ceil(size / int(env["SLURM_STEP_NUM_NODES"]))
+        return RankInfo(int(env["SLURM_PROCID"]), size, int(env["SLURM_LOCALID"]), per_node)
     elif dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
         rank, size = dist.get_rank(), dist.get_world_size()
     else:
@@ -40,12 +44,12 @@ def given_rank_info() -> RankInfo | None:
 
 
 def started_by_srun() -> bool:
-    """Whether this is one of several tasks of a step. A batch script itself has no step."""
+    """Whether this is one of several tasks of a SLURM step. A batch script itself is not in a step."""
     return int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
 
 
-def slurm_meeting_point() -> dict[str, str]:
-    """The step's first host, and a port that other jobs and steps on it are unlikely to use."""
+def slurm_rendezvous() -> dict[str, str]:
+    """Return where the ranks meet: the step's first host, and a port that other jobs are unlikely to use."""
     first = re.split(r",(?![^[]*\])", os.environ["SLURM_STEP_NODELIST"])[0]
     number = int(os.environ["SLURM_JOB_ID"]) * 16 + int(os.environ.get("SLURM_STEP_ID", 0))
     return {
@@ -74,16 +78,16 @@ def is_requeued() -> bool:
 
 
 def is_rank_zero() -> bool:
-    """Whether this is rank 0, or alone."""
+    """Whether this is rank 0, or the only process."""
     rank_info = given_rank_info()
     return rank_info is None or rank_info.rank == 0
 
 
 def rank_zero_only(function: Callable[P, T], default: T | None = None) -> Callable[P, T | None]:
-    """Decorate a function so that it runs on the first process, and returns `default` on the others."""
+    """Decorate a function so that it runs on rank 0, and returns `default` on the others."""
 
     @functools.wraps(function)
-    def on_first(*args: P.args, **kwargs: P.kwargs) -> T | None:
+    def on_rank_zero(*args: P.args, **kwargs: P.kwargs) -> T | None:
         return function(*args, **kwargs) if is_rank_zero() else default
 
-    return on_first
+    return on_rank_zero

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -17,123 +17,104 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ..checkpoint.storage import shards
-from ..checkpoint.storage.writer import Writer
 from ..utils import nested
-from ..utils.files import PathLike
-from .ddp import DataParallel
-from .environment import RankInfo
+from .communicator import DistributedCommunicator
+from .ddp import DDPStrategy
 from .strategy import Weight
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _LAYERS = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.MultiheadAttention)
 
 
-class FullySharded(DataParallel):
-    """Each process holds a slice of the parameters, of their gradients and of the optimizers' state."""
+class FSDPStrategy(DDPStrategy):
+    """Each rank holds a shard of the parameters, of their gradients and of the optimizers' state."""
 
     def __init__(
         self,
         root_device: torch.device,
-        rank_info: RankInfo,
-        backend: str,
+        communicator: DistributedCommunicator,
         sync_batchnorm: bool,
         saves_shards: bool,
     ) -> None:
-        super().__init__(root_device, rank_info, backend, sync_batchnorm)
-        self._saves_shards = saves_shards
+        super().__init__(root_device, communicator, sync_batchnorm)
+        self.saves_shards = saves_shards
         self._parameters: list[Tensor] = []
 
     @cached_property
     def device_mesh(self) -> DeviceMesh:  # type: ignore[override]
-        """All processes, in a row."""
-        self._join()
+        """A one-dimensional DeviceMesh over all ranks."""
+        self.communicator.process_groups()  # This makes the default group, if there is none yet.
         assert dist.group.WORLD is not None
         return DeviceMesh.from_group(dist.group.WORLD, self.root_device.type)
 
-    # The model.
+    # The model and its state.
 
     def set_up_model(self, module: nn.Module) -> None:
-        """Shard the model, unless `configure_model` has."""
+        """Shard the model, unless `configure_model` has done so."""
         super().set_up_model(module)
-        self._backward_is_joint = self.world_size > 1
+        self._backward_has_collectives = self.world_size > 1
         self._parameters = list(module.parameters())
-        self._undo.callback(self._parameters.clear)
-        self._undo.callback(register_optimizer_step_pre_hook(_step_mixed_groups_singly).remove)
+        self._cleanup.callback(self._parameters.clear)
+        self._cleanup.callback(register_optimizer_step_pre_hook(_disable_foreach_for_mixed_groups).remove)
 
-    def _move(self, module: nn.Module) -> None:
+    def _distribute_parameters(self, module: nn.Module) -> None:
         if empty := [name for name, parameter in module.named_parameters() if parameter.is_meta]:
             raise ValueError(
                 f"The parameter {empty[0]} is still on the meta device. In configure_model, call "
                 "fully_shard, then self.to_empty(device=self.trainer.strategy.root_device), then initialise."
             )
-        self._copy_from_first(_whole(module.parameters()))
-        if not any(isinstance(part, FSDPModule) for part in module.modules()):
+        self._broadcast_tensors(_unsharded(module.parameters()))
+        if not any(isinstance(layer, FSDPModule) for layer in module.modules()):
             _shard_by_default(module, self.device_mesh)
         module.to(self.root_device)
 
     def release(self, module: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-        """The shards stay where they are, since the whole model may not fit anywhere."""
+        """Leave the shards on their devices, since the whole model may not fit anywhere."""
         _reshard(module)
 
     def model_state(self, module: nn.Module) -> dict[str, Any]:
-        """The model's `state_dict`: whole on the first process, or else in shards."""
+        """Return the model's `state_dict`: in shards if `saves_shards`, and otherwise whole on rank 0."""
         _reshard(module)
-        return self._for_saving(module.state_dict())
+        return self._gather_unless_sharded(module.state_dict())
 
     def optimizer_state(self, module: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
-        """The optimizer's `state_dict`, likewise."""
-        return self._for_saving(optimizer.state_dict())
+        """Return the optimizer's `state_dict`, as `model_state` does the model's."""
+        return self._gather_unless_sharded(optimizer.state_dict())
 
-    def _for_saving(self, state: dict[str, Any]) -> dict[str, Any]:
-        def gather(tensor: Tensor) -> Tensor:  # One at a time, so that a GPU holds no more than that.
-            self._progress += 1
-            whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-            return whole.cpu() if self.global_rank == 0 else tensor
+    def _gather_unless_sharded(self, state: dict[str, Any]) -> dict[str, Any]:
+        def gather(tensor: Tensor) -> Tensor:  # One at a time, so that a GPU holds only one whole tensor.
+            whole = tensor
+            if isinstance(tensor, DTensor):
+                with self.communicator.collective("the gathering of a sharded tensor"):
+                    whole = tensor.full_tensor()
+            return whole.cpu() if self.is_global_zero else tensor
 
-        return state if self._saves_shards else nested.map_tensors(state, gather)
-
-    def write_checkpoint(
-        self,
-        writer: Writer,
-        checkpoint: dict[str, Any],
-        paths: Sequence[PathLike],
-        replaces: Sequence[PathLike],
-        background: bool,
-    ) -> None:
-        """Each process writes its shards first, if they are saved as such."""
-        if not self._saves_shards:
-            return super().write_checkpoint(writer, checkpoint, paths, replaces, background)
-        folder = self.broadcast(shards.new_folder(paths))
-        checkpoint = shards.take_out(checkpoint, folder, self._join().objects)
-        if self.global_rank == 0:
-            with shards.removing_unused(folder, [*paths, *replaces]):
-                writer.write(checkpoint, paths, replaces, False)
-        return None
+        return state if self.saves_shards else nested.map_tensors(state, gather)
 
     def load_model_state(self, module: nn.Module, state: dict[str, Any], strict: bool) -> None:
-        """Keep this process's slice of each tensor."""
+        """Load this rank's shard of each tensor."""
         _reshard(module)
-        own, sliced = module.state_dict(), copy.copy(state)
-        sliced.update({name: _laid_out_as(own[name], state[name]) for name in own if name in state})
-        module.load_state_dict(sliced, strict=strict)
+        own = module.state_dict()
+        shards = copy.copy(state)  # A copy keeps the `_metadata` attribute, which holds the layers' versions.
+        shards.update({name: _sharded_like(own[name], state[name]) for name in own if name in state})
+        module.load_state_dict(shards, strict=strict)
 
     def load_optimizer_state(self, module: nn.Module, optimizer: Optimizer, state: dict[str, Any]) -> None:
-        """Keep this process's slice of each tensor that has its parameter's shape."""
-        numbers = [number for group in state["param_groups"] for number in group["params"]]
+        """Load this rank's shard of each tensor that has its parameter's shape."""
+        indices = [index for group in state["param_groups"] for index in group["params"]]
         own = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        parameters = dict(zip(numbers, own, strict=False))
-        sliced = {
-            number: {name: _laid_out_as(parameters.get(number), value) for name, value in values.items()}
-            for number, values in state["state"].items()
+        parameters = dict(zip(indices, own, strict=False))
+        shards = {
+            index: {name: _sharded_like(parameters.get(index), value) for name, value in values.items()}
+            for index, values in state["state"].items()
         }
-        optimizer.load_state_dict(state | {"state": sliced})
+        optimizer.load_state_dict(state | {"state": shards})
 
-    # Gradients. Every backward pass leaves the plain mean over the processes in the shards.
+    # Gradients. Every backward pass leaves the unweighted mean over the ranks in the shards.
 
     @contextmanager
     def confined_to(self, parameters: list[Tensor]) -> Iterator[list[Tensor]]:
-        """Shards are not in the graph and cannot be named as inputs, so the others' are put back."""
+        """Shards are not in the graph and cannot be `inputs`, so restore the other gradients afterwards."""
         own = set(parameters)
         others = {parameter: parameter.grad for parameter in self._parameters if parameter not in own}
         for parameter in others:
@@ -142,8 +123,8 @@ class FullySharded(DataParallel):
         for parameter, gradient in others.items():
             parameter.grad = gradient
 
-    def _average(self, parameters: list[Tensor], unit: Weight, total: float) -> Weight | None:
-        factor = super()._average(_whole(parameters), unit, total)
+    def _average_gradients(self, parameters: list[Tensor], unit: Weight, total: float) -> Weight | None:
+        factor = super()._average_gradients(_unsharded(parameters), unit, total)
         if factor is not None:
             correction = factor * unit * self.world_size
             if isinstance(correction, Tensor) or correction != 1:
@@ -152,37 +133,43 @@ class FullySharded(DataParallel):
         return factor
 
     def before_last_backward(self, parameters: list[Tensor], unit: Weight, total: float) -> None:
-        """torch overlaps the shards' collectives with the backward pass."""
+        """Do nothing, since torch already overlaps the shards' collectives with the backward pass."""
 
     @torch.no_grad()
     def clip_norm(self, parameters: list[Tensor], limit: float) -> None:
-        """The norm is that of the whole gradient."""
-        sliced = _gradient_shards(parameters)
-        whole = [parameter.grad for parameter in _whole(parameters) if parameter.grad is not None]
-        own, shared = (torch.nn.utils.get_total_norm(part).double() ** 2 for part in (sliced, whole))
-        factor = (limit / ((self._sum(own) + shared) ** 0.5 + 1e-6)).clamp(max=1)
-        for gradient in sliced + whole:
+        """Clip by the norm of the whole gradient, over all ranks' shards."""
+        shards = _gradient_shards(parameters)
+        whole = [parameter.grad for parameter in _unsharded(parameters) if parameter.grad is not None]
+        shards_squared = self._sum_over_ranks(torch.nn.utils.get_total_norm(shards).double() ** 2)
+        whole_squared = torch.nn.utils.get_total_norm(whole).double() ** 2
+        factor = (limit / ((shards_squared + whole_squared) ** 0.5 + 1e-6)).clamp(max=1)
+        for gradient in shards + whole:
             gradient.mul_(factor)
 
     @torch.no_grad()
     def unscale(self, optimizer: Optimizer, unscale: Callable[[Optimizer], bool]) -> bool:
-        """Show the scaler plain tensors, and one more that is not finite if any process's shard is not."""
+        """Unscale through stand-in parameters whose gradients are the local shards, as plain tensors.
+
+        One more stand-in is NaN if any rank's shard is not finite, so that all ranks see the overflow.
+        """
         groups = optimizer.param_groups
         parameters = [parameter for group in groups for parameter in group["params"]]
-        sliced = _gradient_shards(parameters)
-        largest = torch.nn.utils.get_total_norm([shard for shard in sliced if shard.numel()], math.inf)
-        witness = torch.as_tensor(self._sum(largest) * 0, dtype=torch.float32, device=self.root_device)
-        stand_ins = [gradient.detach() for gradient in (*sliced, witness)]
+        shards = _gradient_shards(parameters)
+        largest = torch.nn.utils.get_total_norm([shard for shard in shards if shard.numel()], math.inf)
+        zero_or_nan = torch.as_tensor(
+            self._sum_over_ranks(largest) * 0, dtype=torch.float32, device=self.root_device
+        )
+        stand_ins = [gradient.detach() for gradient in (*shards, zero_or_nan)]
         for stand_in in stand_ins:
             stand_in.grad = stand_in.detach()
-        optimizer.param_groups = [{"params": _whole(parameters) + stand_ins}]
+        optimizer.param_groups = [{"params": _unsharded(parameters) + stand_ins}]
         try:
             return unscale(optimizer)
         finally:
             optimizer.param_groups = groups
 
 
-def _whole(parameters: Any) -> list[Tensor]:
+def _unsharded(parameters: Iterable[Tensor]) -> list[Tensor]:
     return [parameter for parameter in parameters if not isinstance(parameter, DTensor)]
 
 
@@ -191,50 +178,52 @@ def _gradient_shards(parameters: list[Tensor]) -> list[Tensor]:
 
 
 def _reshard(module: nn.Module) -> None:
-    """A forward pass with no backward pass leaves a root's parameters gathered."""
-    for part in module.modules():
-        if isinstance(part, FSDPModule):
-            part.reshard()
+    """Shard the parameters again. A forward pass without a backward pass leaves a root's gathered."""
+    for layer in module.modules():
+        if isinstance(layer, FSDPModule):
+            layer.reshard()
 
 
-def _laid_out_as(model: object, value: Any) -> Any:
-    """A saved tensor, sharded as `model` is if it has that shape, and otherwise whole."""
-    is_sharded = isinstance(model, DTensor) and isinstance(value, Tensor) and value.shape == model.shape
-    if isinstance(value, DTensor):
-        if is_sharded and value.placements == model.placements:  # type: ignore[attr-defined]
-            return value
-        value = value.full_tensor()
-    if isinstance(model, DTensor) and is_sharded:
-        return distribute_tensor(value, model.device_mesh, model.placements, src_data_rank=None)
-    return value
+def _sharded_like(target: object, saved: Any) -> Any:
+    """Return a saved value, sharded as `target` is if it is a tensor of that shape, and otherwise whole."""
+    if not (isinstance(target, DTensor) and isinstance(saved, Tensor) and saved.shape == target.shape):
+        return saved.full_tensor() if isinstance(saved, DTensor) else saved
+    if isinstance(saved, DTensor):
+        if saved.placements == target.placements:
+            return saved
+        saved = saved.full_tensor()
+    return distribute_tensor(saved, target.device_mesh, target.placements, src_data_rank=None)
 
 
-def _step_mixed_groups_singly(optimizer: Optimizer, *_: object) -> None:
-    """torch's multi-tensor kernels, its default on a GPU, refuse shards beside whole tensors."""
+def _disable_foreach_for_mixed_groups(optimizer: Optimizer, *_: object) -> None:
+    """torch's `foreach` kernels, the default on a GPU, fail on a mix of shards and whole tensors."""
     for group in optimizer.param_groups:
-        if group.get("foreach", False) is None and 0 < len(_whole(group["params"])) < len(group["params"]):
+        if group.get("foreach", False) is None and 0 < len(_unsharded(group["params"])) < len(
+            group["params"]
+        ):
             group["foreach"] = False
 
 
 def _shard_by_default(module: nn.Module, mesh: DeviceMesh) -> None:
-    """Shard each block, and each large kind of layer outside of blocks, so that a step can call any part."""
+    """Shard each block, and each large kind of layer outside of blocks, so that a step can call any layer."""
     uses = Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
     sparse = {layer.weight for layer in module.modules() if getattr(layer, "sparse", None) is True}
+    # Tied, scalar, non-contiguous and sparse parameters stay whole.
     kept = {p for p, count in uses.items() if count > 1 or not p.ndim or not p.is_contiguous() or p in sparse}
     units: list[Any] = [unit for unit in _units(module) if not kept.issuperset(unit.parameters())]
     for unit in units:
         unit.register_forward_hook(_copy_output)
         fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=kept)
-    share_comm_ctx(units)  # Or each would hold its whole gradient until the backward pass ends.
+    share_comm_ctx(units)  # Otherwise each unit holds its whole gradient until the backward pass ends.
 
 
 def _copy_output(unit: nn.Module, inputs: object, output: Any) -> Any:
-    """FSDP hooks the backward pass onto a unit's output. On a view, an in-place change drops that hook."""
+    """Clone a unit's output. FSDP puts a backward hook on it, which changing a view in place would drop."""
     return nested.map_tensors(output, lambda tensor: tensor.clone() if tensor.requires_grad else tensor)
 
 
 def _units(parent: nn.Module) -> Iterator[nn.Module]:
-    """A block is a member of a container that is not itself a stack of blocks."""
+    """Yield the modules to shard. A block is a container's member that is not itself a stack of blocks."""
     for child in parent.children():
         is_stack = isinstance(child, _CONTAINERS) or any(
             isinstance(m, nn.ModuleList) for m in child.modules()

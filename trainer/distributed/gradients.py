@@ -1,4 +1,4 @@
-"""The weighted mean of the processes' gradients, in a few large collectives."""
+"""DDP's gradient exchange: the weighted mean of the ranks' gradients, in a few large collectives."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,7 +15,7 @@ _BUCKET_BYTES = 16 * 2**20
 
 
 class Bucket:
-    """Some parameters' gradients, side by side in one tensor of at least single precision."""
+    """Some parameters' gradients and `extra` numbers, in one flat tensor of at least single precision."""
 
     def __init__(
         self, parameters: list[Tensor], dtype: torch.dtype, device: torch.device, extra: int
@@ -26,8 +26,8 @@ class Bucket:
         self.body, self.tail = self.flat.split([sum(sizes), extra])
         self._views = [part.view(p.shape) for part, p in zip(self.body.split(sizes), parameters, strict=True)]
 
-    def fill(self, unit: Weight, total: float) -> None:
-        """Take gradient x unit. What has no weight is left out, since it may well be NaN."""
+    def copy_in(self, unit: Weight, total: float) -> None:
+        """Copy in gradient * unit. Gradients whose total weight is 0 are left out, since they may be NaN."""
         pairs = [
             (view, p.grad)
             for view, p in zip(self._views, self.parameters, strict=True)
@@ -41,8 +41,8 @@ class Bucket:
             copy_each(*zip(*pairs, strict=True))
             self.body.mul_(unit)
 
-    def pour(self, factor: Weight, skipped: set[Tensor]) -> None:
-        """Make the sums, times `factor`, the gradients of all but the `skipped` parameters."""
+    def copy_out(self, factor: Weight, skipped: set[Tensor]) -> None:
+        """Copy the sums, times `factor`, to the gradients of all but the `skipped` parameters."""
         self.body.mul_(factor)
         pairs = list(zip(self.parameters, self._views, strict=True))
         pairs = [pair for pair in pairs if pair[0] not in skipped] if skipped else pairs
@@ -53,17 +53,19 @@ class Bucket:
             copy_each([parameter.grad for parameter, _ in pairs], [view for _, view in pairs])
 
 
-class Exchange:
-    """Exchanges the gradients of one set of parameters. All processes must make the same one.
+class GradientExchange:
+    """Exchanges the gradients of one list of parameters, which must be the same on all ranks.
 
-    The last bucket also holds the total weight. Each process's marks (whether it has any weight, whether
-    a bucket left too early, and which gradients it has) are needed on the host: on the CPU they go in that
-    bucket too, and otherwise in a collective of their own, so that nothing waits for the accelerator.
+    The last bucket also holds the total weight. Each rank's flags (whether it has any weight, whether a
+    bucket was sent too early, and which gradients it has) are needed on the host. On the CPU they travel in
+    that bucket too, and otherwise in a collective of their own, so that nothing waits for the accelerator.
     """
 
     def __init__(self, parameters: list[Tensor], device: torch.device) -> None:
         self._parameters, self._is_on_host = parameters, device.type == "cpu"
-        self._stride = dist.get_world_size() + 1  # One sum counts dense gradients and sparse ones.
+        self._sparse_flag = (
+            dist.get_world_size() + 1
+        )  # A sparse gradient's flag: more than all dense ones add up to.
         *early, last = _in_buckets(parameters) or [[]]
         if last and (last[0].is_complex() or last[0].device != device):
             early, last = [*early, last], []
@@ -75,89 +77,97 @@ class Exchange:
         self._is_stale = False
 
     def overlap(self, unit: Weight, total: float) -> None:
-        """Send each early bucket as soon as the backward pass that begins has filled it, in their order."""
+        """Send the early buckets during the next backward pass, in order, each as soon as it is full."""
         missing = [set(bucket.parameters) for bucket in self._early]
 
-        def arrive(index: int, parameter: Tensor) -> None:
+        def on_gradient(index: int, parameter: Tensor) -> None:
             self._is_stale |= index < len(self._sent)  # Reentrant checkpointing adds to a gradient again.
             missing[index].discard(parameter)
             while len(self._sent) < len(missing) and not missing[len(self._sent)]:
                 self._send_next(unit, total)
 
         self._hooks = [
-            parameter.register_post_accumulate_grad_hook(partial(arrive, index))
+            parameter.register_post_accumulate_grad_hook(partial(on_gradient, index))
             for index, bucket in enumerate(self._early)
             for parameter in bucket.parameters
         ]
 
     def _send_next(self, unit: Weight, total: float) -> None:
         bucket = self._early[len(self._sent)]
-        bucket.fill(unit, total)
+        bucket.copy_in(unit, total)
         self._sent.append(dist.all_reduce(bucket.flat, async_op=True))
 
-    def unhook(self) -> None:
-        """Stop listening to backward passes."""
+    def remove_hooks(self) -> None:
+        """Remove the hooks that `overlap` put on the parameters."""
         while self._hooks:
             self._hooks.pop().remove()
 
     @torch.no_grad()
     def finish(
-        self, unit: Weight, total: float, add_up: Callable[[Tensor], None]
+        self, unit: Weight, total: float, all_reduce_on_host: Callable[[Tensor], None]
     ) -> tuple[Weight | None, list[Tensor]]:
-        """Make the gradients the weighted mean. `add_up` sums a tensor on the host over the processes.
+        """Make the gradients the weighted mean. `all_reduce_on_host` sums a CPU tensor over the ranks.
 
-        Returns 1 / the total weight (`None` if no process had any), and the parameters that were left
+        Returns 1 / the total weight (`None` if no rank had any), and the parameters that were left
         alone because a gradient of theirs is sparse.
         """
-        self.unhook()
+        self.remove_hooks()
         while len(self._sent) < len(self._early):
             self._send_next(unit, total)
         has_weight = total > 0
-        marks = [
+        flags = [
             float(has_weight),
             float(self._is_stale),
-            *(self._mark(p, has_weight) for p in self._parameters),
+            *(self._gradient_flag(p, has_weight) for p in self._parameters),
         ]
-        self._last.fill(unit, total)
-        whole, (anyone_has_weight, is_stale, *counts) = self._add_up_last(total, marks, add_up)
+        self._last.copy_in(unit, total)
+        total_weight, (anyone_has_weight, is_stale, *counts) = self._reduce_last_bucket(
+            total, flags, all_reduce_on_host
+        )
         for work in self._sent:
             work.wait()
         self._sent, self._is_stale = [], False
         if is_stale:
-            return self.finish(unit, total, add_up)
+            return self.finish(unit, total, all_reduce_on_host)
         if not anyone_has_weight:
             return None, []
-        factor = torch.where(whole > 0, 1 / whole, 0) if isinstance(whole, Tensor) else 1 / whole
-        skipped = {p: n for p, n in zip(self._parameters, counts, strict=True) if not 0 < n < self._stride}
+        factor = (
+            torch.where(total_weight > 0, 1 / total_weight, 0)
+            if isinstance(total_weight, Tensor)
+            else 1 / total_weight
+        )
+        skipped = {
+            p: n for p, n in zip(self._parameters, counts, strict=True) if not 0 < n < self._sparse_flag
+        }
         for bucket in (*self._early, self._last):
-            bucket.pour(factor, set(skipped))
+            bucket.copy_out(factor, set(skipped))
         for parameter in (parameter for parameter, count in skipped.items() if not count):
             parameter.grad = None
         return factor, [parameter for parameter, count in skipped.items() if count]
 
-    def _mark(self, parameter: Tensor, has_weight: bool) -> int:
+    def _gradient_flag(self, parameter: Tensor, has_weight: bool) -> int:
         if (gradient := parameter.grad) is None:
             return 0
-        return self._stride if gradient.is_sparse else int(has_weight)
+        return self._sparse_flag if gradient.is_sparse else int(has_weight)
 
-    def _add_up_last(
-        self, total: float, marks: list[float], add_up: Callable[[Tensor], None]
+    def _reduce_last_bucket(
+        self, total: float, flags: list[float], all_reduce_on_host: Callable[[Tensor], None]
     ) -> tuple[Weight, list[float]]:
         last = self._last
         if self._is_on_host:
-            last.tail.numpy()[:] = [total, *marks]
-            add_up(last.flat)
-            whole, *marks = last.tail.tolist()
-            return whole, marks
+            last.tail.numpy()[:] = [total, *flags]
+            all_reduce_on_host(last.flat)
+            total_weight, *flags = last.tail.tolist()
+            return total_weight, flags
         last.tail.fill_(total)
         self._sent.append(dist.all_reduce(last.flat, async_op=True))
-        on_host = torch.tensor(marks, dtype=torch.float32, device="cpu")
-        add_up(on_host)
+        on_host = torch.tensor(flags, dtype=torch.float32, device="cpu")
+        all_reduce_on_host(on_host)
         return last.tail[0], on_host.tolist()
 
 
-def room_for(parameters: list[Tensor]) -> int:
-    """The most numbers that an exchange among these parameters, on the CPU, hands to `add_up`."""
+def host_payload_size(parameters: list[Tensor]) -> int:
+    """Return the most numbers that an exchange of these parameters, on the CPU, sums in one call."""
     return 3 + sum(parameter.numel() + 1 for parameter in parameters)
 
 
@@ -170,7 +180,7 @@ def _sum_type(parameter: Tensor) -> torch.dtype:
 
 
 def _in_buckets(parameters: list[Tensor]) -> list[list[Tensor]]:
-    """Groups of one type and device, roughly in the order in which a backward pass fills them."""
+    """Group the parameters by type and device, roughly in the order in which a backward pass fills them."""
     full: list[list[Tensor]] = []
     filling: dict[object, tuple[list[Tensor], int]] = {}
     for parameter in reversed(parameters):

@@ -1,4 +1,4 @@
-"""Running the present command again in several processes, and seeing them all to their end."""
+"""Starts the ranks by running the present command again in several processes, and supervises them."""
 
 import math
 import multiprocessing
@@ -16,34 +16,37 @@ import torch
 import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SubprocessContext, start_processes
 
+from ..utils.errors import bad_input
+from ..utils.signals import STOP_SIGNALS
 from .environment import FOLDER_AT_START, RankInfo
 from .watchdog import BYSTANDER_STATUS, GRACE_SECONDS
 
 _FORWARDED = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
-_STOPPING = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1")
 _Processes = dict[int, "subprocess.Popen[bytes]"]
 
 
 def launch(first: RankInfo) -> NoReturn:
-    """Start this machine's processes, of which `first` is the first, and exit with their status."""
+    """Start this node's ranks, of which `first` is the lowest, and exit with the job's status."""
     arguments = _arguments()
     with ExitStack() as cleanup:
-        shared = _on_one_machine(cleanup) if first.size == first.local_size else _across_machines()
-        shared["OMP_NUM_THREADS"] = os.environ.get(
-            "OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // first.local_size))
+        shared_env = (
+            _single_node_env(cleanup) if first.world_size == first.local_world_size else _multi_node_env()
         )
-        shared |= {"WORLD_SIZE": str(first.size), "LOCAL_WORLD_SIZE": str(first.local_size)}
-        local_ranks = range(first.local_size)
+        shared_env["OMP_NUM_THREADS"] = os.environ.get(
+            "OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // first.local_world_size))
+        )
+        shared_env |= {"WORLD_SIZE": str(first.world_size), "LOCAL_WORLD_SIZE": str(first.local_world_size)}
+        local_ranks = range(first.local_world_size)
         os.chdir(FOLDER_AT_START)
         sys.stdout.flush()
-        # torch would install a handler for an ignored signal too, and the ranks would lose what nohup did.
+        # torch would install a handler for an ignored signal too, which would undo nohup for the ranks.
         forwarded = [name for name in _FORWARDED if signal.getsignal(signal.Signals[name]) != signal.SIG_IGN]
         os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = ",".join(forwarded)
         context = start_processes(
             name="treadle",
             entrypoint=sys.executable,
             args=dict.fromkeys(local_ranks, arguments),
-            envs={n: shared | {"RANK": str(first.rank + n), "LOCAL_RANK": str(n)} for n in local_ranks},
+            envs={n: shared_env | {"RANK": str(first.rank + n), "LOCAL_RANK": str(n)} for n in local_ranks},
             logs_specs=DefaultLogsSpecs(os.devnull),
         )
         assert isinstance(context, SubprocessContext)
@@ -54,43 +57,46 @@ def launch(first: RankInfo) -> NoReturn:
 
 
 def _arguments() -> tuple[str, ...]:
-    """What Python was started with. An error says why that cannot be run again."""
+    """Return the arguments that Python was started with, or raise if they cannot be run again."""
     script = getattr(sys.modules["__main__"], "__file__", "")
     if "ipykernel" in sys.modules or not (os.path.exists(script) or sys.argv[0] == "-c"):
         where = "a notebook or an interactive session"
     elif multiprocessing.parent_process() or threading.current_thread() is not threading.main_thread():
         where = "a thread or a worker process"
+    elif sys.argv[0] == "-c":
+        return tuple(sys.orig_argv[1:])
     else:
-        return tuple(script if part == sys.argv[0] != "-c" and script else part for part in sys.orig_argv[1:])
+        return tuple(script if argument == sys.argv[0] else argument for argument in sys.orig_argv[1:])
     raise RuntimeError(
         f"Several processes are started by running the script again, which cannot be done from {where}. "
         "Put the training in a script and run it with python or torchrun, or pass devices=1."
     )
 
 
-def _on_one_machine(cleanup: ExitStack) -> dict[str, str]:
+def _single_node_env(cleanup: ExitStack) -> dict[str, str]:
     """Host the job's store on a free port that no other machine can reach."""
     listener = socket.create_server(("127.0.0.1", 0))
     host, port = listener.getsockname()
     store = dist.TCPStore(host, port, is_master=True, master_listen_fd=listener.detach())
-    cleanup.callback(lambda: store)  # It serves for as long as it is referred to.
+    cleanup.callback(lambda: store)  # This keeps a reference, without which the store would stop serving.
     if sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     return {"MASTER_ADDR": host, "MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
 
 
-def _across_machines() -> dict[str, str]:
+def _multi_node_env() -> dict[str, str]:
     if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK") if name not in os.environ]:
-        raise RuntimeError(
+        message = (
             f"With num_nodes above 1 the machines must find each other, but {', '.join(missing)} is not set. "
             "Start the script with torchrun or srun, or on each machine with MASTER_ADDR and MASTER_PORT "
             "(of the first machine) and its own NODE_RANK."
         )
+        raise bad_input(RuntimeError(message))
     return {}
 
 
 def _supervise(processes: _Processes, forwarded: list[str]) -> int:
-    """Pass signals on and wait. torch's own wait would kill a process whose last save is slow."""
+    """Forward signals, and return the job's status. torch's own wait would kill a rank that saves slowly."""
     received: list[int] = []
 
     def forward(number: int, frame: object) -> None:
@@ -105,22 +111,21 @@ def _supervise(processes: _Processes, forwarded: list[str]) -> int:
     while True:
         statuses = {rank: process.poll() for rank, process in processes.items()}
         failures |= {rank: status for rank, status in statuses.items() if status}
-        is_in_a_hurry = received.count(signal.SIGINT) > 1
+        is_second_ctrl_c = received.count(signal.SIGINT) > 1
         if None not in statuses.values() or time.monotonic() > deadline:
-            return 128 + signal.SIGINT if is_in_a_hurry else _report(failures)
-        if is_in_a_hurry or not all(map(_stop_status, failures.values())):
+            return 128 + signal.SIGINT if is_second_ctrl_c else _report(failures)
+        if is_second_ctrl_c or not all(map(_stop_status, failures.values())):
             deadline = min(deadline, time.monotonic() + GRACE_SECONDS + 1)
         time.sleep(0.05)
 
 
 def _stop_status(status: int) -> int | None:
-    """The shell's status for a process that was asked to stop and did."""
-    numbers = (signal.Signals[name] for name in _STOPPING)
-    return next((128 + number for number in numbers if status in (-number, 128 + number)), None)
+    """Return the shell's exit status if the rank ended by a stop signal, and `None` if it failed."""
+    return next((128 + number for number in STOP_SIGNALS if status in (-number, 128 + number)), None)
 
 
 def _report(failures: dict[int, int]) -> int:
-    """Name the process that failed first, and return the job's status."""
+    """Name the rank that failed first, and return the job's status."""
     at_fault = {rank: status for rank, status in failures.items() if status != BYSTANDER_STATUS}
     for rank, status in at_fault.items():
         if not _stop_status(status):
@@ -128,11 +133,14 @@ def _report(failures: dict[int, int]) -> int:
             with suppress(OSError):  # The terminal may be gone.
                 print(f"The job has failed: rank {rank} {how}.", file=sys.stderr)
             return status if status > 0 else 128 - status
-    return next(filter(None, map(_stop_status, at_fault.values())), int(bool(failures)))
+    for status in at_fault.values():
+        if stop_status := _stop_status(status):
+            return stop_status
+    return 1 if failures else 0
 
 
 def _kill(processes: _Processes) -> None:
-    """Each process leads a group, which holds its loaders' workers."""
+    """Kill the ranks that did not end well, with their loader workers, which share their process group."""
     for process in processes.values():
         if process.poll() != 0:
             with suppress(ProcessLookupError):

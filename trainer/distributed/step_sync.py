@@ -1,9 +1,12 @@
-"""The one small collective per batch that keeps the processes in step.
+"""The one small collective per batch that keeps the ranks in step.
 
-Between two batches each process casts one vote: that it has a batch, that it has none, or that it
-has stopped to settle requests. One that has a batch does not wait for the count. So a request that
-all make acts at once, and one that a single process makes reaches the others a batch later.
+Between two batches, each rank sends one message to all others: that it has a batch, that it has none, or
+that it has stopped to sync requests. One such exchange is a *round*. A rank that has a batch runs it
+without waiting for the round to finish. So a request that all ranks make acts at once, and one that a
+single rank makes reaches the others a batch later.
 """
+
+from __future__ import annotations
 
 import functools
 import math
@@ -17,144 +20,170 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..state import Request
+from .watchdog import RankStatus
 
-_BITS = list(Request)
-_PATIENCE_WITH_HOOK = 5.0
-_PATIENCE_WITH_STEP = 0.25
+_REQUEST_BITS = list(Request)
+_MAX_DELAY_FOR_START_HOOK = 5.0  # Seconds.
+_MAX_DELAY_FOR_GRADIENTS = 0.25
 
 
-class Votes(NamedTuple):
-    """One process's vote, or the sum of all."""
+class StepMessage(NamedTuple):
+    """One rank's message, in which each count is 0 or 1, or the sum of all ranks' messages."""
 
-    settling: int = 0
+    syncing_requests: int = 0
     with_batch: int = 0
-    calling: int = 0  # It was cast early, since a start hook calls a collective.
-    loaded: int = 0
+    from_hook: int = 0  # It was sent early, because a start hook is calling a collective.
+    with_payload: int = 0
     requests: Request = Request.NONE
 
 
-_HEAD = len(Votes._fields) - 1 + len(_BITS)
+_NUM_COUNTS = len(StepMessage._fields) - 1
+_HEADER_SIZE = _NUM_COUNTS + len(_REQUEST_BITS)
 
 
 class StepSync:
-    """Casts and counts the votes, on a group that is used for nothing else.
+    """Sends and sums the step messages, on a process group that is used for nothing else.
 
-    Each process sends its vote to every other, which takes one hop where an all-reduce takes several.
-    A small model's gradients travel with the vote, which is held back for them. If that takes long, the
-    process may be in a collective with another that waits for the vote, so `cast_if_overdue` casts it.
+    Each rank sends its message straight to every other, which takes one hop where an all-reduce takes
+    several. A message is *deferred* while a start hook may still put the batch back, or so that a small
+    model's gradients can travel in it as a payload. Meanwhile the user's code may enter a collective with a
+    rank that is waiting for this message, so the watchdog's thread sends a message that is overdue.
     """
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        self._group, self._size = group, group.size()
+    def __init__(self, group: dist.ProcessGroup, status: RankStatus) -> None:
+        self._group, self._status = group, status
+        self._world_size = group.size()
         self._lock = threading.RLock()
-        self._due = math.inf  # When the vote that is held back must be cast.
-        self._work: dist.Work | None = None
-        self._count: Votes | None = None
-        self.last = Votes(with_batch=self._size)
-        """The count for the batch that ended last."""
-        self.make_room(0)
+        self._deadline = math.inf  # When the deferred message must be sent. Infinite if there is none.
+        self._work: dist.Work | None = None  # Set from sending a message until its round is closed.
+        self._total: StepMessage | None = None
+        self._previous_total = StepMessage(with_batch=self._world_size)  # Of the batch that ended last.
+        self.reserve_payload(0)
 
-    def make_room(self, room: int) -> None:
-        """Have every vote from now on carry this many numbers. All processes call it together."""
-        self.room = room
-        self._boxes = torch.zeros(2, self._size, _HEAD + room, dtype=torch.float32, device="cpu").unbind()
-        self._inbox, self._outbox = (box.numpy() for box in self._boxes)
+    def reserve_payload(self, size: int) -> None:
+        """Make every later message carry this many more numbers. All ranks call it together."""
+        self.payload_size = size
+        shape = (2, self._world_size, _HEADER_SIZE + size)
+        self._buffers = torch.zeros(shape, dtype=torch.float32, device="cpu").unbind()
+        self._inbox, self._outbox = (buffer.numpy() for buffer in self._buffers)
 
-    @property
-    def is_open(self) -> bool:
-        """Whether this process has voted on the present batch."""
-        return self._work is not None
-
-    def _cast(self, vote: Votes, load: Tensor | None = None) -> bool:
-        """Vote, and return true, unless this process has done so already."""
-        with self._lock:
-            if self._work is not None:
-                return False
-            self._outbox[:, :4] = vote[:4]
-            self._outbox[:, 4:_HEAD] = [bit in vote.requests for bit in _BITS] if vote.requests else 0
-            if load is not None:
-                self._outbox[:, _HEAD : _HEAD + len(load)] = load.numpy()
-            inbox, outbox = self._boxes
-            self._due, self._work = math.inf, self._group.alltoall_base(inbox, outbox, [], [])
-            return True
-
-    def count(self) -> Votes:
-        """Wait for all votes on the present batch."""
-        if self._count is None:
-            assert self._work is not None
-            self._work.wait()
-            settling, with_batch, calling, loaded, *bits = map(int, self._inbox[:, :_HEAD].sum(0).tolist())
-            requests = Request(sum(bit for bit, votes in zip(_BITS, bits, strict=True) if votes))
-            self._count = Votes(settling, with_batch, calling, loaded, requests)
-        return self._count
-
-    def _close(self) -> Votes:
-        count, self._count, self._work = self.count(), None, None
-        return count
+    # What the loop tells the other ranks.
 
     def sync_requests(self, requests: Request) -> Request:
-        """Everyone's requests if everyone has stopped to settle, and otherwise none."""
-        if self._cast(Votes(settling=1, requests=requests)) and self.count().settling == self._size:
-            return self._close().requests
+        """Return all ranks' requests if every rank has stopped to sync them, and otherwise none."""
+        is_sent = self._send(StepMessage(syncing_requests=1, requests=requests))
+        if is_sent and self._wait().syncing_requests == self._world_size:
+            return self._close_round().requests
         return Request.NONE
 
     def expect_batch(self) -> None:
-        """This process has a batch, which its start hook may still put back."""
-        self._close_if_undecided()
-        self._hold(_PATIENCE_WITH_HOOK)
+        """Note that this rank has fetched a batch, which its start hook may still put back."""
+        self._close_round_if_undecided()
+        self._defer(_MAX_DELAY_FOR_START_HOOK)
 
     def begin_batch(self) -> None:
-        """This process runs its batch."""
-        if self._count is not None:  # It stopped to settle again, from its start hook.
-            self._close_if_undecided()
-        if self.room and self.last.with_batch == self._size:
-            self._hold(_PATIENCE_WITH_STEP)
+        """Tell the others that this rank runs its batch."""
+        self._status.progress += 1
+        if self._total is not None:  # Its start hook made it sync requests again.
+            self._close_round_if_undecided()
+        if self.payload_size and self._previous_total.with_batch == self._world_size:
+            self._defer(_MAX_DELAY_FOR_GRADIENTS)
         else:
-            self._cast(Votes(with_batch=1))
+            self._send(StepMessage(with_batch=1))
 
-    def does_anyone_have_a_batch(self) -> bool:
-        """This process has none."""
-        self._cast(Votes())
-        while self._close_if_undecided():
-            self._cast(Votes())
-        return self.count().with_batch > 0
-
-    def _close_if_undecided(self) -> bool:
-        """All vote again if only those that stopped to settle could have a batch."""
-        is_undecided = self.is_open and self.count().settling > 0 and not self.count().with_batch
-        if is_undecided:
-            self._close()
-        return is_undecided
-
-    def _hold(self, seconds: float) -> None:
-        with self._lock:
-            self._due = math.inf if self.is_open else time.monotonic() + seconds
-
-    def cast_held(self, calling: bool = False) -> None:
-        """Cast the vote that is held back, if there is one."""
-        if self._due != math.inf:
-            self._cast(Votes(with_batch=1, calling=calling))
-
-    def cast_if_overdue(self) -> None:
-        """For another thread to call now and then."""
-        with self._lock:
-            if time.monotonic() > self._due:
-                self.cast_held()
-
-    def add_up(self, load: Tensor) -> None:
-        """Sum `load` over the processes, in place: with their votes, if none has been cast without it."""
-        is_loaded = self._due != math.inf and self._cast(Votes(with_batch=1, loaded=1), load)
-        if is_loaded and self.count().loaded == self._size:
-            loads = self._inbox[:, _HEAD : _HEAD + len(load)]
-        else:
-            received = load.new_empty(self._size, len(load))
-            dist.all_gather(list(received), load)
-            loads = received.numpy()
-        with np.errstate(all="ignore"):  # A loss scale makes gradients overflow on purpose.
-            np.copyto(load.numpy(), functools.reduce(np.add, loads))  # In one order, however they came.
+    def does_any_rank_have_a_batch(self) -> bool:
+        """Tell the others that this rank has no batch, and wait for their messages."""
+        self._status.progress += 1
+        self._send(StepMessage())
+        while self._close_round_if_undecided():
+            self._send(StepMessage())
+        return self._wait().with_batch > 0
 
     def end_batch(self) -> Request:
-        """The requests of the processes that stopped to settle before this batch."""
-        self.cast_held()
-        self.last = self._close()
-        return self.last.requests
+        """Close the batch's round, and return the requests that other ranks sent in it."""
+        self._status.progress += 1
+        self.send_deferred()
+        self._previous_total = self._close_round()
+        return self._previous_total.requests
+
+    def are_ranks_standing_by(self) -> bool:
+        """Whether ranks without a batch stand by for the collectives of the present batch hook."""
+        if self._work is None:  # The round is closed, so this is an end hook.
+            return self._previous_total.with_batch < self._world_size
+        total = self._wait()
+        return total.from_hook > 0 and total.with_batch < self._world_size
+
+    def all_reduce(self, payload: Tensor) -> None:
+        """Sum `payload` over the ranks, in place. It travels in their messages if none was sent yet."""
+        is_sent = self._deadline != math.inf and self._send(
+            StepMessage(with_batch=1, with_payload=1), payload
+        )
+        if is_sent and self._wait().with_payload == self._world_size:
+            payloads = self._inbox[:, _HEADER_SIZE : _HEADER_SIZE + len(payload)]
+        else:
+            received = payload.new_empty(self._world_size, len(payload))
+            dist.all_gather(list(received), payload)
+            payloads = received.numpy()
+        # Both ways add in rank order, so they round alike. A loss scale makes gradients overflow on purpose.
+        with np.errstate(all="ignore"):
+            np.copyto(payload.numpy(), functools.reduce(np.add, payloads))
+
+    # Sending and receiving.
+
+    def _defer(self, seconds: float) -> None:
+        with self._lock:
+            self._deadline = time.monotonic() + seconds if self._work is None else math.inf
+
+    def send_deferred(self, from_hook: bool = False) -> None:
+        """Send the deferred message, if there is one."""
+        if self._deadline != math.inf:
+            self._send(StepMessage(with_batch=1, from_hook=from_hook))
+
+    def send_if_overdue(self) -> None:
+        """Send the deferred message if its deadline has passed. The watchdog's thread calls this."""
+        with self._lock:
+            if time.monotonic() > self._deadline:
+                self.send_deferred()
+
+    def _send(self, message: StepMessage, payload: Tensor | None = None) -> bool:
+        """Send the message and return true, unless this rank has already sent one in this round."""
+        with self._lock:
+            if self._work is not None:
+                return False
+            bits = [bit in message.requests for bit in _REQUEST_BITS] if message.requests else 0
+            self._outbox[:, :_NUM_COUNTS] = message[:_NUM_COUNTS]
+            self._outbox[:, _NUM_COUNTS:_HEADER_SIZE] = bits
+            if payload is not None:
+                self._outbox[:, _HEADER_SIZE : _HEADER_SIZE + len(payload)] = payload.numpy()
+            inbox, outbox = self._buffers
+            self._work = self._group.alltoall_base(inbox, outbox, [], [])
+            self._deadline = math.inf
+            return True
+
+    def _wait(self) -> StepMessage:
+        """Wait for all ranks' messages of this round, and return their sum."""
+        if self._total is None:
+            assert self._work is not None
+            with self._status.waiting_in("the step sync"):
+                self._work.wait()
+            header = map(int, self._inbox[:, :_HEADER_SIZE].sum(0).tolist())
+            syncing_requests, with_batch, from_hook, with_payload, *bit_counts = header
+            requests = sum(bit for bit, count in zip(_REQUEST_BITS, bit_counts, strict=True) if count)
+            self._total = StepMessage(
+                syncing_requests, with_batch, from_hook, with_payload, Request(requests)
+            )
+        return self._total
+
+    def _close_round(self) -> StepMessage:
+        total = self._wait()
+        self._total = self._work = None
+        return total
+
+    def _close_round_if_undecided(self) -> bool:
+        """Ranks that stopped to sync requests may yet have a batch. If no other has one, all send again."""
+        is_undecided = (
+            self._work is not None and self._wait().syncing_requests > 0 and not self._wait().with_batch
+        )
+        if is_undecided:
+            self._close_round()
+        return is_undecided

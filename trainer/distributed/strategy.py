@@ -1,80 +1,109 @@
-"""Where a run's work happens. This is the case of one process; others override what differs."""
+"""The base strategy, which runs a model on one device. DDP and FSDP override what differs for them."""
 
 from __future__ import annotations
 
 import math
 import numbers
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..accelerator import protect_forks
-from ..state import Activity, Request
+from ..accelerator import accelerator_for
 from ..utils import nested
+from .communicator import Communicator
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
     from torch.distributed.device_mesh import DeviceMesh
 
-    from ..checkpoint.storage.writer import Writer
-    from ..utils.files import PathLike
-
 T = TypeVar("T")
 Weight = float | Tensor  # A tensor if it was summed on the accelerators, where reading it would stall.
-_NOTHING = nullcontext()
 _REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    **dict.fromkeys(("mean", "avg"), lambda parts: parts.sum(0) / len(parts)),
-    "sum": lambda parts: parts.sum(0),
-    "min": lambda parts: parts.amin(0),
-    "max": lambda parts: parts.amax(0),
+    "mean": lambda stacked: stacked.sum(0) / len(stacked),
+    "avg": lambda stacked: stacked.sum(0) / len(stacked),
+    "sum": lambda stacked: stacked.sum(0),
+    "min": lambda stacked: stacked.amin(0),
+    "max": lambda stacked: stacked.amax(0),
 }
 
 
 class Strategy:
-    """One process on one device."""
+    """Decides where the model, its state and its gradients are. Users know it as `trainer.strategy`.
 
-    global_rank = local_rank = node_rank = 0
-    world_size = num_nodes = 1
+    It hands out and takes back the state for a checkpoint, but writes no file.
+    """
+
     device_mesh: DeviceMesh | None = None
-    saver: Callable[..., None]
-    """What `Trainer.save_checkpoint` does on one process."""
+    saves_shards = False
+    """Whether `model_state` and `optimizer_state` return this rank's shards, for each rank to write."""
 
-    def __init__(self, root_device: torch.device) -> None:
+    def __init__(self, root_device: torch.device, communicator: Communicator | None = None) -> None:
         self.root_device = root_device
-
-    @property
-    def is_global_zero(self) -> bool:
-        """Whether this is the first process."""
-        return self.global_rank == 0
+        self.communicator = communicator or Communicator()
+        rank_info = self.communicator.rank_info
+        self.global_rank, self.world_size = rank_info.rank, rank_info.world_size
+        self.local_rank = rank_info.local_rank
+        self.node_rank = rank_info.rank // rank_info.local_world_size
+        self.num_nodes = math.ceil(rank_info.world_size / rank_info.local_world_size)
+        self.is_global_zero = rank_info.rank == 0
 
     @contextmanager
     def connect(self) -> Iterator[None]:
-        """Start or join the other processes, for the length of one run."""
-        if self.root_device.type == "cuda":
-            torch.cuda.set_device(self.root_device)
-            torch.cuda.init()
-            protect_forks()
-        yield
+        """Join the other ranks and make the device ready, for the length of one run."""
+        with self.communicator.connect():
+            accelerator_for(self.root_device).set_up()
+            yield
 
-    # Collectives: every process calls each of these, in the same order.
+    # SHIM
+    @property
+    def saver(self) -> Callable[..., None]:
+        """What `Trainer.save_checkpoint` does on one rank."""
+        return self.communicator._functions["save_checkpoint"]
+
+    @saver.setter
+    def saver(self, function: Callable[..., None]) -> None:
+        self.communicator.register("save_checkpoint", function)
+
+    def save_together(self, *arguments: Any) -> None:
+        """Call `saver` on all ranks."""
+        self.communicator.run_on_all_ranks("save_checkpoint", *arguments)
+
+    def write_checkpoint(
+        self, writer: Any, checkpoint: Any, paths: Any, replaces: Any, background: bool
+    ) -> None:
+        """Have rank 0 write the checkpoint."""
+        if self.saves_shards:
+            from ..checkpoint.storage import shards
+
+            folder = self.broadcast(shards.new_folder(paths))
+            assert self.communicator.host_group is not None
+            checkpoint = shards.take_out(checkpoint, folder, self.communicator.host_group)
+            if self.is_global_zero:
+                with shards.removing_unused(folder, [*paths, *replaces]):
+                    writer.write(checkpoint, paths, replaces, False)
+        elif self.is_global_zero:
+            writer.write(checkpoint, paths, replaces, background)
+
+    # Collectives. Every rank must call each of these, in the same order.
 
     def barrier(self, name: str | None = None) -> None:
-        """Wait for all processes. `name` labels the wait."""
+        """Wait for all ranks. `name` identifies the wait in error messages."""
+        self.communicator.gather_objects(None, name or "a barrier")
 
     def broadcast(self, obj: T, src: int = 0) -> T:
-        """The object that process `src` passed."""
-        return obj
+        """Return the object that rank `src` passed."""
+        return self.communicator.broadcast(obj, src)
 
     def gather_objects(self, obj: T) -> list[T]:
-        """The object that each process passed, in the order of their ranks."""
-        return [obj]
+        """Return every rank's object, in rank order."""
+        return self.communicator.gather_objects(obj)
 
     def all_gather(self, data: Any, group: ProcessGroup | None = None, sync_grads: bool = False) -> Any:
-        """Each tensor or number in `data` from every process. With one process, no dimension is added."""
+        """Stack each tensor or number in `data` over the ranks. With one rank, no dimension is added."""
 
         def gather(leaf: Any) -> Any:
             if not isinstance(leaf, Tensor | numbers.Number):
@@ -84,164 +113,118 @@ class Strategy:
 
         return nested.map_leaves(data, gather)
 
+    def _gather_tensor(self, tensor: Tensor, group: ProcessGroup | None) -> Tensor:
+        return self.communicator.gather_tensor(tensor, group)
+
     def reduce(self, tensor: Any, group: ProcessGroup | None = None, reduce_op: str | None = "mean") -> Any:
-        """The `"mean"`, `"sum"`, `"min"` or `"max"` of a tensor over the processes. Others pass through."""
-        name = str(getattr(reduce_op, "name", reduce_op or "sum")).lower()  # Also torch's ReduceOp.
+        """A tensor's `"mean"`, `"sum"`, `"min"` or `"max"` over the ranks. Other values pass through."""
+        name = str(getattr(reduce_op, "name", reduce_op or "sum")).lower()  # torch's ReduceOp has a `name`.
         if name not in _REDUCTIONS:
             raise ValueError(f"reduce_op expected one of {list(_REDUCTIONS)}, received {reduce_op!r}.")
         if not isinstance(tensor, Tensor) or self.world_size == 1:
             return tensor
         return _REDUCTIONS[name](self.all_gather(tensor, group)).to(tensor.device)
 
-    def _gather_tensor(self, tensor: Tensor, group: ProcessGroup | None) -> Tensor:
-        return tensor
-
-    # Keeping in step.
-
-    def sync_requests(self, requests: Request, everyone_asks: bool) -> Request:
-        """The requests that all processes carry out now.
-
-        Between two batches only a process that has requests asks, and it gets none back if others
-        have gone on to the next batch. Everywhere else, `everyone_asks`.
-        """
-        return requests
-
-    def share_activity(self, own: Activity) -> list[Activity]:
-        """Tell the other ranks what this one is doing, and return what each has last told.
-
-        This is no collective and never blocks. After a signal, a thread on each rank polls it.
-        """
-        return [own]
-
-    def end_together(self) -> None:
-        """Wait for all ranks. Each then leaves the run by an exception, which does not count as a failure."""
-
-    def expect_batch(self) -> None:
-        """This process has fetched a batch, which its start hook may still put back."""
-
-    def begin_batch(self, has_batch: bool) -> bool:
-        """Whether any process has a batch. One that has a batch does not wait for the answer."""
-        return has_batch
-
-    def end_batch(self) -> Request | None:
-        """The requests that other processes had before this batch, for this process to make its own."""
-        return None
-
-    def batch_hook(self, is_start: bool) -> AbstractContextManager[None]:
-        """A batch's start or end hook runs inside. For the end hook, a process with a filler enters too."""
-        return _NOTHING
-
-    def save_together(self, *arguments: Any) -> None:
-        """Call `saver` on all processes, even from a batch hook that not all of them run."""
-        self.saver(*arguments)
-
-    @contextmanager
-    def filler_step(self, module: nn.Module) -> Iterator[None]:
-        """A step runs inside only to keep other processes' collectives going, and must leave no trace."""
-        yield
-
-    # The model.
+    # The model and its state.
 
     def set_up_model(self, module: nn.Module) -> None:
-        """Put the model where it runs, after `configure_model` and before any optimizer exists."""
+        """Move the model to its device, after `configure_model` and before any optimizer exists."""
         module.to(self.root_device)
 
     def broadcast_buffers(self) -> None:
-        """Make batch norm's statistics and the like the same on all processes, before an evaluation."""
+        """Give every rank the buffers of rank 0, such as batch norm's statistics, before an evaluation."""
 
     def release(self, module: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-        """Give the accelerator's memory back, when a run ends."""
+        """Free the accelerator's memory when a run ends, by moving the model and optimizers to the CPU."""
         if self.root_device.type != "cpu":
             module.cpu()
             move_state(optimizers, torch.device("cpu"))
 
     def model_state(self, module: nn.Module) -> dict[str, Any]:
-        """The whole model's `state_dict`, at least on the first process."""
+        """Return the model's `state_dict`. All ranks call this, and only rank 0's result need be whole."""
         return module.state_dict()
 
     def load_model_state(self, module: nn.Module, state: dict[str, Any], strict: bool) -> None:
-        """Load what `model_state` returned under any strategy, after `place`."""
+        """Load what `model_state` returned under any strategy. `set_up_model` must have run."""
         module.load_state_dict(state, strict=strict)
 
     def optimizer_state(self, module: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
-        """The whole optimizer's `state_dict`, at least on the first process."""
+        """Return the optimizer's `state_dict`, as `model_state` does the model's."""
         return optimizer.state_dict()
 
     def load_optimizer_state(self, module: nn.Module, optimizer: Optimizer, state: dict[str, Any]) -> None:
         """Load what `optimizer_state` returned under any strategy."""
         optimizer.load_state_dict(state)
 
-    def write_checkpoint(
-        self,
-        writer: Writer,
-        checkpoint: dict[str, Any],
-        paths: Sequence[PathLike],
-        replaces: Sequence[PathLike],
-        background: bool,
-    ) -> None:
-        """Have the first process write the checkpoint. See `Writer.write`."""
-        if self.global_rank == 0:
-            writer.write(checkpoint, paths, replaces, background)
-
-    # Gradients. Within a window they hold the sum of weight * gradient, divided by a `unit`.
+    # Gradients. Within an accumulation window, `.grad` holds sum(weight * gradient) / unit. The unit is a
+    # guess at the window's total weight, which `finish_gradients` corrects once the true `total` is known.
 
     def runs_backward(self, has_loss: bool) -> bool:
-        """Whether the step that has just run is followed by a backward pass."""
+        """Return whether a backward pass follows the training step that has just run."""
         return has_loss
 
     def choose_unit(self, unit: Weight) -> Weight:
-        """The unit of a window that is beginning, given the one that suits this process."""
+        """Return the unit for a new accumulation window, given the one that this rank proposes."""
         return unit
 
     def before_last_backward(self, parameters: list[Tensor], unit: Weight, total: float) -> None:
-        """A backward pass begins, after which nothing touches the gradients until `finish_gradients`."""
+        """Called before the last backward pass that changes the gradients ahead of `finish_gradients`."""
 
     @contextmanager
     def confined_to(self, parameters: list[Tensor]) -> Iterator[list[Tensor]]:
-        """A backward pass inside, given these `inputs`, changes only the gradients of `parameters`."""
+        """Yield the `inputs` with which a backward pass inside changes only the gradients of `parameters`."""
         yield parameters
 
     def finish_gradients(self, parameters: list[Tensor], unit: Weight, total: float | None) -> bool:
-        """Turn a window's gradients into their weighted mean, and return whether there is one.
+        """Turn a window's gradients into their weighted mean, and return whether they had any weight.
 
-        `total` is the sum of this process's weights, or `None` if it ran no backward pass.
+        `total` is the sum of this rank's weights, or `None` if it ran no backward pass.
         """
         if not total:
             return False
-        if not math.isclose(factor := unit / total, 1, rel_tol=1e-12):
+        factor = unit / total
+        if not math.isclose(factor, 1, rel_tol=1e-12):
             for parameter in parameters:
                 if parameter.grad is not None:
                     parameter.grad.mul_(factor)
         return True
 
     def clip_norm(self, parameters: list[Tensor], limit: float) -> None:
-        """Scale the gradients so that their joint norm is at most `limit`."""
+        """Scale the gradients so that their total norm is at most `limit`."""
         torch.nn.utils.clip_grad_norm_(parameters, limit)
 
     def before_manual_backward(self, loss: Tensor, weight: float) -> Tensor:
-        """In manual mode, the loss to run the backward pass from."""
+        """In manual optimization, return the loss to run the backward pass from."""
         return loss
 
     def after_manual_backward(self, module: nn.Module, weight: float) -> None:
-        """In manual mode, make the gradients the weighted mean over the processes."""
+        """In manual optimization, make the gradients the weighted mean over the ranks."""
 
     def mean_loss(self, loss: Tensor | None, weight: float) -> Tensor | None:
-        """The loss that a closure returns, which must lead all processes' optimizers the same way."""
+        """Return the loss for an optimizer's closure: the same on all ranks, so that they step alike."""
         return loss
 
     def unscale(self, optimizer: Optimizer, unscale: Callable[[Optimizer], bool]) -> bool:
-        """Call `unscale`, so that all processes find the same answer: whether the gradients overflowed."""
+        """Call `unscale`, which returns whether the gradients overflowed, so that all ranks agree."""
         return unscale(optimizer)
 
 
 def move_state(optimizers: Sequence[Optimizer], device: torch.device) -> None:
     """Move the optimizers' tensors. Step counts stay on the CPU unless `fused` or `capturable` is set."""
+
+    def move(value: Any) -> Any:
+        return nested.map_tensors(value, lambda tensor: tensor.to(device))
+
     for optimizer in optimizers:
         # A wrapper, such as SAM or Lookahead, keeps state in an inner optimizer and may have none itself.
-        move_state([held for held in vars(optimizer).values() if isinstance(held, Optimizer)], device)
+        move_state([inner for inner in vars(optimizer).values() if isinstance(inner, Optimizer)], device)
         groups = [group for group in optimizer.param_groups if group.get("fused") or group.get("capturable")]
-        counts_on_device = {parameter for group in groups for parameter in group["params"]}
+        counted_on_device = {parameter for group in groups for parameter in group["params"]}
         for key, state in getattr(optimizer, "state", {}).items():
-            home, names = (state, set(state)) if isinstance(state, dict) else (optimizer.state, {key})
-            for name in names if device.type == "cpu" or key in counts_on_device else names - {"step"}:
-                home[name] = nested.map_tensors(home[name], lambda tensor: tensor.to(device))
+            moves_step = device.type == "cpu" or key in counted_on_device
+            if isinstance(state, dict):
+                state.update(
+                    {name: move(value) for name, value in state.items() if moves_step or name != "step"}
+                )
+            elif moves_step or key != "step":  # Some optimizers also keep values that belong to no parameter.
+                optimizer.state[key] = move(state)

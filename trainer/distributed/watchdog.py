@@ -1,4 +1,6 @@
-"""Noticing that another process has failed, died or stalled, and ending this one with its name."""
+"""Notices that another rank has failed, died or stalled, and ends this rank with a message that names it."""
+
+from __future__ import annotations
 
 import json
 import os
@@ -6,68 +8,99 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable
-from contextlib import suppress
-from types import FrameType, TracebackType
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import torch.distributed as dist
 
+from ..utils.errors import bad_input
 from ..utils.messages import printable
 from .environment import RankInfo
 
 BYSTANDER_STATUS = 75
-"""The exit status of a process that ends because of another."""
+"""The exit status of a rank that ends because another has failed."""
 GRACE_SECONDS = 3
-"""How long a process has to end by itself, once the job has failed."""
+"""How long a rank has to end by itself, once the job has failed."""
 _TICK_SECONDS = 0.25
 _DEADLOCK_SECONDS = 60
-_WAITING_MODULES = (
-    ".distributed_c10d",
-    *(f"treadle.distributed.{name}" for name in ("step_sync", "gradients", "groups")),
-)
+_FAILURE_KEY = "failure"
 _STORE_IS_GONE = "The job's store does not answer: rank 0, its machine or the launcher is gone."
 
 
 def stall_seconds() -> float:
-    """How long a process waits for another."""
+    """Return how long a rank waits for another before it ends the job."""
     text = os.environ.get("TREADLE_STALL_SECONDS", "1800")
     if not text.replace(".", "", 1).isdecimal() or not float(text):
-        raise ValueError(f"TREADLE_STALL_SECONDS expected a number of seconds above 0, received {text!r}.")
+        message = f"TREADLE_STALL_SECONDS expected a number of seconds above 0, received {text!r}."
+        raise bad_input(ValueError(message))
     return float(text)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """The subject of a sentence about these processes."""
+    """Return, say, "Rank 1 and rank 3", to begin a sentence with."""
     return " and ".join(f"rank {rank}" for rank in ranks).capitalize()
 
 
-class _Report(NamedTuple):
-    """What a process is doing. Of two that have stopped, the one that holds the other up sorts first."""
+@dataclass(slots=True)
+class RankStatus:
+    """What this rank is doing. The communicator writes it, and the watchdog reads it."""
 
-    is_waiting: bool
+    progress: int = 0
+    """Counts the events that all ranks go through, so that the ranks' counts can be compared."""
+    collective: str | None = None
+    """The collective in which the rank waits. A direct call of `torch.distributed` does not set it."""
+
+    @contextmanager
+    def waiting_in(self, collective: str) -> Iterator[None]:
+        """Mark the rank as waiting for the others. When calls nest, the outermost name stays."""
+        outer = self.collective
+        self.collective = outer or collective
+        try:
+            yield
+        finally:
+            self.collective = outer
+
+
+class _Report(NamedTuple):
+    """A rank's status, as its watchdog publishes it a few times a second."""
+
+    written_at: float  # It makes every report differ from the one before.
     progress: int
-    place: str
-    idle_seconds: float
+    collective: str | None
+    idle_seconds: float  # How long `progress` and `collective` have stayed the same.
+    line: str  # Only for messages.
+
+    def order(self) -> tuple[bool, int]:
+        """A sort key by which, of two idle ranks, the one that holds the other up comes first."""
+        return self.collective is not None, self.progress
 
 
 class Watchdog:
-    """A thread that keeps an eye on the job inside `with`. Processes talk through the store alone.
+    """A thread that watches the job inside `with`. The ranks' watchdogs talk through the store alone.
+
+    The first to find a failure writes its cause to the store. Every other rank prints that, and exits.
 
     Args:
-        store: A part of the store that belongs to this run.
-        seat: This process.
-        tick: Called a few times a second. Returns a count that grows while the run moves on.
+        store: A part of the job's store that belongs to this run.
+        rank_info: This rank.
+        status: What this rank is doing.
+        on_tick: Called from the thread a few times a second.
     """
 
-    def __init__(self, store: dist.Store, rank_info: RankInfo, tick: Callable[[], int]) -> None:
-        self._store, self._rank_info, self._tick = store, rank_info, tick
-        self._limit, self._watched = stall_seconds(), threading.get_ident()
-        self._patience = min(self._limit / 4, _DEADLOCK_SECONDS)  # When all wait, in different places.
-        self._doing: object = None
-        self._still_since = time.monotonic()
+    def __init__(
+        self, store: dist.Store, rank_info: RankInfo, status: RankStatus, on_tick: Callable[[], None]
+    ) -> None:
+        self._store, self._status, self._on_tick = store, status, on_tick
+        self._rank, self._world_size = rank_info.rank, rank_info.world_size
+        self._stall_seconds = stall_seconds()
+        self._deadlock_seconds = min(self._stall_seconds / 4, _DEADLOCK_SECONDS)
+        self._watched_thread = threading.get_ident()
+        self._last_status: tuple[int, str | None] | None = None
+        self._idle_since = time.monotonic()
         self._has_ended = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="treadle-watch", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="treadle-watchdog", daemon=True)
 
     def __enter__(self) -> Self:
         self._thread.start()
@@ -78,126 +111,136 @@ class Watchdog:
         self._has_ended.set()
         self._thread.join(GRACE_SECONDS)
 
-    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        """Tell the other ranks of an exception, or exit without a traceback if another rank caused it."""
         if self._has_ended.is_set():
             return
-        frames = [frame for frame, _ in traceback.walk_tb(trace)]
-        is_cut_off = isinstance(error, RuntimeError) and "gloo" in str(error).lower()
-        is_cut_off |= isinstance(error, dist.DistError) and _is_collective(frames[-1])
+        is_gloo_error = isinstance(error, RuntimeError) and "gloo" in str(error).lower()  # It has no class.
         try:
-            verdict = self._find_cause() if is_cut_off else None
-            if error is not None and verdict is None:
-                error.add_note(f"This happened on rank {self._rank_info.rank}.")
-                self._declare(
-                    f"Rank {self._rank_info.rank} raised {type(error).__name__}: {str(error)[:500]}"
-                )
+            cause = (
+                self._explain_broken_collective()
+                if is_gloo_error or isinstance(error, dist.DistError)
+                else None
+            )
+            if error is not None and cause is None:
+                error.add_note(f"This happened on rank {self._rank}.")
+                self._publish_failure(f"Rank {self._rank} raised {type(error).__name__}: {str(error)[:500]}")
         finally:
             self.stop()
-        if verdict is not None:
-            self._say(verdict)
+        if cause is not None:
+            self._print(cause)
             raise SystemExit(BYSTANDER_STATUS)
 
     def _run(self) -> None:
         try:
-            verdict = self._watch()
+            cause = self._watch()
         except dist.DistError:
-            verdict = _STORE_IS_GONE
-        if verdict and not self._has_ended.wait(GRACE_SECONDS):  # Nothing else gets it out of a collective.
-            self._say(verdict)
-            os._exit(BYSTANDER_STATUS)
+            cause = _STORE_IS_GONE
+        if cause and not self._has_ended.wait(GRACE_SECONDS):
+            self._print(cause)
+            os._exit(BYSTANDER_STATUS)  # Nothing else gets the main thread out of a collective.
 
     def _watch(self) -> str | None:
-        asked_at = time.monotonic()
+        """Return the cause of the job's failure, or `None` once the run has ended."""
+        checked_at = time.monotonic()
         while not self._has_ended.wait(_TICK_SECONDS):
-            self._report()
-            if self._store.check(["verdict"]):
-                return self._store.get("verdict").decode()
-            if time.monotonic() - max(self._still_since, asked_at) > self._patience / 2:
-                verdict, asked_at = self._judge(self._reports(self._report)), time.monotonic()
-                if verdict and not self._has_ended.is_set():
-                    return self._declare(verdict)
+            self._tick()
+            if cause := self._read(_FAILURE_KEY):
+                return cause
+            if time.monotonic() - max(self._idle_since, checked_at) > self._deadlock_seconds / 2:
+                cause = self._find_stall(self._read_reports(meanwhile=self._tick))
+                checked_at = time.monotonic()
+                if cause and not self._has_ended.is_set():
+                    return self._publish_failure(cause)
         return None
 
-    def _report(self) -> None:
-        is_waiting, place = _describe(sys._current_frames()[self._watched])
-        now, doing = time.monotonic(), (is_waiting, self._tick(), place)
-        self._doing, self._still_since = doing, self._still_since if doing == self._doing else now
-        self._store.set(f"report/{self._rank_info.rank}", json.dumps([now, *doing, now - self._still_since]))
+    def _tick(self) -> None:
+        """Publish this rank's report."""
+        self._on_tick()
+        now = time.monotonic()
+        status = (self._status.progress, self._status.collective)
+        if status != self._last_status:
+            self._last_status = status
+            self._idle_since = now
+        report = _Report(now, *status, now - self._idle_since, _current_line(self._watched_thread))
+        self._store.set(f"report/{self._rank}", json.dumps(report))
 
-    def _judge(self, reports: list[_Report | None]) -> str | None:
-        """Why this process has stopped moving, if that is another's fault and has gone on too long."""
-        own = reports[self._rank_info.rank]
-        assert own is not None
-        if all(r and r.is_waiting and r.idle_seconds > self._patience for r in reports):
-            places = {report.place: rank for rank, report in enumerate(reports) if report}
-            if len(places) > 1 or own.idle_seconds > self._limit:
-                where = "; ".join(f"rank {rank} at {place}" for place, rank in places.items())
-                return f"The processes wait for each other: {where}. All must make the same collective calls."
-        if own.idle_seconds <= self._limit:
-            return None
-        if silent := self._silent(reports):
-            return silent if own.is_waiting else None
-        last, rank = min((report, rank) for rank, report in enumerate(reports) if report)
-        if last[:2] < own[:2]:
-            return (
-                f"Rank {rank} has stalled at {last.place}, and rank {self._rank_info.rank} has waited "
-                f"{own.idle_seconds:.0f} s for it. If it needs that long, raise TREADLE_STALL_SECONDS."
-            )
-        return None
+    def _read(self, key: str) -> str | None:
+        return self._store.get(key).decode() if self._store.check([key]) else None
 
-    def _reports(self, meanwhile: Callable[[], None] = lambda: None) -> list[_Report | None]:
-        """Each process's latest report, or `None` if it has written none in a while."""
-        keys = [f"report/{rank}" for rank in range(self._rank_info.size)]
-
-        def read() -> list[bytes | None]:
-            return [self._store.get(key) if self._store.check([key]) else None for key in keys]
-
-        before = read()
+    def _read_reports(self, meanwhile: Callable[[], None] = lambda: None) -> dict[int, _Report]:
+        """Return the report of each rank that publishes a new one within the next few ticks."""
+        ranks = range(self._world_size)
+        before = [self._read(f"report/{rank}") for rank in ranks]
         for _ in range(5):
             self._has_ended.wait(_TICK_SECONDS)
             meanwhile()
-        pairs = zip(before, read(), strict=True)
-        return [_Report(*json.loads(new)[1:]) if new and new != old else None for old, new in pairs]
+        after = [self._read(f"report/{rank}") for rank in ranks]
+        return {
+            rank: _Report(*json.loads(new)) for rank, new in enumerate(after) if new and new != before[rank]
+        }
 
-    def _silent(self, reports: list[_Report | None]) -> str | None:
-        ranks = [rank for rank, report in enumerate(reports) if not report and rank != self._rank_info.rank]
-        cause = "it was killed, is frozen, or has not called the same method of the Trainer"
-        return f"{name_ranks(ranks)} does not answer: {cause}." if ranks else None
+    def _find_stall(self, reports: dict[int, _Report]) -> str | None:
+        """Say why this rank is idle, if another rank is the cause and it has gone on for too long."""
+        own = reports[self._rank]
+        has_waited_too_long = own.idle_seconds > self._stall_seconds
+        waiting = [r for r in reports.values() if r.collective and r.idle_seconds > self._deadlock_seconds]
+        if len(waiting) == self._world_size:
+            is_one_collective = len({(report.progress, report.collective) for report in waiting}) == 1
+            if has_waited_too_long or not is_one_collective:
+                rank_by_line = {report.line: rank for rank, report in reports.items()}
+                where = "; ".join(f"rank {rank} at {line}" for line, rank in rank_by_line.items())
+                return f"The ranks wait for each other: {where}. All must make the same collective calls."
+        if not has_waited_too_long:
+            return None
+        if silence := self._find_silent_ranks(reports):
+            return silence if own.collective else None
+        slowest = min(reports, key=lambda rank: reports[rank].order())
+        if reports[slowest].order() < own.order():
+            return (
+                f"Rank {slowest} has stalled at {reports[slowest].line}, and rank {self._rank} has waited "
+                f"{own.idle_seconds:.0f} s for it. If that line calls a collective, all ranks must call it. "
+                "If it needs that long, raise TREADLE_STALL_SECONDS."
+            )
+        return None
 
-    def _find_cause(self) -> str | None:
-        """Who broke the connection, if another process did."""
+    def _find_silent_ranks(self, reports: dict[int, _Report]) -> str | None:
+        silent = [rank for rank in range(self._world_size) if rank not in reports and rank != self._rank]
+        reasons = "it was killed, is frozen, or has not called the same method of the Trainer"
+        return f"{name_ranks(silent)} does not answer: {reasons}." if silent else None
+
+    def _explain_broken_collective(self) -> str | None:
+        """Say which other rank made a collective of this rank fail or time out, if one did."""
         try:
-            silent = None if self._store.check(["verdict"]) else self._silent(self._reports())
-            if self._store.check(["verdict"]):
-                return self._store.get("verdict").decode()
+            if cause := self._read(_FAILURE_KEY):
+                return cause
+            reports = self._read_reports()
+            cause = self._read(_FAILURE_KEY) or self._find_silent_ranks(reports)
         except dist.DistError:
             return _STORE_IS_GONE
-        return silent and self._declare(silent)
+        if cause is None and self._rank in reports:
+            # The error shows that this rank was waiting, even if the collective was FSDP's or the user's.
+            reports[self._rank] = reports[self._rank]._replace(collective="a collective that failed")
+            cause = self._find_stall(reports)
+        return None if cause is None else self._publish_failure(cause)
 
-    def _declare(self, verdict: str) -> str:
-        """Tell the others why the job has failed, and return the first reason that anyone gave."""
+    def _publish_failure(self, cause: str) -> str:
+        """Tell the others why the job has failed, and return the first cause that any rank gave."""
         try:
-            return self._store.compare_set("verdict", "", printable(verdict)).decode()
+            return self._store.compare_set(_FAILURE_KEY, "", printable(cause)).decode()
         except dist.DistError:
-            return verdict
+            return cause
 
-    def _say(self, verdict: str) -> None:
+    def _print(self, cause: str) -> None:
         with suppress(OSError):  # The terminal may be gone.
-            sys.stderr.write(f"[rank {self._rank_info.rank}] Stopping. {verdict}\n")
-            sys.stderr.flush()
+            print(f"[rank {self._rank}] Stopping. {cause}\n", end="", file=sys.stderr, flush=True)
 
 
-def _package(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))
-
-
-def _is_collective(frame: FrameType) -> bool:
-    return _package(frame).endswith(_WAITING_MODULES)
-
-
-def _describe(innermost: FrameType) -> tuple[bool, str]:
-    """Whether a thread is in a collective, and its innermost line that is not torch's or this package's."""
-    frames = [frame for frame, _ in traceback.walk_stack(innermost)]
-    plumbing = ("torch.", "treadle.distributed.", "contextlib")
-    frame = next((frame for frame in frames if not _package(frame).startswith(plumbing)), innermost)
-    return _is_collective(innermost), f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}"
+def _current_line(thread: int) -> str:
+    """Describe, for a message, the innermost line of a thread that is not torch's or this package's."""
+    for frame, line in traceback.walk_stack(sys._current_frames()[thread]):
+        if not str(frame.f_globals.get("__name__")).startswith(
+            ("torch.", "treadle.distributed.", "contextlib")
+        ):
+            return f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}"
+    return "an unknown line"

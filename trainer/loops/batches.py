@@ -1,4 +1,7 @@
-"""One batch of any stage: fetch it, move it, and run its splits and their optimizers' turns."""
+"""Runs one batch of any stage: fetches it, moves it, and runs a step for each split and optimizer.
+
+This is the loop's hot path, where every function call shows in the time of a small model's step.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -22,128 +25,136 @@ from .steps import Arguments, Call
 from .tbptt import Split, cut, size_across_time, take_hiddens
 from .transfer import transfers_of
 
-# What came of asking for the next batch. One is put back if its start hook asks to stop, and skipped if
-# it is `None`.
+# What became of the next batch. It is put back if its start hook asks to stop, and skipped if it is `None`.
 Outcome = Literal["ran", "put back", "skipped", "no more"]
 _STOPS = Request.TERMINATE | Request.END_EPOCH
 
 
 class BatchRunner:
-    """Runs the batches of one stage. Plain training is the case of one split and one turn."""
+    """Runs the batches of one stage. A loop calls `run`, updates its counters, and calls `call_end_hook`.
+
+    Truncated BPTT cuts a batch into splits, and each optimizer has its own step on each split. Plain
+    training is the case of one split and one optimizer, and evaluation's `updates` do nothing.
+    """
 
     def __init__(
         self,
         context: RunContext,
         requests: Requests,
-        last: LastBatch,
+        last_batch: LastBatch,
         stage: Stage,
         call: Call,
         updates: Updates,
         takes_hiddens: bool,
     ) -> None:
-        self._context, self._requests, self._last, self._stage = context, requests, last, stage
-        self._call = replace(call, function=context.profiled("forward", call.function))
+        self._context, self._requests, self._last_batch, self._stage = context, requests, last_batch, stage
         self._updates, self._takes_hiddens = updates, takes_hiddens
-        self._log_buffer, self._hooks = context.metric_tracker.buffer, context.hooks.of_stage(stage)
-        self._is_training = stage is Stage.TRAINING
-        self._may_put_back = bool(self._hooks.batch_start) and context.state.fn is TrainerFn.FITTING
+        self._call = replace(call, function=context.profiled("forward", call.function))
         self._fetch: Callable[[LimitedLoader], Fetched | None] = context.profiled("data", LimitedLoader.next)
         self._transfers = transfers_of(context)
+        self._log_buffer = context.metric_tracker.buffer
+        self._hooks = context.hooks.of_stage(stage)
+        self._has_start_hook = bool(self._hooks.batch_start)
+        self._has_end_hook = bool(self._hooks.batch_end)
+        self._is_training = stage is Stage.TRAINING
+        self._may_put_back = self._has_start_hook and context.state.fn is TrainerFn.FITTING
         self._size_of = size_across_time if context.module.tbptt_time_dim == 0 else leading_size
-        self._ended: tuple[Any, ...] | None = None  # The arguments of the end hook that is still to come.
+        self._end_hook_arguments: tuple[Any, ...] | None = None
         self.random_before_batch: rng.RNGState | None = None
-        """While a batch that may yet be put back is under way: the streams as they were before it."""
+        """The RNG state from before the present batch was fetched, if a start hook may put it back."""
 
-    def run(self, epoch: Epoch, feed: LimitedLoader, closes_window: bool = False) -> Outcome:
-        """Run the feed's next batch, up to its end hook."""
+    def run(self, epoch: Epoch, loader: LimitedLoader, closes_window: bool = False) -> Outcome:
+        """Run the loader's next batch, but not its end hook. It may close an accumulation window."""
         if self._may_put_back:
-            self._bookmark(feed, True)
-        if (fetched := self._fetch(feed)) is None:
-            return self._without_batch(epoch, feed, closes_window)
+            self._bookmark(loader, True)
+        fetched = self._fetch(loader)
+        if fetched is None:
+            return self._run_without_batch(epoch, loader, closes_window)
         batch, size = fetched
-        if batch is None:
-            return self._skip(feed)
+        if batch is None:  # It keeps its `batch_idx`, as in a loop over `enumerate(loader)`.
+            loader.position += 1
+            loader.skipped += 1
+            self._bookmark(loader, False)
+            return "skipped"
         for transfer in self._transfers:
             batch = transfer(batch, epoch.loader_idx)
-        size = self._size_of(batch) if size is None else size
-        indices = (feed.position, epoch.loader_idx) if epoch.has_several_loaders else (feed.position,)
-        if not self._begin(epoch, batch, size, indices):
+        if size is None:
+            size = self._size_of(batch)
+        batch_idx = loader.position
+        hook_indices = (batch_idx, epoch.loader_idx) if epoch.has_several_loaders else (batch_idx,)
+        global_step = self._context.progress.global_step if self._is_training else None
+        self._log_buffer.begin_batch(epoch.loader_idx, global_step, size)
+        if self._has_start_hook and not self._start_hook_accepts(batch, hook_indices):
             return "put back"
         first_row = epoch.outputs.count
-        output = self._run_steps(epoch, self._splits(epoch, batch), size, feed.position, closes_window)
-        self._last.note(epoch, first_row, size or 1, feed.resumable.indices)
-        if self._hooks.batch_end:
-            self._ended = (_as_lightning_passes(output) if self._is_training else output, batch, *indices)
-        return self._count(epoch, feed)
+        output = self._run_steps(epoch, self._splits(epoch, batch), size, batch_idx, closes_window)
+        self._last_batch.note(epoch, first_row, size or 1, loader.resumable.indices)
+        if self._has_end_hook:
+            outputs = _as_hook_outputs(output) if self._is_training else output
+            self._end_hook_arguments = (outputs, batch, *hook_indices)
+        return self._count_batch(epoch, loader)
 
     def _run_steps(
         self, epoch: Epoch, splits: Sequence[Split], size: int | None, batch_idx: int, closes_window: bool
     ) -> Any:
-        """The nest: for each split, each optimizer's step, backward pass and, when it is due, update."""
+        """Run the step, backward pass and update of each split and optimizer. Return the last output."""
         call, updates, loader_idx = self._call, self._updates, epoch.loader_idx
-        updates_always = self._is_training and self._context.settings.updates.accumulate == 1
-        for split_idx, (split, length, share) in enumerate(splits):
-            updates_now = updates_always or (closes_window and split_idx == len(splits) - 1)
+        updates_every_split = self._is_training and self._context.settings.updates.accumulate == 1
+        for split_idx, (split, length, share) in enumerate(
+            splits
+        ):  # `length` is 0 for a batch that is whole.
+            updates_now = updates_every_split or (closes_window and split_idx == len(splits) - 1)
+            time_steps = length or 1
             if length:
                 self._log_buffer.set_split(length)
-            for optimizer_idx in updates.optimizer_indices((1 if size is None else size) * (length or 1)):
+            for optimizer_idx in updates.optimizer_indices(time_steps if size is None else size * time_steps):
                 arguments = (split, batch_idx, optimizer_idx, epoch.hiddens.get(optimizer_idx), loader_idx)
-                kept = output = call.function(*arguments[: call.arity])  # `call(arguments)`, less a frame.
+                kept = output = call.function(*arguments[: call.arity])  # `call(arguments)`, inlined.
                 if self._takes_hiddens:
                     kept, epoch.hiddens[optimizer_idx] = take_hiddens(output, self._stage, bool(length))
-                weight = self._collect(epoch, kept, (batch_idx, split_idx, optimizer_idx), size, length)
+                # A size that the loader did not know may have been given to `self.log`.
+                samples = self._log_buffer.known_size() if size is None else size
+                weight = None if samples is None else samples * time_steps
+                tags = (batch_idx, split_idx, optimizer_idx, loader_idx, samples or 1, weight or time_steps)
+                if not epoch.outputs.add(tags, kept):
+                    self._last_batch.hold(epoch, tags, kept)
                 updates.backward(optimizer_idx, output, weight, share, updates_now)
                 if updates_now:
-                    updates.update(optimizer_idx, partial(self._run_again, arguments, weight))
+                    updates.update(optimizer_idx, partial(self._run_closure, arguments, weight))
             if updates_now:
                 updates.end_split()
         if length:
             self._log_buffer.set_split(0)
         return output
 
-    def _collect(
-        self, epoch: Epoch, output: Any, place: tuple[int, int, int], size: int | None, length: int
-    ) -> int | None:
-        """Keep a step's output, and return its samples times time steps, if the loader or `log` told them."""
-        size = self._log_buffer.known_size() if size is None else size
-        weight = None if size is None else size * (length or 1)
-        tags = (*place, epoch.loader_idx, size or 1, weight or length or 1)
-        if not epoch.outputs.add(tags, output):
-            self._last.hold(epoch, tags, output)
-        return weight
-
     def announce_end(self) -> None:
-        """Call the end hook of the batch that ran, once the loop has counted it."""
-        if (arguments := self._ended) is not None:
-            self._ended = None
+        """Call the end hook of the batch that ran last. The loop calls this once it has counted the batch."""
+        if (arguments := self._end_hook_arguments) is not None:
+            self._end_hook_arguments = None
             for listener in self._hooks.batch_end:
                 listener(*arguments)
         if self._context.is_profiled:
             self._context.profiler.step()
 
-    def _begin(self, epoch: Epoch, batch: Any, size: int | None, indices: tuple[int, ...]) -> bool:
-        """Begin the batch, and return whether it is still wanted after its start hook."""
-        self._begin_logging(epoch, size)
-        if not self._hooks.batch_start:
-            return True
+    def _start_hook_accepts(self, batch: Any, hook_indices: tuple[int, ...]) -> bool:
+        """Call the start hook, and return whether the batch runs. It does not if the hook asks to stop."""
         state = self._context.state
-        with self._log_buffer.tentative(self._may_put_back), self._context.strategy.batch_hook(is_start=True):
-            answer = self._hooks.batch_start(batch, *indices)
-        if self._is_training and isinstance(answer, int) and answer == -1:
+        returned = self._call_start_hook(batch, hook_indices)
+        if self._is_training and isinstance(returned, int) and returned == -1:  # As in Lightning.
             state.pending_requests |= Request.END_EPOCH
         if not (state.pending_requests and state.pending_requests & _STOPS):
             return True
         agreed = self._requests.sync(everyone_asks=False, hold_signals=True)
         if agreed & Request.END_EPOCH:
             self.random_before_batch = None
-        elif agreed & Request.TERMINATE:
+        elif agreed & Request.TERMINATE:  # The batch comes again on resume, so undo what it has done.
             self._log_buffer.discard_batch()
             rng.restore(self.random_before_batch or {})
         return not agreed & _STOPS
 
-    def _begin_logging(self, epoch: Epoch, size: int | None) -> None:
-        step = self._context.progress.global_step if self._is_training else None
-        self._log_buffer.begin_batch(epoch.loader_idx, step, size)
+    def _call_start_hook(self, batch: Any, hook_indices: tuple[int, ...]) -> object:
+        with self._log_buffer.tentative(self._may_put_back):
+            return self._hooks.batch_start(batch, *hook_indices)
 
     def _splits(self, epoch: Epoch, batch: Any) -> Sequence[Split]:
         module = self._context.module
@@ -152,41 +163,37 @@ class BatchRunner:
         is_cut = (self._is_training or self._takes_hiddens) and module.truncated_bptt_steps
         return cut(module, batch) if is_cut else ((batch, 0, 1),)
 
-    def _run_again(self, arguments: Arguments, weight: int | None) -> None:
-        """Evaluate a step once more for a closure. It was collected and logged the first time."""
+    def _run_closure(self, arguments: Arguments, weight: int | None) -> None:
+        """Run a step again for an optimizer such as LBFGS. Only its first run is collected and logged."""
         _, _, optimizer_idx, *_ = arguments
         with self._log_buffer.muted(), stateful.preserved(self._context.module):
             self._updates.backward(optimizer_idx, self._call(arguments), weight, 1, True)
 
-    def _count(self, epoch: Epoch, feed: LimitedLoader) -> Outcome:
-        feed.position += 1
+    def _count_batch(self, epoch: Epoch, loader: LimitedLoader) -> Outcome:
+        loader.position += 1
         epoch.batches_done += 1
         if self._may_put_back:
-            self._bookmark(feed, False)
+            self._bookmark(loader, False)
         return "ran"
 
-    def _skip(self, feed: LimitedLoader) -> Outcome:
-        """A `None` batch keeps its `batch_idx`, as in a loop over `enumerate(loader)`."""
-        feed.position += 1
-        feed.skipped += 1
-        self._bookmark(feed, False)
-        return "skipped"
-
-    def _without_batch(self, epoch: Epoch, feed: LimitedLoader, closes_window: bool) -> Outcome:
-        self._bookmark(feed, False)
-        if feed.position in (0, feed.skipped):
-            raise feed.empty_error(epoch.number)
+    def _run_without_batch(self, epoch: Epoch, loader: LimitedLoader, closes_window: bool) -> Outcome:
+        self._bookmark(loader, False)
+        if loader.position in (0, loader.skipped):
+            raise loader.empty_error(epoch.number)
         return "no more"
 
-    def _bookmark(self, feed: LimitedLoader, on: bool) -> None:
+    def _bookmark(self, loader: LimitedLoader, on: bool) -> None:
+        """While this is on, a checkpoint holds the RNG state and the position from before the fetch."""
         self.random_before_batch = rng.capture() if on else None
-        feed.bookmark(on)
+        loader.bookmark(on)
 
 
-def _as_lightning_passes(output: Any) -> Any:
-    """A training step's output, as the `outputs` of `on_train_batch_end`."""
-    if output is None or isinstance(output, Tensor):
-        return {} if output is None else {"loss": output.detach()}
+def _as_hook_outputs(output: Any) -> Any:
+    """Convert a training step's output to the `outputs` that Lightning passes to `on_train_batch_end`."""
+    if output is None:
+        return {}
+    if isinstance(output, Tensor):
+        return {"loss": output.detach()}
     if isinstance(output, Mapping) and isinstance(loss := output.get("loss"), Tensor):
         return {**output, "loss": loss.detach()}
     return output

@@ -1,14 +1,14 @@
-"""What several processes add to running a batch: a vote on each, and fillers for those that have none."""
+"""What several ranks add to running a batch: the step sync, and filler batches for ranks that have none."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from ..data.limited import LimitedLoader
 from ..data.resumable import Fetched
+from ..distributed.ddp import DDPStrategy
 from ..metrics import stateful
-from ..state import Request
 from ..utils import rng
 from .batches import BatchRunner, Outcome
 from .epoch import Epoch
@@ -16,81 +16,100 @@ from .tbptt import Split
 
 
 class DistributedBatchRunner(BatchRunner):
-    """Keeps the others' collectives going, with steps that count nowhere, while this process has no data."""
+    """Runs batches in step with the other ranks.
+
+    A rank that has run out of data repeats its latest batch as a filler, so that the others' collectives
+    still complete. A filler batch calls no hook, and counts in no gradient, metric, result or buffer.
+    """
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._fetch = partial(self._fetch_with_others, self._fetch)
-        self._filler: Any = None  # The latest batch.
+        self._strategy = cast(DDPStrategy, self._context.strategy)
+        self._communicator = self._strategy.communicator
+        self._fetch = partial(self._fetch_in_step, self._fetch)
+        self._filler_batch: Any = None
 
     def announce_end(self) -> None:
-        """After a filler there is no end hook to call, but the others' may need this process."""
-        with self._context.strategy.batch_hook(is_start=False) if self._hooks.batch_end else nullcontext():
+        """After a filler batch there is no hook to call, but this rank stands by for the others' hooks."""
+        with self._communicator.batch_hook(is_start=False) if self._has_end_hook else nullcontext():
             super().announce_end()
 
-    def _fetch_with_others(
-        self, fetch: Callable[[LimitedLoader], Fetched | None], feed: LimitedLoader
+    def _fetch_in_step(
+        self, fetch: Callable[[LimitedLoader], Fetched | None], loader: LimitedLoader
     ) -> Fetched | None:
-        strategy = self._context.strategy
-        fetched = fetch(feed)
+        fetched = fetch(loader)
         while fetched is not None and fetched[0] is None:  # The other ranks do not skip, so take the next.
-            fetched = fetch(feed)
-        spare = fetched
-        if feed.is_fresh:  # A process that starts with no batch is given another's to fill with.
-            feed.is_fresh = False
-            has_batch = strategy.gather_objects(fetched is not None)
+            fetched = fetch(loader)
+        filler = fetched
+        if loader.is_fresh:  # A rank that has no first batch gets another rank's as its filler.
+            loader.is_fresh = False
+            has_batch = self._strategy.gather_objects(fetched is not None)
             if any(has_batch) and not all(has_batch):
-                spare = strategy.broadcast(fetched, has_batch.index(True))
-        if spare is not None:
-            self._filler = spare[0]
+                filler = self._strategy.broadcast(fetched, has_batch.index(True))
+        if filler is not None:
+            self._filler_batch = filler[0]
         if fetched is not None:
-            strategy.expect_batch()
+            self._communicator.step_sync.expect_batch()
+            if not self._has_start_hook:
+                self._communicator.step_sync.begin_batch()
         return fetched
 
-    def _begin(self, epoch: Epoch, batch: Any, size: int | None, indices: tuple[int, ...]) -> bool:
-        return super()._begin(epoch, batch, size, indices) and self._context.strategy.begin_batch(True)
+    def _start_hook_accepts(self, batch: Any, hook_indices: tuple[int, ...]) -> bool:
+        is_accepted = super()._start_hook_accepts(batch, hook_indices)
+        if is_accepted:
+            self._communicator.step_sync.begin_batch()
+        return is_accepted
+
+    def _call_start_hook(self, batch: Any, hook_indices: tuple[int, ...]) -> object:
+        with self._log_buffer.tentative(self._may_put_back), self._communicator.batch_hook(is_start=True):
+            return self._hooks.batch_start(batch, *hook_indices)
 
     def _run_steps(
         self, epoch: Epoch, splits: Sequence[Split], size: int | None, batch_idx: int, closes_window: bool
     ) -> Any:
+        """Under truncated BPTT, a rank whose batch has fewer splits repeats its last one as a filler."""
         _, length, _ = splits[0]
-        missing = max(self._context.strategy.gather_objects(len(splits))) - len(splits) if length else 0
+        missing = max(self._strategy.gather_objects(len(splits))) - len(splits) if length else 0
         output = super()._run_steps(epoch, splits, size, batch_idx, closes_window and not missing)
-        if missing:  # Another process's batch is longer.
-            with self._filling(epoch) as scratch:
+        if missing:
+            with self._filler_epoch(epoch) as scratch:
                 super()._run_steps(scratch, [splits[-1]] * missing, 0, batch_idx, closes_window)
         return output
 
-    def _count(self, epoch: Epoch, feed: LimitedLoader) -> Outcome:
-        outcome = super()._count(epoch, feed)
-        self._end_vote()
+    def _count_batch(self, epoch: Epoch, loader: LimitedLoader) -> Outcome:
+        outcome = super()._count_batch(epoch, loader)
+        self._end_batch()
         return outcome
 
-    def _without_batch(self, epoch: Epoch, feed: LimitedLoader, closes_window: bool) -> Outcome:
-        if not self._context.strategy.begin_batch(False):
-            self._end_vote()
-            return super()._without_batch(epoch, feed, closes_window)
-        self._begin_logging(epoch, 0)
-        with self._filling(epoch) as scratch:
-            batch = self._filler
+    def _run_without_batch(self, epoch: Epoch, loader: LimitedLoader, closes_window: bool) -> Outcome:
+        if not self._communicator.begin_filler_batch():
+            self._end_batch()
+            return super()._run_without_batch(epoch, loader, closes_window)
+        global_step = self._context.progress.global_step if self._is_training else None
+        self._log_buffer.begin_batch(epoch.loader_idx, global_step, 0)
+        with self._filler_epoch(epoch) as scratch:
+            batch = self._filler_batch
             for transfer in self._transfers:
                 batch = transfer(batch, epoch.loader_idx)
-            self._run_steps(scratch, self._splits(scratch, batch), 0, feed.position, closes_window)
-        return self._count(epoch, feed)
+            self._run_steps(scratch, self._splits(scratch, batch), 0, loader.position, closes_window)
+        return self._count_batch(epoch, loader)
 
-    def _end_vote(self) -> None:
-        self._context.state.pending_requests |= self._context.strategy.end_batch() or Request.NONE
+    def _end_batch(self) -> None:
+        """Adopt the requests that other ranks made before this batch, so that all ranks sync them next."""
+        if requests := self._communicator.step_sync.end_batch():
+            self._context.state.pending_requests |= requests
+        self._strategy.after_batch()
 
     @contextmanager
-    def _filling(self, epoch: Epoch) -> Iterator[Epoch]:
-        """Steps that run inside, in the epoch that this gives, leave no trace."""
-        context = self._context
-        scratch = Epoch(context, epoch.metrics, keep=True)
+    def _filler_epoch(self, epoch: Epoch) -> Iterator[Epoch]:
+        """Yield a scratch epoch for filler steps, which change no log, RNG state, metric or buffer."""
+        module = self._context.module
+        scratch = Epoch(self._context, epoch.metrics, keep=True)
         scratch.loader_idx = epoch.loader_idx
         with (
             self._log_buffer.muted(),
             rng.preserved(),
-            stateful.preserved(context.module),
-            context.strategy.filler_step(context.module),
+            stateful.preserved(module),
+            self._strategy.filler_step(module),
         ):
             yield scratch
