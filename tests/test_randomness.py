@@ -1,8 +1,11 @@
-"""A captured state is the streams' true one, although it is read anew only when they have moved."""
+"""A captured RNG state is the generators' true one, although it is read anew only after they changed."""
 
+import ctypes
+import importlib
 import random
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -37,3 +40,26 @@ def test_a_spare_gaussian_that_the_user_puts_back_is_seen():
     np.random.set_state(with_spare)
     rng.restore(rng.capture())
     assert np.random.randn() == spare
+
+
+def test_an_unchanged_state_is_not_read_again():
+    first, second = rng.capture(), rng.capture()
+    assert first["numpy"] is second["numpy"] and first["random"] is second["random"]
+
+
+@pytest.mark.parametrize("string_at", [None, lambda address, size: b""], ids=["missing", "shows no change"])
+def test_the_state_is_right_where_a_generators_memory_cannot_be_read(monkeypatch, string_at):
+    before = dict(vars(rng))
+    if string_at is None:
+        monkeypatch.delattr(ctypes, "string_at")
+    else:
+        monkeypatch.setattr(ctypes, "string_at", string_at)
+    try:
+        importlib.reload(rng)
+        rng.capture()
+        MOVES["uniform"]()
+        with rng.preserved():
+            expected = MOVES["uniform"]()
+        assert MOVES["uniform"]() == expected
+    finally:
+        vars(rng).update(before)

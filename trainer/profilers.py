@@ -1,4 +1,8 @@
-"""Where the time goes. The Trainer wraps its parts once, at set-up, so no profiler means no cost."""
+"""Profilers, which show where a run's time goes.
+
+The Trainer wraps the hooks, the step and the optimizer with `Profiler.wrap` once, at set-up. Without a
+profiler nothing is wrapped, so nothing is paid.
+"""
 
 import functools
 import os
@@ -12,6 +16,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
+from .accelerator import initialized_gpus
 from .utils import atomic, files
 from .utils.messages import notice, printable
 
@@ -47,14 +52,14 @@ class Profiler:
         return measured
 
     def start(self, log_dir: str, stage: str, rank: int) -> None:
-        """`fit`, `validate`, `test` or `predict` begins."""
+        """Called when `fit`, `validate`, `test` or `predict` begins."""
         self.log_dir, self.stage, self.rank = log_dir, stage, rank
 
     def step(self) -> None:
-        """A batch has run."""
+        """Called after each batch."""
 
     def stop(self) -> None:
-        """The run is over, however it ended: report."""
+        """Called when the run is over, however it ended. It writes or prints the summary."""
         summary = self.summary()
         if summary and self.filename:
             atomic.publish(lambda file: file.write(f"{summary}\n".encode()), [self.path(".txt")])
@@ -66,7 +71,7 @@ class Profiler:
         return ""
 
     def path(self, suffix: str) -> str:
-        """The name of this process's file of that kind."""
+        """The path of this rank's file with that suffix."""
         name = f"{self.stage}-{self.filename or 'profile'}-{self.rank}{suffix}"
         return os.path.join(files.resolve(self.dirpath or self.log_dir), name)
 
@@ -74,12 +79,12 @@ class Profiler:
 class SimpleProfiler(Profiler):
     """A table of the time spent on data, forward, backward, the optimizer and each hook.
 
-    A part that runs inside another is taken out of it, so the rows add up to the whole. On CUDA it
-    waits for the device around each part: GPU time lands where it was caused, and the run is slower.
+    A block that runs inside another is subtracted from it, so the rows add up to the whole. It waits for
+    the GPU around each block, so GPU time is counted where it was caused, and the run is slower.
 
     Attributes:
-        seconds: The time of each part, in the latest run.
-        calls: How often each part ran.
+        seconds: The time of each block, in the latest run.
+        calls: How often each block ran.
     """
 
     def __init__(self, dirpath: str | os.PathLike[str] | None = None, filename: str | None = None) -> None:
@@ -92,29 +97,29 @@ class SimpleProfiler(Profiler):
     def start(self, log_dir: str, stage: str, rank: int) -> None:
         """Begin a new table."""
         super().start(log_dir, stage, rank)
-        self._charge()
+        self._add_elapsed_time()
         self.seconds.clear()
         self.calls.clear()
 
     @contextmanager
     def profile(self, name: str) -> Iterator[None]:
         """Measure a `with` block under this name."""
-        self._charge()
+        self._add_elapsed_time()
         outer, self._running = self._running, name
         self.calls[name] += 1
         try:
             yield
         finally:
-            self._charge()
+            self._add_elapsed_time()
             self._running = outer
 
     def stop(self) -> None:
         """Close the table and report it."""
-        self._charge()
+        self._add_elapsed_time()
         super().stop()
 
     def summary(self) -> str:
-        """One row for each part, the slowest first."""
+        """One row for each name, the slowest first."""
         total = sum(self.seconds.values())
         width = max((len(printable(name)) for name in self.seconds), default=0)
         lines = [f"Profile of {self.stage}: {total:.3f} s"]
@@ -127,10 +132,10 @@ class SimpleProfiler(Profiler):
             )
         return "\n".join(lines)
 
-    def _charge(self) -> None:
-        """Give the time since the last call to the part that is running."""
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
+    def _add_elapsed_time(self) -> None:
+        """Add the time since the last call to the block that is running."""
+        for gpu in initialized_gpus():
+            gpu.synchronize()
         now = time.perf_counter()
         self.seconds[self._running] += now - self._since
         self._since = now
@@ -206,7 +211,7 @@ class PyTorchProfiler(Profiler):
         return "\n".join([self._table, *(f"Trace: {printable(path)}" for path in self.traces)])
 
     def _collect(self, profiler: torch.profiler.profile) -> None:
-        key = self.sort_by_key or ("device_time_total" if torch.cuda.is_initialized() else "cpu_time_total")
+        key = self.sort_by_key or ("device_time_total" if initialized_gpus() else "cpu_time_total")
         averages = profiler.key_averages(group_by_input_shape=self.group_by_input_shapes)
         self._table = averages.table(sort_by=key, row_limit=self.row_limit)
         if handler := self.profiler_kwargs.get("on_trace_ready"):

@@ -1,17 +1,43 @@
-"""The private API of torch that compilation uses. Each use has a test that fails if torch changes it."""
+"""The private API of torch that `compile="static"` uses.
+
+There is no public way to do the same. On a torch that lacks one of these names the module still imports,
+so that `compile=True` works, and `compile="static"` is refused.
+"""
 
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
-from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["OperatorMode", "each", "gradient_hooks", "inductor", "validates_distributions"]
+from ..utils.torch_private import find
+from .refusal import refusal
 
-OperatorMode = TorchDispatchMode
+_DISPATCH_MODE = "torch.utils._python_dispatch:TorchDispatchMode"
+_FOREACH_OPERATIONS = ("add", "add_", "addcdiv_", "addcmul_", "mul", "mul_", "sqrt", "sub_")
+_NAMES = (
+    _DISPATCH_MODE,
+    "torch:Tensor._backward_hooks",
+    "torch:Tensor._post_accumulate_grad_hooks",
+    "torch:ops.aten._to_copy",
+    "torch.distributions:Distribution._validate_args",
+    *(f"torch:_foreach_{operation}" for operation in _FOREACH_OPERATIONS),
+)
+_INDUCTOR_NAMES = (
+    "torch._inductor.config:patch",
+    "torch._inductor.compile_fx:compile_fx",
+    "torch._inductor.decomposition:select_decomp_table",
+    "torch._inductor.lowering:make_fallback",
+)
+
+if TYPE_CHECKING:
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    OperatorMode = TorchDispatchMode
+else:
+    OperatorMode = find(_DISPATCH_MODE) or object
 gradient_hooks = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
 _INDUCTOR_OPTIONS = {
@@ -21,8 +47,17 @@ _INDUCTOR_OPTIONS = {
 }
 
 
+def check_names(names: Sequence[str] = _NAMES) -> None:
+    """Refuse `compile="static"` if this torch lacks one of the names."""
+    for name in names:
+        if find(name) is None:
+            problem = f"recording needs {name.replace(':', '.')}, which torch {torch.__version__} lacks"
+            raise refusal(problem, "Install an older torch")
+
+
 def inductor(graph: GraphModule, inputs: Sequence[Tensor]) -> Callable[..., Sequence[Tensor]]:
     """Compile a graph of operators, which may change its inputs in place, to native code."""
+    check_names(_INDUCTOR_NAMES)  # Only now, since they take seconds to import and a GPU needs none.
     from torch._inductor import config
     from torch._inductor.compile_fx import compile_fx
     from torch._inductor.decomposition import select_decomp_table

@@ -147,6 +147,7 @@ def _needs_closure(stepper: FastOptimizerStep) -> RuntimeError:
 
 
 def _check_run(optimization: AutomaticOptimization, context: RunContext) -> None:
+    private.check_names()
     if context.strategy.world_size > 1:
         raise refusal("several processes must exchange gradients in the middle of it", "Set devices=1")
     if context.precision.scaler is not None:
