@@ -83,15 +83,6 @@ class Request(IntFlag):
     HALT = TERMINATE | SIGNAL
 
 
-class Activity(StrEnum):
-    """What a rank is doing after a signal. All ranks can save together if none is `WORKING`."""
-
-    WORKING = "working"
-    SETTLING = "settling"  # It waits for the others, between two batches.
-    BLOCKED = "blocked"  # In its loader.
-    BLOCKED_FOR_LONG = "blocked for long"
-
-
 @dataclass(slots=True)
 class Progress:
     """The counters of a fit. Only the fit loop advances them. The fields' names are keys in checkpoints."""

@@ -167,6 +167,12 @@ def test_max_steps_mid_epoch_runs_the_epoch_end_hooks_but_no_scheduler_or_monito
     )
 
 
+def test_a_hook_can_set_max_steps_in_a_fit_that_had_none():
+    limit = listener(on_train_batch_end=lambda trainer, *_: setattr(trainer, "max_steps", 2))
+    run = trainer(max_epochs=3, callbacks=[limit]).fit(Net(), batches(5))
+    assert (run.stop_reason, run.global_step) == (StopReason.MAX_STEPS, 2)
+
+
 def test_max_time():
     wait = listener(on_train_batch_end=lambda *_: time.sleep(0.01))
     run = trainer(max_epochs=None, max_time={"milliseconds": 30}, callbacks=[wait]).fit(Net(), loader())

@@ -1,5 +1,6 @@
 """The training loop. `FitLoop.run` shows the order of an epoch's events, and is the place to start."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -46,7 +47,7 @@ class FitLoop:
         self._progress = context.progress
         self._metric_tracker = context.metric_tracker
         self._log_buffer = context.metric_tracker.buffer
-        self._optimizer_modes = optimization.config.modes
+        self._optimizer_modes = optimization.modes
         self._has_optimizer_modes = bool(self._optimizer_modes)
         self.train_loaders = train_loaders
         self.optimization = optimization
@@ -73,9 +74,9 @@ class FitLoop:
     def run(self, finish_resume: Callable[[], None] | None = None) -> None:
         """Train until a limit or a request stops the fit.
 
-        Each phase has two halves. The first does the work and returns the next phase. The second runs once
-        that phase has been entered, and calls the hooks that may save a checkpoint. So a checkpoint always
-        names the phase with which a resume must go on.
+        Each phase has two halves. The first does the work and returns the next phase. The second, `_after_*`,
+        runs once that phase has been entered, and calls the hooks that follow the work. So a checkpoint from
+        any hook names the phase with which a resume must go on: the same one, or else the next.
 
         Args:
             finish_resume: In a resumed fit, restores the state after the start hooks have run again.
@@ -122,11 +123,14 @@ class FitLoop:
         requests, state, schedule = self._requests, self._context.state, self._schedule
         if requests.halted:
             return False
-        may_stop_early = state.should_stop or state.time_is_up or schedule.has_time_limit  # Saves a call.
+        # This runs before every batch, so the schedule is asked only if its answer can matter.
+        limits = self._context.settings.limits  # A hook may change them.
+        may_stop_early = state.should_stop or state.time_is_up or limits.max_seconds < math.inf
         if may_stop_early and (request := schedule.stop_request()):
             state.pending_requests |= request
-        limit = schedule.limit_reached()
-        if self.fit_state.phase is TRAIN and limit is None:
+        is_between_batches = self.fit_state.phase is TRAIN
+        limit = schedule.limit_reached() if limits.max_steps >= 0 or not is_between_batches else None
+        if is_between_batches and limit is None:
             # Within an accumulation window, a signal waits for the optimizer step.
             agreed = requests.sync(self._loader.is_fresh, hold_signals=self._progress.batches_in_window > 0)
         else:
@@ -269,7 +273,7 @@ class FitLoop:
         self.optimization.close_window(is_applied)
         self._progress.global_step += 1
         self._progress.batches_in_window = 0
-        self.optimization.after_update()
+        self.optimization.scheduling.after_update()
         for listener in self._hooks.on_after_update:
             listener()
 
@@ -302,7 +306,7 @@ class FitLoop:
             self._log_step()
         self.epoch.hiddens.clear()
         self.epoch.resume_logging()
-        self.optimization.after_batches()
+        self.optimization.scheduling.after_batches()
         # An epoch that was cut short is validated even if the schedule goes by batches or by the clock.
         is_due_at_end = not self._schedule.validates_within_epoch or not self.epoch.is_complete
         is_due = self._take_validation_request() or is_due_at_end or self._poll_validation_schedule()
@@ -341,7 +345,7 @@ class FitLoop:
         if epoch.is_complete:
             self._metric_tracker.sync_step_values(self.train_metrics)
             ends_epoch = not self.fit_state.has_batches_left
-            self.optimization.after_validation(set(epoch.metrics.metrics), ends_epoch)
+            self.optimization.scheduling.after_validation(set(epoch.metrics.metrics), ends_epoch)
             self._hooks.on_monitor()
 
     # END_EPOCH
@@ -364,7 +368,7 @@ class FitLoop:
 
     def _after_epoch_end(self) -> None:
         if self.fit_state.phase is Phase.NEXT_EPOCH:
-            self.optimization.after_epoch()
+            self.optimization.scheduling.after_epoch()
             self._hooks.on_monitor()
 
     # Before the first phase
@@ -430,6 +434,12 @@ class FitLoop:
             finish_resume()
             self.is_running = True
             self._log_step()  # A checkpoint from `on_train_batch_end` was saved before its step was logged.
+
+    def step_schedulers_for_abandoned_epoch(self) -> None:
+        """Give the schedulers the step of an epoch whose rest a resume has skipped, and already counted."""
+        self._progress.epoch -= 1
+        self.optimization.scheduling.after_batches()
+        self._progress.epoch += 1
 
     def _refuse_terminate_epoch(self) -> None:
         if (self._context.state.pending_requests | self._requests.agreed) & Request.END_EPOCH:

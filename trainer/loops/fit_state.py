@@ -89,7 +89,6 @@ class FitSchedule:
         self._fit_state = fit_state
         self._has_validation = has_validation
         self._batches_between_validations: int | None = None
-        self.has_time_limit = self._limits.max_seconds < math.inf
         self.validates_within_epoch = False
         """Whether validation goes by a count of batches or by the clock, and not by epochs."""
 

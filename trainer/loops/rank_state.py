@@ -150,12 +150,10 @@ class RankState:
 
     def finish_resume(self, saved: State) -> None:
         """Reopen the training loader, and restore the RNG state last of all. `saved` is from `adapt`."""
-        loop, progress = self._loop, self._context.progress
+        loop = self._loop
         stateful.warn_of_lost_states(self._context.module, saved["torchmetrics"])
-        if self._owes_scheduler_step:  # Only now, since an earlier step would be undone with the hooks'.
-            progress.epoch -= 1  # The abandoned epoch has been counted already.
-            loop.optimization.after_batches()
-            progress.epoch += 1
+        if self._owes_scheduler_step:  # Only now, since restoring after the start hooks would undo it.
+            loop.step_schedulers_for_abandoned_epoch()
 
         rng_and_flags = saved["rng_and_flags"]
         if self._has_new_settings:
