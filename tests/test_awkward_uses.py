@@ -16,7 +16,7 @@ import treadle
 from treadle.callbacks import EarlyStopping
 
 
-def test_a_layer_that_overrides_train_hears_of_the_return_from_validation():
+def test_a_layer_that_overrides_train_is_called_after_validation():
     class Adapter(nn.Identity):
         def train(self, mode=True):
             self.is_merged = not mode

@@ -132,7 +132,7 @@ def test_manual_mode_refuses_settings_that_would_do_nothing():
         ("on_fit_strat", "on_fit_start"),
     ],
 )
-def test_a_name_one_slip_from_a_hook_gets_a_warning(name, meant):
+def test_a_misspelt_hook_gets_a_warning(name, meant):
     with pytest.warns(treadle.TreadleWarning, match=f"{name} is not a hook.*{meant}"):
         trainer().fit(net(**{name: lambda self: None}), loader())
 

@@ -1,4 +1,7 @@
-"""What Lightning has and Treadle leaves out: each is refused with the nearest thing, never ignored."""
+"""Errors for the arguments, hooks and names that Lightning has and Treadle leaves out.
+
+Each error says what to use instead, so that ported code is never silently ignored.
+"""
 
 import inspect
 import re
@@ -9,13 +12,13 @@ from typing import Any
 
 from .core.callback import Callback
 from .core.datamodule import DataModule
-from .core.hooks import overrides
+from .core.hooks import base_class_of, overrides
 from .core.module import Module
 from .utils.messages import did_you_mean, warn
 
 _ABSENT = object()
 
-# Each argument's default, which is accepted, and the remedy.
+# For each of Lightning's Trainer arguments: its default, which is accepted, and what to use instead.
 LEFT_OUT_ARGUMENTS: dict[str, tuple[Any, str]] = {
     "plugins": (None, "Use precision=, strategy= or a callback"),
     "barebones": (False, "Pass logger=False, enable_checkpointing=False and enable_progress_bar=False"),
@@ -95,7 +98,7 @@ def missing_attribute(name: str, valid: Iterable[str]) -> AttributeError:
 
 
 def check_arguments(given: Mapping[str, Any], valid: list[str]) -> None:
-    """Refuse keyword arguments that the Trainer does not have, unless they ask for nothing."""
+    """Raise for keyword arguments that the Trainer lacks, unless they are Lightning's at its defaults."""
     for name, value in given.items():
         if name not in LEFT_OUT_ARGUMENTS:
             raise TypeError(f"Trainer has no argument {name!r}.{did_you_mean(name, valid)}")
@@ -105,7 +108,7 @@ def check_arguments(given: Mapping[str, Any], valid: list[str]) -> None:
 
 
 def check_base_class(value: object, base: type, argument: str) -> None:
-    """Refuse an object that is not a Module, DataModule, Callback or Logger, as the case may be."""
+    """Raise unless `value` is an instance of `base`: Module, DataModule, Callback or Logger."""
     if not isinstance(value, base):
         if isinstance(value, type):
             found, remedy = f"the class {value.__name__}", "Pass an instance"
@@ -116,20 +119,21 @@ def check_base_class(value: object, base: type, argument: str) -> None:
 
 
 def check_hooks(owner: Module | DataModule | Callback) -> None:
-    """Refuse hooks that would never be called, and warn of names that are one slip from a hook's."""
+    """Raise for Lightning hooks that Treadle never calls, and warn about methods that misspell a hook."""
     check_overrides(owner)
-    base = next(cls for cls in (Module, DataModule, Callback) if isinstance(owner, cls))
+    base = base_class_of(owner)
+    assert base is not None
     classes = [cls for cls in type(owner).__mro__ if cls not in base.__mro__]
     names = {name for cls in classes for name, value in vars(cls).items() if inspect.isfunction(value)}
     for name in sorted(name for name in names if not name.startswith("_") and not hasattr(base, name)):
-        where = f"{type(owner).__name__}.{name}"
+        method = f"{type(owner).__name__}.{name}"
         if name in _LEFT_OUT_HOOKS:
             raise TypeError(
-                f"{where} is a Lightning hook that Treadle never calls. Use {_LEFT_OUT_HOOKS[name]}."
+                f"{method} is a Lightning hook that Treadle never calls. Use {_LEFT_OUT_HOOKS[name]}."
             )
-        meant = _hook_meant(name, base)
-        if meant is not None and not overrides(owner, meant):
-            warn(f"{where} is not a hook, so Treadle never calls it. Did you mean {meant}?")
+        intended = _intended_hook(name, base)
+        if intended is not None and not overrides(owner, intended):
+            warn(f"{method} is not a hook, so Treadle never calls it. Did you mean {intended}?")
 
 
 def check_overrides(owner: object) -> None:
@@ -150,13 +154,14 @@ def check_overrides(owner: object) -> None:
 
 
 @lru_cache(maxsize=1024)
-def _hook_meant(name: str, base: type) -> str | None:
+def _intended_hook(name: str, base: type) -> str | None:
+    """The hook of `base` that `name` is a misspelling of, if there is one."""
     pattern = re.compile(r"^(on|configure)_|_(step|dataloader|epoch_end)$|^(setup|teardown|prepare_data)$")
-    return next((hook for hook in dir(base) if pattern.search(hook) and _is_one_slip(name, hook)), None)
+    return next((hook for hook in dir(base) if pattern.search(hook) and _is_typo_of(name, hook)), None)
 
 
-def _is_one_slip(name: str, hook: str) -> bool:
-    """Whether a letter is wrong, missing, extra or swapped, or a stage goes by its other name."""
+def _is_typo_of(name: str, hook: str) -> bool:
+    """Whether one letter is wrong, missing, extra or swapped, or `val` stands for `validation` and so on."""
     first, second = (re.sub(r"(?<=train)ing|(?<=val)id(ation|ate)?", "", text) for text in (name, hook))
     if first == second:
         return True

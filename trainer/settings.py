@@ -1,4 +1,4 @@
-"""The Trainer's arguments, in small groups that check themselves when they are built."""
+"""The Trainer's arguments, validated and with defaults filled in, in groups by what reads them."""
 
 import math
 from dataclasses import dataclass
@@ -11,20 +11,22 @@ from .utils.messages import describe, warn
 
 
 def check_count(name: str, value: Any, least: int, optional: bool = False) -> None:
-    """Refuse anything but a whole number of at least `least`."""
+    """Raise unless `value` is a whole number of at least `least`, or is `None` and `optional`."""
+    if optional and value is None:
+        return
     is_whole = hasattr(value, "__index__") and not isinstance(value, bool)
-    if not (optional and value is None) and not (is_whole and value >= least):
+    if not is_whole or value < least:
         raise ValueError(f"{name} expected a whole number of at least {least}, received {describe(value)}.")
 
 
 def check_flag(name: str, value: Any, *others: Any) -> None:
-    """Refuse anything but `True`, `False` and the other values given."""
+    """Raise unless `value` is `True`, `False` or one of `others`."""
     if not isinstance(value, bool) and value not in others:
         raise ValueError(f"{name} expected one of {[True, False, *others]}, received {describe(value)}.")
 
 
 def batches_or_fraction(name: str, value: Any, default: float = 1.0) -> int | float:
-    """A number of batches, or a fraction of them, checked."""
+    """Validate an argument that is a number of batches (an int) or a fraction of them (a float)."""
     if value is None:
         return default
     if isinstance(value, float) and 0 <= value <= 1:
@@ -38,7 +40,7 @@ def batches_or_fraction(name: str, value: Any, default: float = 1.0) -> int | fl
 
 @dataclass
 class Limits:
-    """When a fit ends. A maximum of -1 is none."""
+    """When a fit ends. A maximum of -1 means no limit."""
 
     max_epochs: int
     max_steps: int
@@ -76,9 +78,9 @@ class ValidationSchedule:
     """When a fit validates."""
 
     interval: int | float
-    """Every so many batches, or as a float after this fraction of an epoch."""
+    """An int is a number of batches between validations, and a float is a fraction of an epoch."""
     seconds: float
-    """Or every so many seconds."""
+    """The time between validations if `val_check_interval` is a duration, and otherwise infinite."""
     every_n_epochs: int | None
     sanity_batches: int | float
 
@@ -89,7 +91,9 @@ class ValidationSchedule:
         """The schedule that these arguments of the Trainer ask for."""
         check_count("check_val_every_n_epoch", every_n_epochs, 1, optional=True)
         check_count("num_sanity_val_steps", sanity_batches, -1, optional=True)
-        sanity = 2 if sanity_batches is None else math.inf if sanity_batches == -1 else sanity_batches
+        sanity: int | float = 2 if sanity_batches is None else sanity_batches
+        if sanity == -1:
+            sanity = math.inf
         if isinstance(interval, str | timedelta | dict):
             return cls(1.0, to_seconds(interval, "val_check_interval"), every_n_epochs, sanity)
         batches = batches_or_fraction("val_check_interval", interval)
@@ -118,8 +122,8 @@ class ValidationSchedule:
         if self.interval < 1 and epoch_length == math.inf:
             raise bad_input(
                 ValueError(
-                    f"val_check_interval={self.interval} is a fraction, but the training loader has no length. "
-                    "Give a number of batches."
+                    f"val_check_interval={self.interval} is a fraction, but the training loader has no "
+                    "length. Give a number of batches."
                 )
             )
         return max(1, int(epoch_length * self.interval)) if self.interval < 1 else None
@@ -131,7 +135,7 @@ class ValidationSchedule:
 
 @dataclass
 class UpdateSettings:
-    """How gradients become an update."""
+    """Gradient accumulation and clipping."""
 
     accumulate: int
     clip_value: float | None
@@ -140,9 +144,8 @@ class UpdateSettings:
     def __post_init__(self) -> None:
         check_count("accumulate_grad_batches", self.accumulate, 1)
         value = self.clip_value
-        if value is not None and (
-            isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0
-        ):
+        is_number = isinstance(value, int | float) and not isinstance(value, bool)
+        if value is not None and not (is_number and value >= 0):
             raise ValueError(
                 f"gradient_clip_val expected a number of at least 0, received {describe(value)}."
             )
@@ -168,7 +171,7 @@ class OutputSettings:
 
 @dataclass
 class TorchSettings:
-    """The switches of torch that hold for the length of a run."""
+    """The global torch flags and modes that are set for the duration of a run."""
 
     deterministic: bool | str | None
     benchmark: bool | None
@@ -194,6 +197,7 @@ class DataSettings:
     """How the stages' loaders are used."""
 
     limits: dict[str, int | float]
+    """The `limit_*_batches` arguments, under the keys `train`, `val`, `test` and `predict`."""
     reload_every: int
     overfit: int | float
     divide: bool
@@ -210,7 +214,7 @@ class DataSettings:
 
 @dataclass(frozen=True)
 class Settings:
-    """All of the groups."""
+    """All the settings of one Trainer. The loops read them through `RunContext.settings`."""
 
     limits: Limits
     validation: ValidationSchedule

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, cast
 import numpy as np
 import torch
 
-from treadle.loggers.logger import Logger, Params, Silent
+from treadle.loggers.logger import Logger, NoOpExperiment, Params
 
 from .checkpoint.storage import omega
 from .core.callback import Callback
@@ -32,8 +32,8 @@ if TYPE_CHECKING:
     from .core.module import Module
     from .trainer import Trainer
 
-_BLUR = 0.04  # The width of the curve's smoothing, as a share of the sweep.
-_MEMORY = 0.98  # The decay of the average that tells when the loss has diverged.
+_SMOOTHING_WIDTH = 0.04  # The width of the curve's smoothing, as a share of the sweep.
+_EMA_DECAY = 0.98  # The decay of the average that tells when the loss has diverged.
 
 # The sweep's Trainer computes as the user's does, but has no other limit, output or side effect.
 _SWEEP_ARGUMENTS: dict[str, Any] = {
@@ -67,10 +67,12 @@ class LearningRateSweep:
 
     @property
     def smoothed(self) -> list[float]:
-        """Each loss, averaged with those on both sides. A trailing average would point to too high a rate."""
-        losses, places = np.array(self.losses), np.arange(len(self.losses))
+        """The losses under a Gaussian filter. A trailing average would lag, and suggest too high a rate."""
+        losses = np.array(self.losses)
+        steps = np.arange(len(losses))
         known = np.isfinite(losses)
-        weights = np.exp(-0.5 * ((places[known, None] - places[known]) / (_BLUR * len(losses))) ** 2)
+        distances = (steps[known, None] - steps[known]) / (_SMOOTHING_WIDTH * len(losses))
+        weights = np.exp(-0.5 * distances**2)
         losses[known] = weights @ losses[known] / weights.sum(axis=1)
         return [float(loss) for loss in losses]
 
@@ -87,7 +89,8 @@ class LearningRateSweep:
         kept = [i for i in kept if i <= lowest]
         if len(kept) < 2:
             return None
-        return self.lrs[kept[np.gradient([curve[i] for i in kept], kept).argmin()]]
+        slopes = np.gradient([curve[i] for i in kept], kept)
+        return self.lrs[kept[slopes.argmin()]]
 
     def plot(self, suggest: bool = False, show: bool = False, ax: Axes | None = None) -> Figure | SubFigure:
         """Draw the smoothed loss by rate, on `ax` or in a new figure. `suggest` marks the suggestion."""
@@ -137,7 +140,7 @@ class Tuner:
         """Train a copy of `model` at rising rates, without the Trainer's callbacks, loggers and schedulers.
 
         Args:
-            model: A module with one optimizer. Its weights and the random streams stay as they are.
+            model: A module with one optimizer. Its weights and the RNG state stay as they are.
             train_dataloaders: As for `fit`.
             val_dataloaders: As for `fit`. The sweep does not validate.
             dataloaders: Must be `None`.
@@ -164,17 +167,17 @@ class Tuner:
                 "first 10. Try a larger num_training, or another min_lr and max_lr."
             )
         elif update_attr:
-            self._adopt(model, name, rate)
+            self._set_rate(model, name, rate)
         return result
 
     def scale_batch_size(self, *args: Any, **kwargs: Any) -> NoReturn:
-        """Not part of Treadle."""
+        """Raise an error: Treadle leaves out Lightning's batch size finder."""
         raise NotImplementedError(
             "Treadle has no batch size finder. Try sizes with Trainer(fast_dev_run=True), watch "
             "DeviceStatsMonitor, and make up the rest with accumulate_grad_batches."
         )
 
-    def _adopt(self, model: Module, name: str, rate: float) -> None:
+    def _set_rate(self, model: Module, name: str, rate: float) -> None:
         if name in model.hparams:
             omega.set_item(model.hparams, name, rate)
         if hasattr(model, name):
@@ -185,17 +188,21 @@ class Tuner:
         notice(f"lr_find set {name} to {rate:.3g}.")
 
     def _run(self, sweep: _Sweep, model: Module, train: Any, val: Any, data: DataModule | None) -> None:
-        own: dict[str, Any] = {"max_steps": len(sweep.rates), "callbacks": [sweep], "logger": _NoLogger()}
+        arguments: dict[str, Any] = {
+            "max_steps": len(sweep.rates),
+            "callbacks": [sweep],
+            "logger": _NoLogger(),
+        }
         with rng.preserved(), sweep.undo:
-            scratch = type(self.trainer)(**self.trainer.arguments | _SWEEP_ARGUMENTS | own)
-            twin = deep_copy(model)
-            vars(twin)["configure_callbacks"] = list
-            if twin.automatic_optimization:  # A manual step needs its schedulers to be there.
-                configure = twin.configure_optimizers
-                vars(twin)["configure_optimizers"] = lambda: (
+            sweep_trainer = type(self.trainer)(**self.trainer.arguments | _SWEEP_ARGUMENTS | arguments)
+            model_copy = deep_copy(model)
+            vars(model_copy)["configure_callbacks"] = list  # It returns no callbacks.
+            if model_copy.automatic_optimization:  # Drop the schedulers, unless a manual step uses them.
+                configure = model_copy.configure_optimizers
+                vars(model_copy)["configure_optimizers"] = lambda: (
                     read_optimizer_config(configure(), True).optimizers
                 )
-            scratch.fit(twin, train, val, datamodule=data)
+            sweep_trainer.fit(model_copy, train, val, datamodule=data)
 
 
 class _Sweep(Callback):
@@ -206,7 +213,7 @@ class _Sweep(Callback):
         self.threshold = threshold
         self.losses: list[float] = []
         self.undo = ExitStack()
-        self._seen: list[list[float]] = [[]]  # This process's losses, by update. The last is under way.
+        self._rank_losses: list[list[float]] = [[]]  # This rank's losses by update; the last is unfinished.
 
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
         if len(trainer.optimizers) != 1:
@@ -216,44 +223,55 @@ class _Sweep(Callback):
             for group in optimizer.param_groups:
                 group["lr"] = self.rates[trainer.global_step]
 
-        # The last word on the rate, also against a warm-up in `optimizer_step` or a manual scheduler.
+        # A pre-hook also overrides a rate set by a warm-up in `optimizer_step` or by a manual scheduler.
         trainer.optimizers[0].register_step_pre_hook(set_rate)
         for _, loader in nested.named_leaves(trainer.train_dataloader, ""):
             generators = find_generators(loader)
             self.undo.callback(restore_generators, generators, generator_states(generators))
 
     def on_before_backward(self, trainer: Trainer, pl_module: Module, loss: torch.Tensor) -> None:
-        if not pl_module.automatic_optimization:  # There, the step need not return its loss.
-            self._seen[-1].append(loss.item())
+        if not pl_module.automatic_optimization:  # A manual step need not return its loss.
+            self._rank_losses[-1].append(loss.item())
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         if pl_module.automatic_optimization and (loss := trainer.last_batch.loss) is not None:
-            self._seen[-1].append(float(loss))
-        self._seen += [[] for _ in range(trainer.global_step + 1 - len(self._seen))]
-        if self.threshold is not None and _has_diverged(self._seen[:-1], self.threshold):
+            self._rank_losses[-1].append(float(loss))
+        self._rank_losses += [[] for _ in range(trainer.global_step + 1 - len(self._rank_losses))]
+        if self.threshold is not None and _has_diverged(self._rank_losses[:-1], self.threshold):
             trainer.terminate()
 
     def on_train_end(self, trainer: Trainer, pl_module: Module) -> None:
-        by_update = zip_longest(*trainer.strategy.gather_objects(self._seen), fillvalue=())
-        joined = [list(chain(*parts)) for parts in by_update][: trainer.global_step]
+        by_update = zip_longest(*trainer.strategy.gather_objects(self._rank_losses), fillvalue=())
+        joined = [list(chain(*per_rank)) for per_rank in by_update][: trainer.global_step]
         self.losses = [sum(losses) / len(losses) if losses else math.nan for losses in joined]
 
 
 def _has_diverged(updates: list[list[float]], threshold: float) -> bool:
-    """Judged by a trailing average's distance from its best, since a likelihood's loss may be negative."""
-    curve, total, weight = [], 0.0, 0.0
+    """Whether the loss's moving average is NaN, or has risen too far above its minimum.
+
+    It compares a distance and not a ratio, because a loss such as a log-likelihood may be negative.
+    """
+    averages = []
+    total = weight = 0.0
     for losses in filter(None, updates):
-        total, weight = _MEMORY * total + sum(losses) / len(losses), _MEMORY * weight + 1
-        curve.append(total / weight)
-    return bool(curve) and not curve[-1] - min(curve) <= (threshold - 1) * abs(min(curve))
+        total = _EMA_DECAY * total + sum(losses) / len(losses)
+        weight = _EMA_DECAY * weight + 1
+        averages.append(total / weight)
+    if not averages:
+        return False
+    best = min(averages)
+    is_near_best = averages[-1] - best <= (threshold - 1) * abs(best)
+    return not is_near_best
 
 
 class _NoLogger(Logger):
     """Lets a step use `self.logger.experiment` during the sweep."""
 
-    name, version, experiment = "lr_find", 0, Silent()
+    name = "lr_find"
+    version = 0
+    experiment = NoOpExperiment()
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         pass
@@ -270,7 +288,8 @@ def _rates(first: float, last: float, count: int, mode: str) -> list[float]:
             "lr_find expected 0 < min_lr < max_lr and a num_training of 2 or more, "
             f"received {first}, {last} and {count}."
         )
-    return [float(rate) for rate in (np.linspace if mode == "linear" else np.geomspace)(first, last, count)]
+    spacing = np.linspace if mode == "linear" else np.geomspace
+    return [float(rate) for rate in spacing(first, last, count)]
 
 
 def _rate_attribute(model: Module, given: str) -> str:

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import treadle
 
-PADDING = -100  # The label that the model's loss passes over.
+PADDING = -100  # The label that the model's loss ignores.
 
 
 @dataclass
@@ -72,7 +72,7 @@ class Paragraphs(treadle.DataModule):
         super().__init__()
         text = path.read_text("utf-8-sig") if path else "\n\n".join(topics.values())
         words = [paragraph.split() for paragraph in re.split(r"\n\s*\n", text)]
-        # Each once, since a repeated paragraph could be in both parts.
+        # Drop duplicates, or a paragraph could be in both the training and the held-out set.
         paragraphs = list(dict.fromkeys(" ".join(paragraph) for paragraph in words if len(paragraph) > 3))
         if len(paragraphs) < 10:
             raise SystemExit(f"{path} has {len(paragraphs)} paragraphs. It needs ten, between empty lines.")

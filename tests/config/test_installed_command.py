@@ -1,4 +1,4 @@
-"""The installed command, run in a user's folder. Each process is dear, so each run covers many cases."""
+"""The installed command, run in a user's folder. A process is slow, so each run covers many cases."""
 
 import subprocess
 import sys
@@ -78,9 +78,9 @@ def test_bad_input_is_two_lines(write):
     files = [write(text, name) for name, (text, _) in BAD_FILES.items()]
     done = run(sys.executable, "-P", "-c", FOR_EACH_FILE, TREADLE, *files)
     assert done.stdout.split() == ["2"] * len(files)
-    for name, (_, parts) in BAD_FILES.items():
+    for name, (_, phrases) in BAD_FILES.items():
         said = Path(f"{name}.err").read_text()
-        assert len(said.splitlines()) == 2 and all(part in said for part in parts)
+        assert len(said.splitlines()) == 2 and all(phrase in said for phrase in phrases)
     assert [path.name for path in Path().iterdir() if path.is_dir()] in ([], ["__pycache__"])
 
 

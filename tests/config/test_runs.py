@@ -45,17 +45,17 @@ def test_a_configured_run_equals_the_loop_written_by_hand():
     assert_same(experiment.model.state_dict(), model.state_dict())
 
 
-@pytest.mark.parametrize("place", ["monitor: val/loss, init_args: {", "init_args: {monitor: val/loss, "])
-def test_a_plateau_scheduler_follows_its_monitor(place, write):
-    text = f"lr_scheduler: {{class_path: ReduceLROnPlateau, {place}patience: 0, threshold: 0.999}}}}"
+@pytest.mark.parametrize("keys", ["monitor: val/loss, init_args: {", "init_args: {monitor: val/loss, "])
+def test_a_plateau_scheduler_follows_its_monitor(keys, write):
+    text = f"lr_scheduler: {{class_path: ReduceLROnPlateau, {keys}patience: 0, threshold: 0.999}}}}"
     experiment = load_config(["base.yaml", write(text)], {"trainer.max_epochs": 3})
     experiment.fit()
     assert experiment.trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(0.05 * 0.1**2)
 
 
 def test_schedulers_inside_a_scheduler_share_its_optimizer():
-    parts = [{"class_path": "ConstantLR", "factor": 0.1}, {"class_path": "ExponentialLR", "gamma": 0.5}]
-    spec = {"class_path": "SequentialLR", "schedulers": parts, "milestones": [2], "interval": "step"}
+    schedulers = [{"class_path": "ConstantLR", "factor": 0.1}, {"class_path": "ExponentialLR", "gamma": 0.5}]
+    spec = {"class_path": "SequentialLR", "schedulers": schedulers, "milestones": [2], "interval": "step"}
     experiment = load_config("base.yaml", {"lr_scheduler": spec})
     experiment.fit()
     assert experiment.trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(0.05 * 0.5**4)
@@ -197,8 +197,8 @@ def test_a_scripts_config_that_lightnings_cli_printed_builds():
 
     words = ["-c", saved_by_lightning("lightning_script.yaml"), "--trainer.logger.0.offline=true"]
     trainer = treadle.CLI(toy.Line, toy.Points, args=words, run=False).trainer
-    parts = [*trainer.loggers, trainer.profiler]
-    assert [type(part).__name__ for part in parts] == ["WandbLogger", "MLFlowLogger", "SimpleProfiler"]
+    built = [*trainer.loggers, trainer.profiler]
+    assert [type(item).__name__ for item in built] == ["WandbLogger", "MLFlowLogger", "SimpleProfiler"]
 
 
 def test_a_script_fills_in_its_classes_and_takes_flat_arguments(write):
@@ -221,7 +221,7 @@ def test_a_hook_of_lightnings_cli_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("words", "parts"),
+    ("words", "expected"),
     [
         (
             ["fit", "--help"],
@@ -232,7 +232,7 @@ def test_a_hook_of_lightnings_cli_is_refused():
         (["--trainer.callbacks.help", "EarlyStopping"], ["--trainer.callbacks.patience"]),
     ],
 )
-def test_help_comes_from_hints_and_docstrings(words, parts, command):
+def test_help_comes_from_hints_and_docstrings(words, expected, command):
     outcome = command(*words)
     assert outcome.status == 0
-    assert [part for part in parts if part not in " ".join(outcome.out.split())] == []
+    assert [item for item in expected if item not in " ".join(outcome.out.split())] == []

@@ -27,7 +27,10 @@ def called_by_overrides(hook: HookMethod) -> HookMethod:
 
 
 class Callback:
-    """Code that runs at given moments of a run. Override the hooks that you need; the rest cost nothing.
+    """Code that the Trainer calls at fixed points of a run, apart from the model.
+
+    Override the hooks that you need; the others are never called. Callbacks run in the order of
+    `Trainer.callbacks`, and for most hooks before the module's hook of the same name.
 
     Example:
         >>> class StopWhenFit(Callback):
@@ -38,7 +41,7 @@ class Callback:
 
     @property
     def state_key(self) -> str:
-        """The name of this callback's state in a checkpoint."""
+        """The key of this callback's state in a checkpoint. Override it to use several of one class."""
         return type(self).__qualname__
 
     def _generate_state_key(self, **settings: Any) -> str:
@@ -46,86 +49,86 @@ class Callback:
         return f"{type(self).__qualname__}{settings!r}"
 
     def state_dict(self) -> dict[str, Any]:
-        """What a resumed run needs of this callback."""
+        """Return the state to store in checkpoints. It is called at every save."""
         return {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Take back what `state_dict` returned."""
+        """Restore what `state_dict` returned. It is called when a checkpoint is loaded."""
 
     def log(self, *args: Any, **kwargs: Any) -> None:
-        """`Module.log` of the module that is running."""
+        """Log a metric from a hook. During a run, the Trainer replaces this by the module's `log`."""
         raise RuntimeError("Callback.log was called outside a run. Call it from one of the callback's hooks.")
 
     def log_dict(self, *args: Any, **kwargs: Any) -> None:
-        """`Module.log_dict` of the module that is running."""
+        """Log several metrics from a hook. During a run, this is the module's `log_dict`."""
         self.log()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("log", "log_dict")}
 
     def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
-        """`fit`, `validate`, `test` or `predict` begins, on every process."""
+        """Called on every rank at the start of `fit`, `validate`, `test` or `predict`, named by `stage`."""
 
     def teardown(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
-        """`fit`, `validate`, `test` or `predict` ends without an error."""
+        """Called on every rank when `fit`, `validate`, `test` or `predict` ends without an error."""
 
     def on_fit_start(self, trainer: Trainer, pl_module: Module) -> None:
-        """`fit` begins: the model is on its device and the optimizers exist."""
+        """Called at the start of `fit`, once the model is on its device and the optimizers exist."""
 
     def on_fit_end(self, trainer: Trainer, pl_module: Module) -> None:
-        """`fit` ends."""
+        """Called at the end of `fit`, after `on_train_end` and before `teardown`."""
 
     def on_sanity_check_start(self, trainer: Trainer, pl_module: Module) -> None:
-        """The sanity check begins."""
+        """Called before the few validation batches that run ahead of training."""
 
     def on_sanity_check_end(self, trainer: Trainer, pl_module: Module) -> None:
-        """The sanity check ends."""
+        """Called after the sanity check's validation batches."""
 
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
-        """Training begins, or is resumed."""
+        """Called before the first training epoch, after the sanity check. It also runs on a resume."""
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: Module) -> None:
-        """A training epoch begins, or is resumed."""
+        """Called at the start of each training epoch, and again when a run resumes within one."""
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: Module, batch: Any, batch_idx: int) -> None:
-        """A training batch is on the device, and its step has not begun."""
+        """Called before `training_step`, with the batch already on the device."""
 
     def on_before_zero_grad(self, trainer: Trainer, pl_module: Module, optimizer: Optimizer) -> None:
-        """The gradients of the previous update are about to be cleared."""
+        """Called before the gradients of the previous optimizer step are cleared."""
 
     def on_before_backward(self, trainer: Trainer, pl_module: Module, loss: Tensor) -> None:
-        """The backward pass is about to run."""
+        """Called before each backward pass, with its loss."""
 
     def on_after_backward(self, trainer: Trainer, pl_module: Module) -> None:
-        """The backward pass has run."""
+        """Called after each backward pass. Gradients may still be loss-scaled or partly accumulated."""
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: Module, optimizer: Optimizer) -> None:
-        """The gradients are whole and unscaled, and not yet clipped."""
+        """Called once gradients are accumulated and unscaled, before clipping. Log gradient norms here."""
 
     def on_after_update(self, trainer: Trainer, pl_module: Module) -> None:
-        """`global_step` has advanced. Unlike the batch hooks, this runs equally often on every process."""
+        """Called after `global_step` advances. Unlike the batch hooks, it runs equally often on all ranks."""
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        """A training batch has run. `trainer.last_batch` holds all of its steps."""
+        """Called after each training batch. `trainer.last_batch` has the output of each of its steps."""
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:
-        """A training epoch ends."""
+        """Called at the end of each training epoch, after that epoch's validation."""
 
     def on_train_end(self, trainer: Trainer, pl_module: Module) -> None:
-        """Training ends."""
+        """Called once when training ends, also after an early stop."""
 
     def on_validation_start(self, trainer: Trainer, pl_module: Module) -> None:
-        """Validation begins."""
+        """Called at the start of each validation, including the sanity check, in eval mode."""
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: Module) -> None:
-        """A validation epoch begins."""
+        """Called after `on_validation_start`, once before the batches of all validation loaders."""
 
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: Module, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        """A validation batch is on the device, and its step has not begun."""
+        """Called before `validation_step`, with the batch already on the device."""
 
     def on_validation_batch_end(
         self,
@@ -136,24 +139,24 @@ class Callback:
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        """A validation batch has run."""
+        """Called after `validation_step`, with what it returned as `outputs`."""
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:
-        """A validation epoch ends."""
+        """Called once after the batches of all validation loaders. Log epoch-level metrics here."""
 
     def on_validation_end(self, trainer: Trainer, pl_module: Module) -> None:
-        """Validation ends."""
+        """Called after `on_validation_epoch_end`, when the epoch's metrics are final."""
 
     def on_test_start(self, trainer: Trainer, pl_module: Module) -> None:
-        """Testing begins."""
+        """Called at the start of `Trainer.test`, in eval mode."""
 
     def on_test_epoch_start(self, trainer: Trainer, pl_module: Module) -> None:
-        """A test epoch begins."""
+        """Called after `on_test_start`, once before the batches of all test loaders."""
 
     def on_test_batch_start(
         self, trainer: Trainer, pl_module: Module, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        """A test batch is on the device, and its step has not begun."""
+        """Called before `test_step`, with the batch already on the device."""
 
     def on_test_batch_end(
         self,
@@ -164,24 +167,24 @@ class Callback:
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        """A test batch has run."""
+        """Called after `test_step`, with what it returned as `outputs`."""
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:
-        """A test epoch ends."""
+        """Called once after the batches of all test loaders. Log epoch-level metrics here."""
 
     def on_test_end(self, trainer: Trainer, pl_module: Module) -> None:
-        """Testing ends."""
+        """Called after `on_test_epoch_end`, when the epoch's metrics are final."""
 
     def on_predict_start(self, trainer: Trainer, pl_module: Module) -> None:
-        """Prediction begins."""
+        """Called at the start of `Trainer.predict`, in eval mode."""
 
     def on_predict_epoch_start(self, trainer: Trainer, pl_module: Module) -> None:
-        """A prediction epoch begins."""
+        """Called after `on_predict_start`, once before the batches of all prediction loaders."""
 
     def on_predict_batch_start(
         self, trainer: Trainer, pl_module: Module, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        """A prediction batch is on the device, and its step has not begun."""
+        """Called before `predict_step`, with the batch already on the device."""
 
     def on_predict_batch_end(
         self,
@@ -192,42 +195,43 @@ class Callback:
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        """A prediction batch has run."""
+        """Called after `predict_step`, with what it returned as `outputs`."""
 
     def on_predict_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:
-        """A prediction epoch ends."""
+        """Called once after the batches of all prediction loaders."""
 
     def on_predict_end(self, trainer: Trainer, pl_module: Module) -> None:
-        """Prediction ends."""
+        """Called after `on_predict_epoch_end`, as the last hook of prediction."""
 
     def on_terminate(self, trainer: Trainer, pl_module: Module) -> None:
-        """`terminate()` or a signal is ending the run."""
+        """Called when `trainer.terminate()` or a signal stops the run. See `trainer.stop_reason`."""
 
     def on_terminate_epoch(self, trainer: Trainer, pl_module: Module) -> None:
-        """`terminate_epoch()` has cut the running epoch short."""
+        """Called when `trainer.terminate_epoch()` has ended the current epoch early."""
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Module, checkpoint: dict[str, Any]) -> None:
-        """A checkpoint is about to be written; add to it here."""
+        """Called before a checkpoint is written. Add your own entries to `checkpoint` here."""
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: Module, checkpoint: dict[str, Any]) -> None:
-        """A checkpoint has been read; take back what `on_save_checkpoint` added."""
+        """Called after a checkpoint is read. Restore what `on_save_checkpoint` added here."""
 
     def on_epoch_result(self, trainer: Trainer, pl_module: Module, result: EpochResult[Any]) -> None:
-        """An epoch of any stage has ended with this result. Overriding it keeps the outputs whole."""
+        """Called with the result of each epoch of any stage. Overriding it keeps all step outputs."""
 
     def on_monitor(self, trainer: Trainer, pl_module: Module) -> None:
-        """The values of a whole validation or training epoch are final: act on `trainer.monitor` here.
+        """Called in `fit` when the metrics of a validation or a training epoch are final.
 
-        `trainer.validating` tells which of the two it was. The hook runs only in `fit`, and not after
-        the sanity check, a validation that was cut short or an epoch that a limit broke off.
+        Read them with `trainer.monitor` here, to stop early or to rank checkpoints. `trainer.validating`
+        tells which of the two has ended. It is not called after the sanity check, a validation that was
+        cut short or an epoch that a limit broke off.
         """
 
     def on_save_point(self, trainer: Trainer, pl_module: Module) -> None:
-        """The run is between batches on every process, so `trainer.save_checkpoint` is exact here.
+        """Called when every rank is between batches, so that a checkpoint saved here resumes exactly.
 
         It runs after `trainer.request_save_point()`, and once when `fit` stops without an error;
         `trainer.stop_reason` is set only then.
         """
 
     def on_exception(self, trainer: Trainer, pl_module: Module, exception: BaseException) -> None:
-        """An exception is on its way to the Trainer's caller."""
+        """Called when an exception ends the run, before it reaches the Trainer's caller."""

@@ -19,7 +19,7 @@ Datasets = Dataset[Any] | Sequence[Dataset[Any]] | Mapping[str, Dataset[Any]]
 
 
 class DataModule(Hyperparameters, DataHooks):
-    """A project's datasets and loaders, apart from any model.
+    """A project's datasets and loaders, apart from any model. Pass it to the Trainer as `datamodule`.
 
     Example:
         >>> class Numbers(DataModule):
@@ -61,30 +61,28 @@ class DataModule(Hyperparameters, DataHooks):
         return data
 
     def state_dict(self) -> dict[str, Any]:
-        """What a resumed run needs of this object."""
+        """Return the state to store in checkpoints. It is called at every save."""
         return {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Take back what `state_dict` returned."""
+        """Restore what `state_dict` returned. It is called when a checkpoint is loaded."""
 
     def on_exception(self, exception: BaseException) -> None:
-        """An exception is on its way to the Trainer's caller."""
+        """Called when an exception ends the run, before it reaches the Trainer's caller."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "trainer"}
 
 
-def _loaders(datasets: Datasets, shuffle: bool, batch_size: int, num_workers: int) -> Any:
-    def loader(dataset: Any) -> DataLoader[Any]:
-        shuffled = shuffle and not isinstance(dataset, IterableDataset)
-        return DataLoader(dataset, batch_size, shuffled, num_workers=num_workers)
-
-    def loaders(datasets: Any) -> Any:
-        if isinstance(datasets, Mapping) and not isinstance(datasets, Dataset):
-            return {name: loaders(dataset) for name, dataset in datasets.items()}
-        return [loaders(dataset) for dataset in datasets] if _holds_datasets(datasets) else loader(datasets)
-
-    return loaders(datasets)
+def _loaders(datasets: Any, shuffle: bool, batch_size: int, num_workers: int) -> Any:
+    """A loader for a dataset, or a list or dict of loaders for a list or dict of datasets."""
+    loaders_for = partial(_loaders, shuffle=shuffle, batch_size=batch_size, num_workers=num_workers)
+    if isinstance(datasets, Mapping) and not isinstance(datasets, Dataset):
+        return {name: loaders_for(dataset) for name, dataset in datasets.items()}
+    if _holds_datasets(datasets):
+        return [loaders_for(dataset) for dataset in datasets]
+    shuffle = shuffle and not isinstance(datasets, IterableDataset)
+    return DataLoader(datasets, batch_size, shuffle, num_workers=num_workers)
 
 
 def _holds_datasets(value: Any) -> bool:

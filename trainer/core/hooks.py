@@ -1,4 +1,4 @@
-"""The hooks that a run's module and callbacks override, found once and bound."""
+"""Finds the hooks that a run's module and callbacks override, and binds them once for the loops."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,16 +12,16 @@ from .module import Module
 
 
 class Hook(tuple[Callable[..., Any], ...]):
-    """A hook's listeners. It is false if there are none, so that a loop can skip preparing arguments."""
+    """The bound overrides of one hook. An empty one is false, so a loop can skip preparing arguments."""
 
     __slots__ = ()
 
     def __call__(self, *args: Any) -> Any:
-        """Call every listener, and return what the last one did."""
-        answer = None
+        """Call every override in order, and return the last one's result."""
+        result = None
         for listener in self:
-            answer = listener(*args)
-        return answer
+            result = listener(*args)
+        return result
 
 
 class StageHooks(NamedTuple):
@@ -33,27 +33,35 @@ class StageHooks(NamedTuple):
     batch_start: Hook
     batch_end: Hook
     reader: Hook
-    """The module's `*_epoch_end(result)`."""
+    """The module's hook that reads the epoch's outputs, such as `validation_epoch_end(result)`."""
     epoch_end: Hook
     end: Hook
     model_train: Hook
 
 
+def base_class_of(owner: object) -> type | None:
+    """Which of Module, DataModule and Callback `owner` is an instance of, if any."""
+    for base in (Module, DataModule, Callback):
+        if isinstance(owner, base):
+            return base
+    return None
+
+
 def overrides(owner: object, name: str) -> bool:
     """Whether a Module, DataModule or Callback has its own version of a method of its base class."""
-    base = next((cls for cls in (Module, DataModule, Callback) if isinstance(owner, cls)), None)
+    base = base_class_of(owner)
     if base is None or not hasattr(base, name):
         return False
     method = getattr(owner, name)
-    if getattr(method, "is_called_by_overrides", False):  # A built-in's hook that exists only for `super()`.
+    if getattr(method, "is_called_by_overrides", False):  # See `callback.called_by_overrides`.
         return False
     return method is not None and getattr(method, "__func__", method) is not getattr(base, name)
 
 
 class Hooks:
-    """Each attribute is a `Hook`, whose listeners are the callbacks and then the module.
+    """A run's hooks. Each attribute, such as `hooks.on_fit_start`, is the `Hook` of that name.
 
-    `setup` and `teardown` reach the DataModule first, and `on_load_checkpoint` the module.
+    A hook calls the callbacks and then the module. The exceptions to that order are in `owners_of`.
     """
 
     def __init__(
@@ -64,8 +72,11 @@ class Hooks:
         callbacks: Sequence[Callback],
         profiler: Profiler | None,
     ) -> None:
-        self._trainer, self._module, self._datamodule = trainer, module, datamodule
-        self._callbacks, self._profiler = callbacks, profiler
+        self._trainer = trainer
+        self._module = module
+        self._datamodule = datamodule
+        self._callbacks = callbacks
+        self._profiler = profiler
 
     def __getattr__(self, name: str) -> Hook:
         """Bind a hook when it is first used. From then on it is a plain attribute."""
@@ -76,12 +87,12 @@ class Hooks:
         return hook
 
     def owners_of(self, name: str) -> list[object]:
-        """The objects that listen to a hook, in the order in which they are called."""
+        """The objects that override a hook, in the order in which they are called."""
         owners: list[object] = [*self._callbacks, self._module]
         if name == "on_load_checkpoint":
             owners = [self._module, *self._callbacks]
         if name == "on_train_epoch_end":
-            owners = [owner for owner in owners if not _hears_epoch_end_last(owner)]
+            owners = [owner for owner in owners if not _runs_after_module(owner)]
         if name in ("setup", "teardown", "on_exception", "on_save_checkpoint", "on_load_checkpoint"):
             owners.insert(0, self._datamodule)
         return [owner for owner in owners if overrides(owner, name)]
@@ -93,13 +104,16 @@ class Hooks:
         return StageHooks(**{event: getattr(self, name, Hook()) for event, name in names.items()})
 
     def last_of_epoch_end(self) -> Hook:
-        """`on_train_epoch_end` of the callbacks that act on a monitor, which the module's hook may log."""
+        """The `on_train_epoch_end` of callbacks that monitor a metric, such as `EarlyStopping`.
+
+        They run after the module's hook, because that may log the metric.
+        """
         name = "on_train_epoch_end"
-        owners = [one for one in self._callbacks if _hears_epoch_end_last(one) and overrides(one, name)]
+        owners = [one for one in self._callbacks if _runs_after_module(one) and overrides(one, name)]
         return Hook(self._bind(owner, name) for owner in owners)
 
     def of_data(self, name: str) -> Hook:
-        """A data hook: the DataModule's if it has one, or else the module's."""
+        """A loader or batch transfer hook: the DataModule's if it overrides it, or else the module's."""
         owners = [owner for owner in (self._datamodule, self._module) if overrides(owner, name)]
         return Hook(self._bind(owner, name) for owner in owners[:1])
 
@@ -110,5 +124,5 @@ class Hooks:
         return self._profiler.wrap(f"{type(owner).__name__}.{name}", method) if self._profiler else method
 
 
-def _hears_epoch_end_last(owner: object) -> bool:
+def _runs_after_module(owner: object) -> bool:
     return getattr(owner, "_hears_epoch_end_last", False)

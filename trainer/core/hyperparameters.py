@@ -1,4 +1,4 @@
-"""A constructor's arguments: remembered, stored in checkpoints and used to build the object again."""
+"""Saves a constructor's arguments as hyperparameters, and rebuilds the object from a checkpoint's."""
 
 import dataclasses
 import inspect
@@ -24,12 +24,17 @@ _GIVEN_TWICE = re.compile(r"got multiple values for (?:keyword )?argument '(\w+)
 
 @dataclasses.dataclass
 class _Saved:
-    # Each of these two is a `DictConfig` if `save_hyperparameters` was given one.
+    """What `save_hyperparameters` keeps on its object."""
+
     current: AttributeDict = dataclasses.field(default_factory=AttributeDict)
+    """The value of `hparams`. Like `initial`, it is a `DictConfig` if one was saved."""
     initial: AttributeDict = dataclasses.field(default_factory=AttributeDict)
-    argument: str | None = None  # The constructor's argument that held them all, if one did.
-    positional: list[str] = dataclasses.field(default_factory=list)  # The names of what came as `*args`.
+    argument: str | None = None
+    """The constructor's argument that held all the hyperparameters, if one did."""
+    positional: list[str] = dataclasses.field(default_factory=list)
+    """The names of the hyperparameters that were passed as `*args`."""
     identity: dict[str, str] = dataclasses.field(default_factory=dict)
+    """A fingerprint of each value at the time it was saved. See `identifying_values`."""
     logged: bool = True
 
 
@@ -71,17 +76,8 @@ class Hyperparameters:
                 "save_hyperparameters expected names, or one mapping or Namespace, but received "
                 f"{', '.join(map(describe, args))}. With no argument it keeps all of the constructor's."
             )
-        ignored = [ignore] if isinstance(ignore, str) else ignore or ()
-        if omega.is_config(new) and set(saved.current) <= set(new):
-            saved.current = omega.edited(new, ignored)
-        elif omega.is_config(saved.current) and not new:
-            saved.current = omega.edited(saved.current, ignored)
-        else:
-            if omega.is_config(saved.current):
-                saved.current = AttributeDict(omega.as_dict(saved.current))
-            saved.current.update(omega.as_dict(new))
-            for name in ignored:
-                saved.current.pop(name, None)
+        ignored = [ignore] if isinstance(ignore, str) else list(ignore or ())
+        saved.current = _merged(saved.current, new, ignored)
         saved.initial = _snapshot(saved.current)
         saved.identity = fingerprints(saved.current)
         saved.logged = logger
@@ -136,12 +132,11 @@ class Hyperparameters:
 
 
 def checkpoint_entries(owner: Hyperparameters, prefix: str = "") -> dict[str, Any]:
-    """What a checkpoint holds of an object's hyperparameters."""
+    """The entries of a checkpoint that hold an object's hyperparameters."""
     saved = _saved(owner)
+    values = omega.edited(saved.current) if omega.is_config(saved.current) else dict(saved.current)
     entries = {
-        "hyper_parameters": omega.edited(saved.current)
-        if omega.is_config(saved.current)
-        else dict(saved.current),
+        "hyper_parameters": values,
         "hparams_name": saved.argument or "kwargs",
         "hparams_positional": saved.positional,
     }
@@ -157,10 +152,10 @@ def logged_hyperparameters(owner: Hyperparameters) -> dict[str, Any]:
 
 
 def identifying_values(owner: Hyperparameters) -> dict[str, str]:
-    """Each hyperparameter as short text that is the same in every process, under dotted keys.
+    """A short fingerprint of each hyperparameter, by dotted key, which tells one experiment from another.
 
-    The text was made by `save_hyperparameters`, so nothing that training does to an object changes it.
-    Only a number or string that has been assigned to `hparams` since takes the place of the first.
+    The fingerprints are the same in every process. `save_hyperparameters` made them, so training does not
+    change them by mutating an object. Only a number or string assigned to `hparams` since then counts.
     """
     saved = _saved(owner)
     now = omega.with_references_resolved(saved.current) if omega.is_config(saved.current) else saved.current
@@ -190,6 +185,20 @@ def _saved(owner: Hyperparameters) -> _Saved:
     return vars(owner)["_hyperparameters"]  # type: ignore[no-any-return]
 
 
+def _merged(current: Any, new: Any, ignored: list[str]) -> Any:
+    """`current` updated with `new`, without `ignored`. A `DictConfig` stays one if it holds everything."""
+    if omega.is_config(new) and set(current) <= set(new):
+        return omega.edited(new, ignored)
+    if omega.is_config(current):
+        if not new:
+            return omega.edited(current, ignored)
+        current = AttributeDict(omega.as_dict(current))
+    current.update(omega.as_dict(new))
+    for name in ignored:
+        current.pop(name, None)
+    return current
+
+
 def _constructor_arguments(owner: object, frame: FrameType | None) -> tuple[dict[str, Any], list[str]]:
     """The arguments of each `__init__` of `owner` that is running. A subclass's win over its base's.
 
@@ -212,9 +221,11 @@ def _constructor_arguments(owner: object, frame: FrameType | None) -> tuple[dict
 
 
 def _names_for(values: Any, arguments: dict[str, Any]) -> list[str]:
-    """The consecutive `arguments` that are these very values."""
+    """The names of the consecutive `arguments` whose values are the very objects in the tuple `values`."""
+    if not isinstance(values, tuple):
+        return []
     names = list(arguments)
-    for start in range(len(names) - len(values) + 1 if isinstance(values, tuple) else 0):
+    for start in range(len(names) - len(values) + 1):
         candidates = names[start : start + len(values)]
         if all(arguments[name] is value for name, value in zip(candidates, values, strict=True)):
             return candidates
@@ -239,8 +250,9 @@ def _with_configs_resolved(value: Any) -> Any:
 
 
 def _holds_class(value: Any) -> bool:
-    children = () if omega.is_config(value) else nested.items(value)
-    return isinstance(value, type) or any(_holds_class(child) for _, child in children)
+    if omega.is_config(value):
+        return False
+    return isinstance(value, type) or any(_holds_class(child) for _, child in nested.items(value))
 
 
 def _read_yaml(path: files.PathLike) -> dict[str, Any]:
@@ -258,43 +270,51 @@ def _construct(
     checkpoint: dict[str, Any],
     prefix: str,
     overrides: dict[str, Any],
-    source: object,
+    path: object,
     trusted: bool,
 ) -> Any:
     """Call the constructor with the stored hyperparameters that it takes, and with `overrides`."""
     stored = checkpoint.get(f"{prefix}hyper_parameters", {})
     if isinstance(stored, placeholders.Placeholder):
-        placeholders.require(stored, f"checkpoint['{prefix}hyper_parameters']", source)
+        placeholders.require(stored, f"checkpoint['{prefix}hyper_parameters']", path)
     stored = vars(stored) if isinstance(stored, Namespace) else stored
-    missing = {name: why for name, why in _unusable(stored, trusted).items() if name not in overrides}
+    missing = {name: why for name, why in _unusable_reasons(stored, trusted).items() if name not in overrides}
 
     parameters = inspect.signature(cls).parameters.values()
     named = [one.name for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
-    takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters)
+    takes_kwargs = any(one.kind is one.VAR_KEYWORD for one in parameters)
     forwarded: list[str] = checkpoint.get(f"{prefix}hparams_positional", [])
-    if takes_any or not any(one.kind is one.VAR_POSITIONAL for one in parameters):
+    if takes_kwargs or not any(one.kind is one.VAR_POSITIONAL for one in parameters):
         forwarded = []
-    known = {*named, *forwarded, *(_parameters_of_bases(cls) if takes_any else ())}
+    known = {*named, *forwarded}
+    if takes_kwargs:
+        known |= _parameters_of_bases(cls)
 
-    if (argument := checkpoint.get(f"{prefix}hparams_name")) in known:
-        _demand({} if argument in overrides else missing, cls, source)
+    argument = checkpoint.get(f"{prefix}hparams_name")
+    if argument in known:  # This one argument takes all the hyperparameters, as a mapping.
+        if argument not in overrides:
+            _raise_if_missing(missing, cls, path)
         inside = {name: value for name, value in overrides.items() if name not in known}
-        keywords = {argument: _updated(stored, inside)}
+        keywords = {argument: _with_changes(stored, inside)}
         keywords |= {name: value for name, value in overrides.items() if name in known}
     else:
-        _demand({name: why for name, why in missing.items() if takes_any or name in known}, cls, source)
-        values = _updated(omega.as_dict(stored), {})
-        keywords = {name: value for name, value in values.items() if takes_any or name in known} | overrides
+        needed = {name: why for name, why in missing.items() if takes_kwargs or name in known}
+        _raise_if_missing(needed, cls, path)
+        values = _with_changes(omega.as_dict(stored), {})
+        keywords = {
+            name: value for name, value in values.items() if takes_kwargs or name in known
+        } | overrides
 
     by_position = [one.name for one in parameters if one.kind is one.POSITIONAL_ONLY]
     if forwarded:
         by_position += [one.name for one in parameters if one.kind is one.POSITIONAL_OR_KEYWORD] + forwarded
-    _demand({name: f"{name} was not saved." for name in forwarded if name not in keywords}, cls, source)
+    unsaved = {name: f"{name} was not saved." for name in forwarded if name not in keywords}
+    _raise_if_missing(unsaved, cls, path)
     positional = [keywords.pop(name) for name in takewhile(keywords.__contains__, by_position)]
-    return _call(cls, positional, keywords, optional=set(keywords) - {*named, *overrides})
+    return _call_constructor(cls, positional, keywords, optional=set(keywords) - {*named, *overrides})
 
 
-def _call(cls: type, positional: list[Any], keywords: dict[str, Any], optional: set[str]) -> Any:
+def _call_constructor(cls: type, positional: list[Any], keywords: dict[str, Any], optional: set[str]) -> Any:
     """Call `cls`, without those `optional` keywords that it passes to its base class itself.
 
     After `super().__init__(*args, depth=3, **kwargs)`, `depth` is a hyperparameter but no argument of the
@@ -307,7 +327,7 @@ def _call(cls: type, positional: list[Any], keywords: dict[str, Any], optional: 
         if twice is None or twice[1] not in optional:
             raise
     rest = {name: value for name, value in keywords.items() if name != twice[1]}
-    return _call(cls, positional, rest, optional - {twice[1]})
+    return _call_constructor(cls, positional, rest, optional - {twice[1]})
 
 
 def _parameters_of_bases(cls: type) -> set[str]:
@@ -322,50 +342,53 @@ def _parameters_of_bases(cls: type) -> set[str]:
     return names
 
 
-def _updated(stored: Any, changes: dict[str, Any]) -> Any:
-    """A copy of the stored hyperparameters with these changes, and without LightningCLI's notes to itself."""
-    notes = ("_instantiator", "_class_path")
+def _with_changes(stored: Any, changes: dict[str, Any]) -> Any:
+    """A copy of the stored hyperparameters with these changes, and without LightningCLI's private keys."""
+    private_keys = ("_instantiator", "_class_path")
     if omega.is_config(stored):
-        return omega.edited(stored, notes, changes)
-    return AttributeDict({name: value for name, value in stored.items() if name not in notes} | changes)
+        return omega.edited(stored, private_keys, changes)
+    return AttributeDict(
+        {name: value for name, value in stored.items() if name not in private_keys} | changes
+    )
 
 
-def _unusable(stored: Any, trusted: bool) -> dict[str, str]:
+def _unusable_reasons(stored: Any, trusted: bool) -> dict[str, str]:
     """For each hyperparameter that the constructor cannot be given, a sentence that says why."""
+    if omega.is_config(stored):
+        return {}
     reasons = {}
-    for name, value in () if omega.is_config(stored) else stored.items():
+    for name, value in stored.items():
         if problems := placeholders.explain(value, name):
             reasons[name] = problems[0]
-        elif not trusted and _holds_class(
-            value
-        ):  # A constructor would call it, so a file must not choose it.
+        elif not trusted and _holds_class(value):  # The constructor may call it, which would run code.
             reasons[name] = f"{name} holds a class. If you trust the file, pass weights_only=False."
     return reasons
 
 
-def _demand(reasons: dict[str, str], cls: type, source: object) -> None:
+def _raise_if_missing(reasons: dict[str, str], cls: type, path: object) -> None:
     if reasons:
         example = ", ".join(f"{name}=..." for name in sorted(reasons))
         raise CheckpointError(
-            source,
+            path,
             f"the constructor needs the hyperparameters {sorted(reasons)}. {' '.join(reasons.values())} "
             f"To supply them yourself: {cls.__name__}.load_from_checkpoint(path, {example}).",
         )
 
 
 def _load_module(
-    module: Any, checkpoint: dict[str, Any], source: object, strict: bool | None, move: bool
+    module: Any, checkpoint: dict[str, Any], path: object, strict: bool | None, move: bool
 ) -> None:
+    """Load the checkpoint's weights into a new module. `move` also moves it to their device."""
     module.configure_model()
-    placeholders.call_load_hook(module.on_load_checkpoint, checkpoint, source)
+    placeholders.call_load_hook(module.on_load_checkpoint, checkpoint, path)
     weights = placeholders.restore(
-        checkpoint["state_dict"], module.state_dict, "checkpoint['state_dict']", source
+        checkpoint["state_dict"], module.state_dict, "checkpoint['state_dict']", path
     )
     keys = module.load_state_dict(weights, strict=module.strict_loading if strict is None else strict)
     if keys is not None and (keys.missing_keys or keys.unexpected_keys):
         warn(
             f"The checkpoint lacks the weights {keys.missing_keys}, which keep their initial values, "
-            f"and the module has no place for {keys.unexpected_keys}."
+            f"and the module has no weights named {keys.unexpected_keys}."
         )
     devices = [value.device for value in weights.values() if isinstance(value, Tensor)]
     if move and devices:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..accelerator import accelerator_for
 from ..data.batches import split_batch
 from ..metrics.options import Recorder, Reduce, refuse_outside_run
 from .hyperparameters import Hyperparameters
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 
 
 class Module(Hyperparameters, DataHooks, EventHooks, nn.Module):
-    """A `torch.nn.Module` that also says how it is trained and evaluated.
+    """A `torch.nn.Module` that also defines its training step, evaluation steps and optimizers.
 
     Example:
         >>> class Regression(Module):
@@ -47,7 +48,7 @@ class Module(Hyperparameters, DataHooks, EventHooks, nn.Module):
     automatic_optimization: bool = True
     """Set to `False` to call `manual_backward` and step the optimizers yourself."""
     truncated_bptt_steps: int | None = None
-    """Cut each batch into splits of this many time steps."""
+    """For truncated backpropagation through time, cut each batch into splits of this many time steps."""
     tbptt_time_dim: int = 1
     """The dimension along which batches are cut."""
     tbptt_carry_hiddens: bool = False
@@ -60,12 +61,12 @@ class Module(Hyperparameters, DataHooks, EventHooks, nn.Module):
     CHECKPOINT_HYPER_PARAMS_KEY: Final = "hyper_parameters"
     CHECKPOINT_HYPER_PARAMS_NAME: Final = "hparams_name"
 
-    # Set by the Trainer, and left out of copies.
+    # The Trainer sets these, and `__getstate__` leaves them out of copies and pickles.
     _trainer: Trainer | None = None
     _record: Recorder = staticmethod(refuse_outside_run)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        """Compute the loss of one batch.
+        """Compute the loss of one batch. `fit` calls it, then runs the backward pass and the optimizer.
 
         It receives `batch`, then `batch_idx` if it takes a second argument, and `optimizer_idx` and
         `hiddens` if it names them. It returns the loss; a mapping, dataclass or named tuple with a
@@ -74,47 +75,53 @@ class Module(Hyperparameters, DataHooks, EventHooks, nn.Module):
         raise NotImplementedError(f"{type(self).__name__} does not define training_step.")
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        """Evaluate one batch and return anything. It may take `batch_idx`, `dataloader_idx` and `hiddens`."""
+        """Evaluate one validation batch, in eval mode and without gradients. It may return anything.
+
+        It receives `batch`, and may also take `batch_idx`, `dataloader_idx` and `hiddens`.
+        """
         raise NotImplementedError(f"{type(self).__name__} does not define validation_step.")
 
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        """As `validation_step`, for `Trainer.test`."""
+        """Evaluate one batch in `Trainer.test`. It takes the same arguments as `validation_step`."""
         raise NotImplementedError(f"{type(self).__name__} does not define test_step.")
 
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        """As `validation_step`, for `Trainer.predict`. By default it calls the module on the batch."""
+        """Return the prediction for one batch in `Trainer.predict`. The default is `self(batch)`."""
         return self(args[0])
 
     def training_epoch_end(self, result: EpochResult[Any]) -> None:
-        """Read every training step's output. Overriding it keeps the outputs whole."""
+        """Called after each training epoch with its steps' outputs. Overriding it keeps all of them."""
 
     def validation_epoch_end(self, result: EpochResult[Any]) -> None:
-        """Read every validation step's output. Overriding it keeps the outputs whole."""
+        """Called after each validation with its steps' outputs. Overriding it keeps all of them."""
 
     def test_epoch_end(self, result: EpochResult[Any]) -> None:
-        """Read every test step's output."""
+        """Called after the last test batch with the outputs of all test steps."""
 
     def configure_optimizers(self) -> Any:
-        """Return the optimizers and schedulers.
+        """Return the optimizers and schedulers. `fit` calls it once the model is on its device.
 
-        That is an optimizer; a list of them; two lists, of optimizers and of schedulers; or one or
+        Return an optimizer; a list of them; two lists, of optimizers and of schedulers; or one or
         several dicts with `"optimizer"` and perhaps `"lr_scheduler"` and `"frequency"`.
         """
         raise NotImplementedError(f"{type(self).__name__} does not define configure_optimizers.")
 
     def configure_model(self) -> None:
-        """Build or shard layers, after `setup`. It runs in every entry point, so make it repeatable."""
+        """Build or shard layers. It is called after `setup` in every run, so it must be safe to repeat."""
 
     def configure_callbacks(self) -> Sequence[Callback] | Callback:
-        """Callbacks that belong to this module. Each replaces the Trainer's of the same type."""
+        """Return callbacks to add at the start of a run. Each replaces the Trainer's of the same type."""
         return []
 
     def tbptt_split_batch(self, batch: Any, split_size: int) -> list[Any]:
-        """Cut every tensor of two or more dimensions along `tbptt_time_dim`, and pass all else whole."""
+        """Return the splits of a batch. It is called for each batch if `truncated_bptt_steps` is set.
+
+        By default, tensors of two or more dimensions are cut along `tbptt_time_dim`; the rest is repeated.
+        """
         return split_batch(batch, split_size, self.tbptt_time_dim)
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        """Run the backward pass."""
+        """Run the backward pass of a loss. Override it to change how the Trainer calls `loss.backward`."""
         loss.backward(*args, **kwargs)
 
     def optimizer_step(
@@ -124,11 +131,11 @@ class Module(Hyperparameters, DataHooks, EventHooks, nn.Module):
         optimizer: Optimizer,
         optimizer_closure: Callable[[], Any] | None = None,
     ) -> None:
-        """Update the parameters. The gradients are already there, and clipped."""
+        """Step the optimizer. It is called once per accumulation window, after the gradients are clipped."""
         optimizer.step(closure=optimizer_closure)
 
     def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Optimizer) -> None:
-        """Clear the gradients of the previous update."""
+        """Clear the gradients. It is called before the first backward pass of each accumulation window."""
         optimizer.zero_grad()
 
     def configure_gradient_clipping(
@@ -137,33 +144,36 @@ class Module(Hyperparameters, DataHooks, EventHooks, nn.Module):
         gradient_clip_val: float | None = None,
         gradient_clip_algorithm: str | None = None,
     ) -> None:
-        """Clip the gradients before an update, given the Trainer's settings."""
+        """Clip the gradients. It is called before each optimizer step, with the Trainer's settings."""
         self.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
 
     def lr_scheduler_step(self, scheduler: Any, metric: Any | None) -> None:
-        """Advance a scheduler. `metric` is the monitored value, for one that has a monitor."""
-        scheduler.step(*([] if metric is None else [metric]))
+        """Step a scheduler whose interval is over. `metric` is the value of its monitor, if it has one."""
+        if metric is None:
+            scheduler.step()
+        else:
+            scheduler.step(metric)
 
     def on_validation_model_zero_grad(self) -> None:
-        """Free the gradients before a validation in `fit`, unless an update still needs them."""
+        """Free the gradients before a validation in `fit`. It is skipped within an accumulation window."""
         self.zero_grad()
 
     def on_validation_model_eval(self) -> None:
-        """Enter evaluation mode for validation."""
+        """Called before validation to enter eval mode. Override it to keep dropout on, for example."""
         self.eval()
 
     def on_validation_model_train(self) -> None:
-        """Leave evaluation mode. Unless this is overridden, each submodule gets its earlier mode back."""
+        """Called after validation. Unless it is overridden, each submodule returns to its earlier mode."""
 
     def on_test_model_eval(self) -> None:
-        """Enter evaluation mode for testing."""
+        """Called before testing to enter eval mode."""
         self.eval()
 
     def on_test_model_train(self) -> None:
-        """As `on_validation_model_train`, after testing."""
+        """Called after testing. Unless it is overridden, each submodule returns to its earlier mode."""
 
     def on_predict_model_eval(self) -> None:
-        """Enter evaluation mode for prediction."""
+        """Called before prediction to enter eval mode."""
         self.eval()
 
     def log(
@@ -185,7 +195,7 @@ class Module(Hyperparameters, DataHooks, EventHooks, nn.Module):
         tbptt_reduce_fx: Reduce = "mean",
         window: bool = False,
     ) -> None:
-        """Record a value for the loggers, the progress bar, monitors and the epoch's result.
+        """Log a metric from a step or hook, for loggers, the progress bar, monitors and the result.
 
         Args:
             name: The value's name.
@@ -198,14 +208,14 @@ class Module(Hyperparameters, DataHooks, EventHooks, nn.Module):
             reduce_fx: `"mean"` (per sample), `"sum"`, `"min"`, `"max"`, `"last"`, or a function of
                 a tensor of the values.
             enable_graph: Must be false: a logged value holds no graph.
-            sync_dist: Either way, values are reduced across processes, by name.
-            sync_dist_group: Must be `None`: all processes take part.
+            sync_dist: Accepted for Lightning's sake. Values are always reduced across ranks, by name.
+            sync_dist_group: Must be `None`: all ranks take part.
             add_dataloader_idx: With several loaders, add the loader's key or index to the name.
             batch_size: The value's weight in a mean, if that is not the batch's size.
             metric_attribute: Where the module holds the torchmetrics metric, if it holds it twice.
-            rank_zero_only: Count the first process's values alone.
-            tbptt_reduce_fx: Makes one value of a batch's splits. `"mean"` weighs them by length.
-            window: Make each point the reduction of all steps since the last point.
+            rank_zero_only: Count only the values of rank 0.
+            tbptt_reduce_fx: How to reduce the values of a batch's splits. `"mean"` weighs them by length.
+            window: Send the loggers the reduction of all steps since their last value, not the latest step.
         """
         self._record(
             name,
@@ -234,10 +244,12 @@ class Module(Hyperparameters, DataHooks, EventHooks, nn.Module):
     def lr_schedulers(self) -> Any:
         """The scheduler, a list of several, or `None`."""
         found = [config.scheduler for config in self.trainer.lr_scheduler_configs]
-        return found[0] if len(found) == 1 else found or None
+        if not found:
+            return None
+        return found[0] if len(found) == 1 else found
 
     def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        """In manual mode, run the backward pass with the Trainer's precision and processes."""
+        """Call this in place of `loss.backward()` in manual optimization, for loss scaling and DDP."""
         self.trainer.optimization.manual_backward(loss, *args, **kwargs)
 
     def clip_gradients(
@@ -275,7 +287,7 @@ class Module(Hyperparameters, DataHooks, EventHooks, nn.Module):
         return self.requires_grad_(True).train()
 
     def to_onnx(self, *args: Any, **kwargs: Any) -> NoReturn:
-        """Not part of Treadle, nor are `to_torchscript` and `to_tensorrt`."""
+        """Raise an error: Treadle leaves out `to_onnx`, `to_torchscript` and `to_tensorrt`."""
         raise NotImplementedError(
             "Treadle leaves out Lightning's to_onnx, to_torchscript and to_tensorrt. Call torch.onnx.export "
             "or torch.export.export on the module, or torch.jit on its submodules."
@@ -284,14 +296,15 @@ class Module(Hyperparameters, DataHooks, EventHooks, nn.Module):
     to_torchscript = to_tensorrt = to_onnx
 
     def all_gather(self, data: Any, group: ProcessGroup | None = None, sync_grads: bool = False) -> Any:
-        """Each tensor or number in `data` from every process, stacked along a new first dimension."""
+        """Gather each tensor or number in `data` from all ranks, stacked along a new first dimension."""
         return self.trainer.strategy.all_gather(data, group, sync_grads)
 
     def print(self, *args: Any, **kwargs: Any) -> None:
-        """`print`, on the first process only, and through the progress bar if there is one."""
+        """Print on rank 0 only, through the progress bar if there is one."""
         if self.global_rank == 0:
             bar: Any = self._trainer.progress_bar_callback if self._trainer else None
-            (bar.print if bar and bar.is_enabled else print)(*args, **kwargs)
+            print_function = bar.print if bar and bar.is_enabled else print
+            print_function(*args, **kwargs)
 
     @property
     def trainer(self) -> Trainer:
@@ -321,8 +334,8 @@ class Module(Hyperparameters, DataHooks, EventHooks, nn.Module):
 
     @property
     def on_gpu(self) -> bool:
-        """Whether the module is on a CUDA device."""
-        return self.device.type == "cuda"
+        """Whether the module is on a GPU."""
+        return accelerator_for(self.device).is_gpu
 
     @property
     def device_mesh(self) -> DeviceMesh | None:
@@ -341,12 +354,12 @@ class Module(Hyperparameters, DataHooks, EventHooks, nn.Module):
 
     @property
     def global_rank(self) -> int:
-        """This process's number among all."""
+        """This process's rank among all processes, or 0 with no Trainer."""
         return self._trainer.global_rank if self._trainer else 0
 
     @property
     def local_rank(self) -> int:
-        """This process's number on its machine."""
+        """This process's rank on its node, or 0 with no Trainer."""
         return self._trainer.local_rank if self._trainer else 0
 
     @property
