@@ -154,6 +154,12 @@ def test_postponed_hints_and_the_hints_of_a_base_class_are_used(write):
         load_config(config, {"model.inputs": 5})
 
 
+def test_an_optimizer_may_forward_its_parameters_through_args():
+    section = {"class_path": "toy.Tagged", "tag": "mine", "lr": 0.25}
+    optimizer = load_config("base.yaml", {"optimizer": section}).model.configure_optimizers()
+    assert (optimizer.tag, optimizer.defaults["lr"]) == ("mine", 0.25)
+
+
 def test_dict_kwargs_go_to_open_kwargs():
     overrides = {
         "model": {"class_path": "toy.Needy", "init_args": {"size": 1}, "dict_kwargs": {"other": "7"}}

@@ -134,6 +134,12 @@ class Needy(treadle.Module):
         self.rest = rest
 
 
+class Tagged(torch.optim.SGD):
+    def __init__(self, *args, tag: str = "", **kwargs):
+        super().__init__(*args, **kwargs)
+        self.tag = tag
+
+
 def make_layer(size: int) -> nn.Module:
     return nn.Linear(size, size)
 

@@ -150,6 +150,8 @@ def _with_forwarded(target: Callable[..., Any], own: list[Parameter]) -> list[Pa
         found.append(dataclasses.replace(one, kind=kind, is_forwarded=True))
     # jsonargparse leaves out optional parameters whose names start with an underscore.
     found += [one for name, one in by_name.items() if name not in names and name.startswith("_")]
+    # A caller's leading arguments, such as an optimizer's parameters, must stay first.
+    found.sort(key=lambda one: one.kind is Kind.KEYWORD_ONLY)
     reaches_base = any(one.is_forwarded and one.name in inherited for one in found)
     return found if reaches_base and not ends_open else found + var_keyword
 
