@@ -55,10 +55,6 @@ class Optimization(Updates, ABC):
         self.modes = config.modes
         self.optimizer_steps = [FastOptimizerStep(optimizer) for optimizer in config.optimizers]
         self.scheduling = Scheduling(context, config, self.optimizer_steps)
-        self.after_update = self.scheduling.after_update
-        self.after_batches = self.scheduling.after_batches
-        self.after_validation = self.scheduling.after_validation
-        self.after_epoch = self.scheduling.after_epoch
         self.handles: Sequence[Any] = config.optimizers  # What `Module.optimizers` returns.
         self._module_order = {id(p): index for index, p in enumerate(context.module.parameters())}
         self._toggled_off: list[Tensor] = []
