@@ -1,4 +1,4 @@
-"""From the Trainer's arguments to its callbacks, loggers and profiler."""
+"""Builds the Trainer's callbacks, loggers and profiler from its arguments, and checks a run's data."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -28,7 +28,7 @@ _PROFILERS: dict[object, type[Profiler]] = {
 def with_default_callbacks(
     given: Sequence[Callback] | Callback | None, **enabled: bool | None
 ) -> list[Callback]:
-    """The user's callbacks, and each default one that is enabled and has no stand-in among them."""
+    """The user's callbacks, and each default one that is enabled and whose class is not among them."""
     callbacks = merge_callbacks([], given)
     for argument, default in _DEFAULTS.items():
         check_flag(argument, enabled[argument], None)
@@ -44,7 +44,9 @@ def with_default_callbacks(
 
 def merge_callbacks(present: list[Callback], added: Sequence[Callback] | Callback | None) -> list[Callback]:
     """Each added callback replaces those of its type. Those that act on monitors come last."""
-    new = list(added) if isinstance(added, Iterable) else [] if added is None else [added]
+    if added is None:
+        added = []
+    new = list(added) if isinstance(added, Iterable) else [added]
     for callback in new:
         check_base_class(callback, Callback, "callbacks")
         check_hooks(callback)
@@ -74,18 +76,17 @@ def make_profiler(given: Profiler | str | None) -> Profiler:
     return _PROFILERS[given]()
 
 
-def sort_data(
-    datamodule: Any, loaders: dict[str, Any], entry: str
+def separate_datamodule(
+    datamodule: Any, loaders: dict[str, Any], fn: str
 ) -> tuple[DataModule | None, dict[str, Any]]:
-    """An entry point's DataModule, which may have come in the first loader's place, and its loaders."""
+    """An entry point's DataModule, which may have been passed as the first loader, and its loaders."""
     first = next(iter(loaders))
     if datamodule is None and hasattr(loaders[first], f"{first}_dataloader"):
-        datamodule, loaders = loaders[first], loaders | {first: None}
+        datamodule = loaders[first]
+        loaders = loaders | {first: None}
     if datamodule is not None:
         check_base_class(datamodule, DataModule, "datamodule")
         check_hooks(datamodule)
         if any(loader is not None for loader in loaders.values()):
-            raise ValueError(
-                f"Trainer.{entry} received both loaders and a DataModule. Pass one or the other."
-            )
+            raise ValueError(f"Trainer.{fn} received both loaders and a DataModule. Pass one or the other.")
     return datamodule, loaders

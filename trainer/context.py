@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from treadle.loggers import Logger
 
@@ -21,10 +21,15 @@ from .settings import Settings
 from .state import Progress, Stage, TrainerState
 
 if TYPE_CHECKING:
+    from .checkpoint.resume.start_hooks import StartHooks
+    from .data.stage_loaders import StageLoaders
+    from .loops.rank_state import RankState
     from .loops.steps import Call
-    from .optimization.base import Updates
+    from .optimization.base import Optimization, Updates
+    from .optimization.configuration import OptimizerConfig
     from .optimization.precision import Precision
     from .trainer import Trainer
+    from .utils.rng import RNGState
 
     CompileStep = Callable[[Call, Updates, Stage, "RunContext"], tuple[Call, Updates]]
 
@@ -34,15 +39,16 @@ R = TypeVar("R")
 
 @dataclass(slots=True, kw_only=True)
 class RunContext:
-    """What the loops, the optimization and checkpointing share. The Trainer builds one for each run.
+    """What the loops, the optimization and checkpointing share. The Trainer builds one for each run."""
 
-    Only the module, the DataModule, `hooks` and `metric_tracker` belong to this run alone. The rest are
-    the Trainer's own objects, which outlive it.
-    """
-
-    trainer: Trainer
+    # What the entry point was given.
     module: Module
     datamodule: DataModule | None
+    given_loaders: dict[str, Any]
+    """The loaders that were passed as arguments, by "train", "val", "test" or "predict"."""
+
+    # The Trainer's own objects, which outlive the run.
+    trainer: Trainer
     callbacks: list[Callback]
     loggers: list[Logger]
     settings: Settings
@@ -58,16 +64,44 @@ class RunContext:
     logs_hyperparameters: bool
     compile_step: CompileStep | None
     """Compiles a stage's step, if the Trainer was given `compile`."""
+
+    # Made with the context.
     is_profiled: bool = field(init=False)
     """False for the base `Profiler`, which measures nothing and is therefore never called."""
     hooks: Hooks = field(init=False)
     metric_tracker: MetricTracker = field(init=False)
+    callbacks_by_key: dict[str, Callback] = field(init=False)
+    """The callbacks under their `state_key`. A second one with the same key gets `#1` added, and so on."""
+
+    # Filled in by `Run` as it sets up.
+    ckpt_path: str | None = None
+    setup_rng_state: RNGState | None = None
+    """The RNG state with which `setup` is called."""
+    stage_loaders: dict[str, StageLoaders] = field(default_factory=dict)
+
+    # Filled in by `FitRun`, and so only in a fit.
+    continues_last: bool = False
+    """Whether the fit continues the run that wrote `ckpt_path`, as opposed to forking it."""
+    optimization: Optimization | None = None
+    start_hooks: StartHooks | None = None
+    rank_state: RankState | None = None
 
     def __post_init__(self) -> None:
         self.is_profiled = type(self.profiler) is not Profiler
         profiler = self.profiler if self.is_profiled else None
         self.hooks = Hooks(self.trainer, self.module, self.datamodule, self.callbacks, profiler)
         self.metric_tracker = MetricTracker(self.module, self.progress, self.strategy, self.log_metrics)
+        self.callbacks_by_key = {}
+        keys = [callback.state_key for callback in self.callbacks]
+        for index, (key, callback) in enumerate(zip(keys, self.callbacks, strict=True)):
+            repeats = keys[:index].count(key)
+            self.callbacks_by_key[f"{key}#{repeats}" if repeats else key] = callback
+
+    @property
+    def optimizer_config(self) -> OptimizerConfig:
+        """The fit's optimizers and schedulers. They exist once `configure_optimizers` has run."""
+        assert self.optimization is not None
+        return self.optimization.config
 
     @property
     def log_dir(self) -> str:
@@ -76,7 +110,7 @@ class RunContext:
 
     @property
     def writing_loggers(self) -> list[Logger]:
-        """The loggers that this process writes to: all of them on rank 0, and none elsewhere."""
+        """The loggers that this rank writes to: all of them on rank 0, and none elsewhere."""
         return self.loggers if self.strategy.is_global_zero and not self.fast_dev_run else []
 
     def log_metrics(self, metrics: Mapping[str, float], step: int) -> None:

@@ -1,12 +1,15 @@
-"""The Trainer: its arguments and its entry points."""
+"""The Trainer: its arguments, its entry points, and the properties through which hooks see a run.
+
+It runs nothing itself. Each entry point builds a `RunContext`, and hands it to a `FitRun` or `EvaluationRun`.
+"""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from datetime import timedelta
 from operator import attrgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -17,7 +20,6 @@ from treadle.loggers import Logger
 
 from . import arguments
 from .checkpoint.identity import RunRecord
-from .checkpoint.storage import attachments
 from .checkpoint.storage.writer import Writer
 from .context import RunContext, log_dir_of
 from .core.callback import Callback
@@ -26,7 +28,6 @@ from .core.module import Module
 from .data.limited import LimitedLoader
 from .data.stage_loaders import StageLoaders
 from .distributed import choose_strategy
-from .distributed.strategy import Strategy
 from .loops.evaluation_run import EvaluationRun
 from .loops.fit_run import FitRun
 from .loops.interruption import stopping_on_signals
@@ -61,7 +62,9 @@ T = TypeVar("T")
 V = TypeVar("V")
 T_co = TypeVar("T_co", covariant=True)
 V_co = TypeVar("V_co", covariant=True)
-R = TypeVar("R", bound=Run)
+
+
+# These protocols let a type checker infer the type of a result's outputs from the module's steps.
 
 
 class _Fits(Protocol[T_co, V_co]):
@@ -82,14 +85,17 @@ class _Predicts(Protocol[T_co]):
 
 
 class _Setting(Generic[T]):
-    """One of the constructor's arguments, with its default filled in, to be read."""
+    """A read-only attribute of the Trainer that shows one of its `Settings`, such as `limits.min_epochs`."""
 
     def __init__(self, path: str, key: str | None = None) -> None:
-        self._read, self._key = attrgetter(f"_settings.{path}"), key
+        self._read = attrgetter(f"_settings.{path}")
+        self._key = key
 
     def __get__(self, trainer: object, owner: type) -> T:
-        found: Any = self if trainer is None else self._read(trainer)
-        return found[self._key] if trainer is not None and self._key else found  # type: ignore[no-any-return]
+        if trainer is None:
+            return cast(T, self)
+        value = self._read(trainer)
+        return cast(T, value[self._key] if self._key else value)
 
     def __set__(self, trainer: object, value: T) -> None:
         raise AttributeError("This setting is fixed once the Trainer is built. Pass it to the constructor.")
@@ -153,8 +159,8 @@ class Trainer:
 
         Args:
             accelerator: "cpu", "gpu", or "auto" for a GPU if there is one.
-            strategy: "ddp" or "fsdp" for several processes; "auto" is DDP when there are several.
-            devices: How many processes to run on each machine, or which GPUs.
+            strategy: "ddp" or "fsdp" for several ranks; "auto" is DDP when there are several.
+            devices: How many ranks to run on each machine, or which GPUs.
             num_nodes: How many machines take part.
             precision: "32-true", "64-true", "bf16-mixed", "16-mixed", "bf16-true" or "16-true".
             logger: One or more loggers, or false for none. The default is TensorBoard.
@@ -183,10 +189,10 @@ class Trainer:
             deterministic: Have torch use deterministic algorithms, or with "warn" prefer them.
             benchmark: Let cuDNN choose its kernels by timing them.
             inference_mode: Use torch.inference_mode in validate, test and predict, or else no_grad.
-            use_distributed_sampler: Divide the batches between the processes.
+            use_distributed_sampler: Divide the batches between the ranks.
             profiler: "simple" tells where the time went, and "pytorch" writes a trace.
             detect_anomaly: Have autograd name the operation that gives a NaN.
-            sync_batchnorm: Compute batch norm's statistics over all processes.
+            sync_batchnorm: Compute batch norm's statistics over all ranks.
             reload_dataloaders_every_n_epochs: Ask for the loaders again every so many epochs.
             default_root_dir: The folder or URL for logs and checkpoints. By default the current folder.
             enable_autolog_hparams: Give the loggers the saved hyperparameters.
@@ -214,7 +220,7 @@ class Trainer:
             val_check_interval, check_val_every_n_epoch, num_sanity_val_steps = None, 1, 0
         if deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS reads it when it starts.
-        settings = Settings(
+        self._settings = Settings(
             Limits.parse(max_epochs, max_steps, max_time, min_epochs, min_steps),
             ValidationSchedule.parse(val_check_interval, check_val_every_n_epoch, num_sanity_val_steps),
             UpdateSettings(accumulate_grad_batches, gradient_clip_val, gradient_clip_algorithm),
@@ -224,23 +230,32 @@ class Trainer:
             TorchSettings(deterministic, benchmark, detect_anomaly, inference_mode, compile),
             DataSettings(limits, reload_dataloaders_every_n_epochs, overfit, use_distributed_sampler),
         )
-        root_dir = files.resolve(default_root_dir or os.getcwd())
-        chosen = choose_strategy(accelerator, strategy, devices, num_nodes, sync_batchnorm)
+        self._root_dir = files.resolve(default_root_dir or os.getcwd())
+        self.strategy = choose_strategy(accelerator, strategy, devices, num_nodes, sync_batchnorm)
+        """The device (`root_device`), and the collectives `barrier`, `broadcast` and `gather_objects`."""
+        self._precision = Precision(precision, self.strategy.root_device)
+        self.profiler = arguments.make_profiler(profiler)
+        """The profiler, which by default measures nothing."""
         enabled = {name: value for name, value in self.arguments.items() if name.startswith("enable_")}
-        self._settings, self._strategy, self._root_dir = settings, chosen, root_dir
-        self._precision = Precision(precision, chosen.root_device)
-        self._profiler = arguments.make_profiler(profiler)
-        self._callbacks = arguments.with_default_callbacks(callbacks, **enabled)
-        self._loggers = arguments.make_loggers(logger, root_dir)
-        self._logs_hyperparameters, self._fast_dev_run = enable_autolog_hparams, bool(fast_dev_run)
-        self._state, self._progress, self._writer = TrainerState(), Progress(), Writer()
+        self.callbacks = arguments.with_default_callbacks(callbacks, **enabled)
+        """All callbacks, in the order in which they are called."""
+        self.loggers = arguments.make_loggers(logger, self._root_dir)
+        """All loggers."""
+        self.state = TrainerState()
+        """The entry point (`fn`) and the `stage` that are running."""
+        self._logs_hyperparameters = enable_autolog_hparams
+        self._fast_dev_run = bool(fast_dev_run)
+        self._progress = Progress()
+        self._writer = Writer()
         self._compile_step: CompileStep | None = None
         self._run: Run | None = None  # The latest run, which may still be under way.
         self._fit: FitRun | None = None  # The latest fit, which another call of `fit` continues.
         self._is_running = False
-        chosen.saver = self._save
+        self.strategy.communicator.register("save_checkpoint", self._save_on_this_rank)
         if compile:
-            self._compile(compile)
+            self._enable_compile(compile)
+
+    # Entry points.
 
     def fit(
         self,
@@ -262,19 +277,17 @@ class Trainer:
                 starts a new run from that checkpoint.
             weights_only: Pass `False` to load a checkpoint that needs to run code, if you trust it.
         """
-        run = self._begin(
-            FitRun, TrainerFn.FITTING, model, datamodule, {"train": train_dataloaders, "val": val_dataloaders}
-        )
-        earlier = (
-            self._fit if self._fit is not None and self._fit.context.module is run.context.module else None
-        )
+        loaders = {"train": train_dataloaders, "val": val_dataloaders}
+        run = FitRun(self._new_context(TrainerFn.FITTING, model, datamodule, loaders))
+        earlier = self._fit_of(run.context.module)
         with self._running(run), stopping_on_signals(run), run:
-            origin = run.find_origin(ckpt_path, weights_only, earlier)
+            resume = run.find_resume_state(ckpt_path, weights_only, earlier)
             self._fit = run
             try:
-                run.train(origin)
-            finally:  # A fit that never got under way leaves the one before it ready to go on.
-                self._fit = run if run.continuation is not None else earlier
+                run.train(resume)
+            finally:
+                if not run.has_loop:  # A fit whose set-up failed leaves the one before it ready to go on.
+                    self._fit = earlier
         return run.result(self.checkpoint_callback)
 
     def validate(
@@ -340,7 +353,7 @@ class Trainer:
         replaces: Sequence[str] = (),
         background: bool = False,
     ) -> None:
-        """Write a checkpoint. With several processes, call it on all of them.
+        """Write a checkpoint. With several ranks, call it on all of them.
 
         Args:
             filepath: A path or an fsspec URL.
@@ -350,15 +363,17 @@ class Trainer:
             replaces: Files to delete once the new ones are safe.
             background: During a run, return once the state is copied, and write while training goes on.
         """
-        self._started()
+        self._latest_run()
         if storage_options is not None:
             raise TypeError(
                 "storage_options is not supported. Give a remote file system its options through "
                 "fsspec's configuration: fsspec.config.conf, or FSSPEC_* environment variables."
             )
-        self.strategy.save_together([filepath, *copies], replaces, weights_only, background)
+        self.strategy.communicator.run_on_all_ranks(
+            "save_checkpoint", [filepath, *copies], replaces, bool(weights_only), background
+        )
 
-    # Requests. Each takes effect at the next place between batches, on all processes.
+    # Requests. Each takes effect before the next batch, on all ranks.
 
     def terminate(self) -> None:
         """End the run: no further step, validation or epoch-end hook. A fit can be resumed exactly."""
@@ -366,6 +381,11 @@ class Trainer:
 
     def terminate_epoch(self) -> None:
         """Skip the rest of the running stage's epoch, which then ends as usual, with `complete=False`."""
+        if not self._is_running:
+            raise RuntimeError(
+                "trainer.terminate_epoch() was called while no run was under way, so there is no epoch to "
+                "end. Call it from a step or a hook."
+            )
         self.state.pending_requests |= Request.END_EPOCH
 
     def time_is_up(self) -> None:
@@ -388,11 +408,6 @@ class Trainer:
     # Where the run is.
 
     @property
-    def state(self) -> TrainerState:
-        """The entry point (`fn`) and the `stage` that are running."""
-        return self._state
-
-    @property
     def current_epoch(self) -> int:
         """The epoch that is running, counted from 0; after a fit, the number of epochs that it finished."""
         return self._progress.epoch
@@ -405,26 +420,19 @@ class Trainer:
     @property
     def batches_done(self) -> int:
         """The batches that the running stage has finished in this epoch, over all of its loaders."""
-        epoch = self._run and self._run.running_epoch
+        epoch = self._run.running_epoch if self._run else None
         return epoch.batches_done if epoch else 0
 
     @property
     def is_last_batch(self) -> bool:
         """Whether the training batch that is running is known to be its epoch's last."""
-        feeds = self._feeds("train")
-        return bool(feeds) and self._progress.batch_idx == feeds[0].last_position
-
-    @property
-    def _stage(self) -> Stage | None:
-        """The running stage. Before and after its epochs, a run is in that of its entry point."""
-        if self.state.stage is not None or not self._is_running:
-            return self.state.stage
-        return Stage.TRAINING if self.state.fn is TrainerFn.FITTING else Stage(str(self.state.fn))
+        loaders = self._limited_loaders("train")
+        return bool(loaders) and self._progress.batch_idx == loaders[0].last_position
 
     @property
     def training(self) -> bool:
         """Whether training is the running stage, or a fit is being set up."""
-        return self._stage is Stage.TRAINING
+        return self._current_stage() is Stage.TRAINING
 
     @property
     def sanity_checking(self) -> bool:
@@ -434,17 +442,17 @@ class Trainer:
     @property
     def validating(self) -> bool:
         """Whether validation is the running stage."""
-        return self._stage is Stage.VALIDATING
+        return self._current_stage() is Stage.VALIDATING
 
     @property
     def testing(self) -> bool:
         """Whether testing is the running stage."""
-        return self._stage is Stage.TESTING
+        return self._current_stage() is Stage.TESTING
 
     @property
     def predicting(self) -> bool:
         """Whether prediction is the running stage."""
-        return self._stage is Stage.PREDICTING
+        return self._current_stage() is Stage.PREDICTING
 
     @property
     def evaluating(self) -> bool:
@@ -464,12 +472,12 @@ class Trainer:
     @property
     def ckpt_path(self) -> str | None:
         """The checkpoint that the latest run loaded."""
-        return self._run.ckpt_path if self._run else None
+        return self._run.context.ckpt_path if self._run else None
 
     @property
     def continues_last(self) -> bool:
         """Whether a fit goes on with the run that wrote that file, as opposed to forking it."""
-        return self._run is not None and self._run.continues_last
+        return self._run is not None and self._run.context.continues_last
 
     @property
     def run_record(self) -> RunRecord | None:
@@ -481,17 +489,17 @@ class Trainer:
     @property
     def last_batch(self) -> BatchResult[Any]:
         """The steps of the batch that ran last, in any stage."""
-        return self._started().last_batch.result()
+        return self._latest_run().last_batch.result()
 
     @property
     def last_batch_size(self) -> int:
         """The number of samples in that batch."""
-        return self._started().last_batch.size
+        return self._latest_run().last_batch.size
 
     @property
     def last_batch_indices(self) -> Any:
         """That batch's indices in the dataset, if it came from a map-style DataLoader."""
-        return self._started().last_batch.indices
+        return self._latest_run().last_batch.indices
 
     @property
     def callback_metrics(self) -> dict[str, Tensor]:
@@ -513,12 +521,13 @@ class Trainer:
 
         Once it cannot, `strict` raises an error that lists the names that were logged.
         """
-        return self._started().context.metric_tracker.monitor(name, strict)
+        return self._latest_run().context.metric_tracker.monitor(name, strict)
 
     def log_metrics(self, metrics: Mapping[str, float]) -> None:
         """Write a point straight to the loggers, at `global_step`."""
-        for logger in self._loggers if self.is_global_zero and not self._fast_dev_run else ():
-            logger.log_metrics(dict(metrics), self.global_step)
+        if self.is_global_zero and not self._fast_dev_run:
+            for logger in self.loggers:
+                logger.log_metrics(dict(metrics), self.global_step)
 
     # Settings, with their defaults filled in. Those without a setter are fixed.
 
@@ -584,7 +593,7 @@ class Trainer:
     @property
     def module(self) -> Module:
         """The module of the latest run."""
-        return self._started().context.module
+        return self._latest_run().context.module
 
     model = lightning_module = module
 
@@ -592,11 +601,6 @@ class Trainer:
     def datamodule(self) -> DataModule | None:
         """The DataModule of the latest run."""
         return self._run.context.datamodule if self._run else None
-
-    @property
-    def callbacks(self) -> list[Callback]:
-        """All callbacks, in the order in which they are called."""
-        return self._callbacks
 
     @property
     def checkpoint_callbacks(self) -> list[ModelCheckpoint]:
@@ -619,11 +623,6 @@ class Trainer:
         return next((callback for callback in self.callbacks if isinstance(callback, ProgressBar)), None)
 
     @property
-    def loggers(self) -> list[Logger]:
-        """All loggers."""
-        return self._loggers
-
-    @property
     def logger(self) -> Logger | None:
         """The first logger."""
         return next(iter(self.loggers), None)
@@ -631,17 +630,12 @@ class Trainer:
     @property
     def log_dir(self) -> str:
         """The first logger's folder, or else `default_root_dir`."""
-        return log_dir_of([] if self._fast_dev_run else self._loggers, self._root_dir)
+        return log_dir_of([] if self._fast_dev_run else self.loggers, self._root_dir)
 
     @property
     def default_root_dir(self) -> str:
         """Where logs and checkpoints go by default."""
         return self._root_dir
-
-    @property
-    def profiler(self) -> Profiler:
-        """The profiler, which by default measures nothing."""
-        return self._profiler
 
     @property
     def precision(self) -> str:
@@ -656,51 +650,54 @@ class Trainer:
     @property
     def optimization(self) -> Optimization:
         """What a module's `manual_backward`, `clip_gradients` and `toggle_optimizer` go through."""
-        if self._fit is None or self._fit.optimization is None:
+        optimization = self._fit.context.optimization if self._fit else None
+        if optimization is None:
             raise RuntimeError("There are no optimizers until fit has called configure_optimizers.")
-        return self._fit.optimization
+        return optimization
 
     @property
     def optimizers(self) -> list[Optimizer]:
         """The optimizers of the latest fit."""
-        return self._fit.optimization.config.optimizers if self._fit and self._fit.optimization else []
+        optimization = self._fit.context.optimization if self._fit else None
+        return optimization.config.optimizers if optimization else []
 
     @property
     def lr_scheduler_configs(self) -> list[SchedulerConfig]:
         """The schedulers of the latest fit, each with its interval and monitor."""
-        return self._fit.optimization.config.schedulers if self._fit and self._fit.optimization else []
+        optimization = self._fit.context.optimization if self._fit else None
+        return optimization.config.schedulers if optimization else []
 
     # Data.
 
     @property
     def train_dataloader(self) -> Any:
         """The training loader or loaders, once they have been made."""
-        return self._loaders("train")
+        return self._user_loaders("train")
 
     @property
     def val_dataloaders(self) -> Any:
         """The validation loader or loaders, once they have been made."""
-        return self._loaders("val")
+        return self._user_loaders("val")
 
     @property
     def test_dataloaders(self) -> Any:
         """The test loader or loaders, once they have been made."""
-        return self._loaders("test")
+        return self._user_loaders("test")
 
     @property
     def predict_dataloaders(self) -> Any:
         """The prediction loader or loaders, once they have been made."""
-        return self._loaders("predict")
+        return self._user_loaders("predict")
 
     @property
     def num_training_batches(self) -> int | float:
         """The batches in a training epoch, or infinity if that is not known."""
-        return next((feed.length for feed in self._feeds("train")), float("inf"))
+        return next((loader.length for loader in self._limited_loaders("train")), float("inf"))
 
     @property
     def num_val_batches(self) -> list[int | float]:
         """The batches of each validation loader."""
-        return [feed.length for feed in self._feeds("val")]
+        return [loader.length for loader in self._limited_loaders("val")]
 
     @property
     def num_sanity_val_batches(self) -> list[int | float]:
@@ -710,28 +707,23 @@ class Trainer:
     @property
     def num_test_batches(self) -> list[int | float]:
         """The batches of each test loader."""
-        return [feed.length for feed in self._feeds("test")]
+        return [loader.length for loader in self._limited_loaders("test")]
 
     @property
     def num_predict_batches(self) -> list[int | float]:
         """The batches of each prediction loader."""
-        return [feed.length for feed in self._feeds("predict")]
+        return [loader.length for loader in self._limited_loaders("predict")]
 
-    # Processes.
-
-    @property
-    def strategy(self) -> Strategy:
-        """The device (`root_device`), and the collectives `barrier`, `broadcast` and `gather_objects`."""
-        return self._strategy
+    # Ranks.
 
     @property
     def global_rank(self) -> int:
-        """This process's number among all."""
+        """This process's rank in the whole job."""
         return self.strategy.global_rank
 
     @property
     def local_rank(self) -> int:
-        """This process's number on its machine."""
+        """This process's rank on its machine."""
         return self.strategy.local_rank
 
     @property
@@ -741,7 +733,7 @@ class Trainer:
 
     @property
     def world_size(self) -> int:
-        """The number of processes."""
+        """The number of ranks."""
         return self.strategy.world_size
 
     @property
@@ -751,63 +743,84 @@ class Trainer:
 
     @property
     def num_devices(self) -> int:
-        """The number of processes on each machine."""
+        """The number of ranks on each machine."""
         return self.world_size // self.num_nodes
 
     @property
     def is_global_zero(self) -> bool:
-        """Whether this is the first process."""
+        """Whether this is rank 0."""
         return self.strategy.is_global_zero
 
     def print(self, *args: Any, **kwargs: Any) -> None:
-        """`print`, on each machine's first process only."""
+        """`print`, on each machine's local rank 0 only."""
         if self.local_rank == 0:
             print(*args, **kwargs)
 
-    def _started(self) -> Run:
-        if self._run is None:
-            raise RuntimeError("This Trainer has not run yet. Call fit, validate, test or predict first.")
-        return self._run
+    # Starting a run.
 
-    def _source(self, name: str) -> StageLoaders | None:
-        return next(
-            (run.stage_loaders[name] for run in (self._run, self._fit) if run and name in run.stage_loaders),
-            None,
+    def _new_context(
+        self, fn: TrainerFn, model: object, datamodule: Any, loaders: dict[str, Any]
+    ) -> RunContext:
+        """Check what an entry point was given, and gather the objects for its run."""
+        if self._is_running:
+            raise RuntimeError(
+                f"Trainer.{fn} was called during Trainer.{self.state.fn}. Use a second Trainer."
+            )
+        module: Any = uncompiled(model)
+        check_base_class(module, Module, "model")
+        check_hooks(module)
+        if module is not model and self._compile_step is None:
+            self._enable_compile(True)
+            notice(
+                "The module came wrapped by torch.compile, so its steps are compiled, with default options."
+            )
+        datamodule, loaders = arguments.separate_datamodule(datamodule, loaders, fn)
+        if self._is_new_module(module):
+            self.callbacks[:] = arguments.merge_callbacks(self.callbacks, module.configure_callbacks())
+        elif datamodule is None and all(loader is None for loader in loaders.values()):
+            datamodule, loaders = self._earlier_data(module)
+        self.state.begin(fn)
+        return RunContext(
+            module=module,
+            datamodule=datamodule,
+            given_loaders=loaders,
+            trainer=self,
+            callbacks=self.callbacks,
+            loggers=self.loggers,
+            settings=self._settings,
+            state=self.state,
+            progress=self._progress,
+            strategy=self.strategy,
+            precision=self._precision,
+            profiler=self.profiler,
+            writer=self._writer,
+            root_dir=self._root_dir,
+            fast_dev_run=self._fast_dev_run,
+            logs_hyperparameters=self._logs_hyperparameters,
+            compile_step=self._compile_step,
         )
 
-    def _feeds(self, name: str) -> list[LimitedLoader]:
-        return source.loaders if (source := self._source(name)) else []
+    def _earlier_data(self, module: Module) -> tuple[DataModule | None, dict[str, Any]]:
+        """For a call without data: the latest DataModule, and the loaders of the module's latest fit."""
+        fit = self._fit_of(module)
+        if fit is None:
+            return self.datamodule, {}
+        return self.datamodule or fit.context.datamodule, fit.context.given_loaders
 
-    def _loaders(self, name: str) -> Any:
-        return source.user_loaders if (source := self._source(name)) else None
+    def _enable_compile(self, mode: bool | str) -> None:
+        from .compile import compiled  # It imports torch's compiler, which is slow.
 
-    def _save(
-        self,
-        paths: Sequence[str | Path],
-        replaces: Sequence[str],
-        weights_only: bool | None,
-        background: bool,
-    ) -> None:
-        run, fit, writer = self._started(), self._fit, self._writer
-        fit = fit if fit is not None and fit.context.module is run.context.module else None
-        record = (
-            fit.lineage.record.to_json(self.global_step, fit.context.module, fit.context.datamodule)
-            if fit
-            else None
-        )
-        background = background and self._is_running
-        with fit.optimization.modes.saving() if fit and fit.optimization else nullcontext():
-            if weights_only or fit is None or fit.continuation is None:
-                checkpoint = run.checkpointing.gather(None, None, record)
-            else:
-                place, attached = attachments.take_out(fit.continuation.rank_state())
-                checkpoint = fit.checkpointing.gather(fit.continuation.optimizer_config, place, record)
-                checkpoint[attachments.KEY] = writer.relay.gather(attached, self.strategy)
-            self.strategy.write_checkpoint(writer, checkpoint, paths, replaces, background)
-        if not self._is_running:
-            writer.close()
-        if not background:
-            self.strategy.barrier("save_checkpoint")
+        self._settings.torch.compile = mode
+        self._compile_step = compiled
+
+    @contextmanager
+    def _running(self, run: Run) -> Iterator[None]:
+        self._run = run
+        self._is_running = True
+        try:
+            yield
+        finally:
+            self._is_running = False
 
     def _evaluate(
         self,
@@ -820,101 +833,82 @@ class Trainer:
         verbose: bool = False,
         keep: bool | None = None,
     ) -> EpochResult[Any]:
+        """What `validate`, `test` and `predict` do."""
         if model is None:
             if self._run is None:
                 raise TypeError(f"Trainer.{stage} needs a module, since this Trainer has not run one yet.")
-            model, saver = self._run.context.module, self.checkpoint_callback
+            model = self.module
+            saver = self.checkpoint_callback
             if ckpt_path is None and saver is not None and saver.best_model_path:
                 ckpt_path = "best"
-        run = self._begin(
-            EvaluationRun, TrainerFn(stage.value), model, datamodule, {stage.data_name: loaders}
-        )
-        is_new = self._run is None or self._run.context.module is not run.context.module
-        if (
-            self._fit is not None and self._fit.context.module is run.context.module
-        ):  # Training may have changed its hparams.
-            run.experiment = self._fit.lineage.record.experiment
+        context = self._new_context(TrainerFn(stage.value), model, datamodule, {stage.data_name: loaders})
+        run = EvaluationRun(context)
+        is_new_module = self._is_new_module(context.module)
+        if fit := self._fit_of(context.module):  # Training may have changed the module's hyperparameters.
+            run.experiment = fit.lineage.record.experiment
         with self._running(run), stopping_on_signals(run), run:
-            run.prepare(stage, ckpt_path, weights_only, self.run_record)
-            if is_new:
-                run.log_hyperparameters()
-            return run.evaluate(stage, keep, verbose)
+            weights = run.find_weights(stage, ckpt_path, weights_only, self.run_record)
+            return run.evaluate(stage, weights, is_new_module, keep, verbose)
 
-    def _begin(
-        self, kind: type[R], entry: TrainerFn, given: object, datamodule: Any, loaders: dict[str, Any]
-    ) -> R:
-        """Check what an entry point was given, and make its run."""
-        if self._is_running:
-            raise RuntimeError(
-                f"Trainer.{entry} was called during Trainer.{self.state.fn}. Use a second Trainer."
-            )
-        model: Any = uncompiled(given)
-        check_base_class(model, Module, "model")
-        check_hooks(model)
-        if model is not given and self._compile_step is None:
-            self._compile(True)
-            notice(
-                "The module came wrapped by torch.compile, so its steps are compiled, with default options."
-            )
-        datamodule, loaders = arguments.sort_data(datamodule, loaders, entry)
-        if self._run is None or self._run.context.module is not model:
-            self.callbacks[:] = arguments.merge_callbacks(self.callbacks, model.configure_callbacks())
-        elif datamodule is None and all(loader is None for loader in loaders.values()):
-            fit = self._fit if self._fit is not None and self._fit.context.module is model else None
-            datamodule = self._run.context.datamodule or (fit.context.datamodule if fit else None)
-            loaders = fit.loaders if fit else {}
-        self.state.begin(entry)
-        return kind(self._make_context(model, datamodule), loaders)
+    # Finding the run that a question is about.
 
-    def _make_context(self, module: Module, datamodule: DataModule | None) -> RunContext:
-        return RunContext(
-            trainer=self,
-            module=module,
-            datamodule=datamodule,
-            callbacks=self._callbacks,
-            loggers=self._loggers,
-            settings=self._settings,
-            state=self._state,
-            progress=self._progress,
-            strategy=self._strategy,
-            precision=self._precision,
-            profiler=self._profiler,
-            writer=self._writer,
-            root_dir=self._root_dir,
-            fast_dev_run=self._fast_dev_run,
-            logs_hyperparameters=self._logs_hyperparameters,
-            compile_step=self._compile_step,
-        )
+    def _latest_run(self) -> Run:
+        if self._run is None:
+            raise RuntimeError("This Trainer has not run yet. Call fit, validate, test or predict first.")
+        return self._run
 
-    @contextmanager
-    def _running(self, run: Run) -> Iterator[None]:
-        self._run, self._is_running = run, True
-        try:
-            yield
-        finally:
-            self._is_running = False
+    def _fit_of(self, module: Module) -> FitRun | None:
+        """The latest fit, if it trained this module."""
+        return self._fit if self._fit is not None and self._fit.context.module is module else None
+
+    def _is_new_module(self, module: Module) -> bool:
+        return self._run is None or self._run.context.module is not module
+
+    def _current_stage(self) -> Stage | None:
+        """The running stage. Before and after its epochs, a run is in the stage of its entry point."""
+        if self.state.stage is not None or not self._is_running:
+            return self.state.stage
+        return Stage.TRAINING if self.state.fn is TrainerFn.FITTING else Stage(str(self.state.fn))
+
+    def _stage_loaders(self, name: str) -> StageLoaders | None:
+        """A stage's loaders in the latest run, or else in the latest fit."""
+        for run in (self._run, self._fit):
+            if run is not None and name in run.context.stage_loaders:
+                return run.context.stage_loaders[name]
+        return None
+
+    def _limited_loaders(self, name: str) -> list[LimitedLoader]:
+        stage_loaders = self._stage_loaders(name)
+        return stage_loaders.loaders if stage_loaders else []
+
+    def _user_loaders(self, name: str) -> Any:
+        stage_loaders = self._stage_loaders(name)
+        return stage_loaders.user_loaders if stage_loaders else None
+
+    def _save_on_this_rank(
+        self, paths: Sequence[str | Path], replaces: Sequence[str], weights_only: bool, background: bool
+    ) -> None:
+        """Have the module's latest fit save, or else the latest run, which has only weights to save."""
+        run = self._fit_of(self.module) or self._latest_run()
+        run.checkpoints.save(paths, replaces, weights_only, background and self._is_running)
+        if not self._is_running:  # A run closes the writer when it ends.
+            self._writer.close()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the settings, callbacks, loggers and counters, but not the loaders or the module."""
         return vars(self) | {"_run": None, "_fit": None, "_is_running": False}
-
-    def _compile(self, mode: bool | str) -> None:
-        from .compile import compiled  # It brings in torch's compiler.
-
-        self._settings.torch.compile, self._compile_step = mode, compiled
 
     if not TYPE_CHECKING:  # So that a type checker still catches a misspelt name.
 
         def __getattr__(self, name):
             if hasattr(type(self), name):  # A property raised AttributeError: let it show.
                 return object.__getattribute__(self, name)
-            raise missing_attribute(name, dir(type(self)))
+            raise missing_attribute(name, dir(self))
 
 
 def _as_tensors(values: Mapping[str, float]) -> dict[str, Tensor]:
-    return {
-        name: torch.tensor(
-            value, dtype=torch.float64 if isinstance(value, float) else torch.int64, device="cpu"
-        )
-        for name, value in values.items()
-    }
+    tensors = {}
+    for name, value in values.items():
+        dtype = torch.float64 if isinstance(value, float) else torch.int64
+        tensors[name] = torch.tensor(value, dtype=dtype, device="cpu")
+    return tensors

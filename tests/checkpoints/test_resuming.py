@@ -15,6 +15,8 @@ from torch.utils.data import DataLoader, Dataset
 
 import treadle
 from treadle.callbacks import ModelCheckpoint
+from treadle.checkpoint.manager import PARTS
+from treadle.checkpoint.parts import LoopState
 from treadle.checkpoint.storage.reading import CheckpointError
 
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
@@ -273,3 +275,12 @@ def test_a_kill_between_a_saves_two_renames_leaves_no_stray_file():
     run(max_epochs=2)
     assert process.exitcode == 9
     assert sorted(os.listdir("saves")) == ["epoch=1-step=8.ckpt", "last.ckpt", "theirs.ckpt"]
+
+
+def test_every_stateful_part_of_the_loop_has_a_row_in_the_table():
+    class Inspects(treadle.Callback):
+        def on_train_start(self, trainer, module):
+            self.names = {name for name in vars(trainer._fit.context.rank_state) if not name.startswith("_")}
+
+    fit(max_steps=1, callbacks=[inspects := Inspects()])
+    assert inspects.names == {part.name for part in PARTS if isinstance(part, LoopState)}

@@ -319,9 +319,8 @@ def start(case, stop=(None, 0), **options):
 def test_a_resume_and_another_fit_equal_no_stop(case, subtests):
     unbroken, expected, data = start(case)
     unbroken.fit(expected, datamodule=data)
-    for number, stop in enumerate(
-        WITHIN_EPOCH + ELSEWHERE if case in ACT_IN_VALIDATION else WITHIN_EPOCH[:1]
-    ):
+    stops = WITHIN_EPOCH + ELSEWHERE if case in ACT_IN_VALIDATION else WITHIN_EPOCH[:1]
+    for number, stop in enumerate(stops):
         saving = {"enable_checkpointing": True, "default_root_dir": str(number)}
         stopped, module, data = start(case, stop, **saving)
         path = stopped.fit(module, datamodule=data).last_checkpoint
@@ -476,6 +475,22 @@ def test_a_file_from_within_a_step_says_so(capsys):
     trainer(max_steps=2).fit(Saves())
     assert trainer().fit(Plain(), ckpt_path="within.ckpt").global_step == 3
     assert "saved in the middle of a batch" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("kind", "hook", "has_digests"),
+    [
+        (ChangesAtTheEnds, "on_train_batch_end", False),
+        (ChangesInValidation, "on_train_batch_end", False),
+        (ChangesInValidation, "on_validation_batch_end", True),
+        (Anneals, "on_train_batch_end", True),
+        (DrawsOnce, "on_train_batch_end", True),
+    ],
+)
+def test_a_save_takes_digests_only_if_its_resume_repeats_a_hook(kind, hook, has_digests):
+    save = lambda self, trainer, *_: trainer.save_checkpoint("saved.ckpt")  # noqa: E731
+    trainer(max_epochs=2, callbacks=[type("Saver", (treadle.Callback,), {hook: save})()]).fit(kind())
+    assert bool(torch.load("saved.ckpt")["loop"][0]["start_hooks"]["digests"]) == has_digests
 
 
 def test_the_last_epoch_is_never_given_up(capsys):

@@ -72,3 +72,12 @@ def test_terminate_epoch_before_the_first_epoch_is_an_error(hook):
     with pytest.raises(RuntimeError, match="before the first epoch"):
         trainer(callbacks=[early], num_sanity_val_steps=1).fit(Net(), toy_loader(), toy_loader())
     assert "on_train_epoch_start" not in early.heard
+
+
+def test_terminate_epoch_outside_a_run_is_an_error():
+    idle = trainer(max_steps=1)
+    with pytest.raises(RuntimeError, match="no run was under way"):
+        idle.terminate_epoch()
+    idle.fit(Net(), toy_loader())
+    with pytest.raises(RuntimeError, match="no run was under way"):
+        idle.terminate_epoch()

@@ -58,36 +58,6 @@ class Strategy:
             accelerator_for(self.root_device).set_up()
             yield
 
-    # SHIM
-    @property
-    def saver(self) -> Callable[..., None]:
-        """What `Trainer.save_checkpoint` does on one rank."""
-        return self.communicator._functions["save_checkpoint"]
-
-    @saver.setter
-    def saver(self, function: Callable[..., None]) -> None:
-        self.communicator.register("save_checkpoint", function)
-
-    def save_together(self, *arguments: Any) -> None:
-        """Call `saver` on all ranks."""
-        self.communicator.run_on_all_ranks("save_checkpoint", *arguments)
-
-    def write_checkpoint(
-        self, writer: Any, checkpoint: Any, paths: Any, replaces: Any, background: bool
-    ) -> None:
-        """Have rank 0 write the checkpoint."""
-        if self.saves_shards:
-            from ..checkpoint.storage import shards
-
-            folder = self.broadcast(shards.new_folder(paths))
-            assert self.communicator.host_group is not None
-            checkpoint = shards.take_out(checkpoint, folder, self.communicator.host_group)
-            if self.is_global_zero:
-                with shards.removing_unused(folder, [*paths, *replaces]):
-                    writer.write(checkpoint, paths, replaces, False)
-        elif self.is_global_zero:
-            writer.write(checkpoint, paths, replaces, background)
-
     # Collectives. Every rank must call each of these, in the same order.
 
     def barrier(self, name: str | None = None) -> None:

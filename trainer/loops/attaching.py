@@ -1,14 +1,14 @@
 """What a run changes in the user's objects and in torch, for as long as it lasts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import product
 
 import torch
 
+from ..accelerator import kernel_benchmarking
 from ..context import RunContext
 from ..core.callback import Callback
-from ..core.datamodule import DataModule
 from ..core.module import Module
 from ..metrics.finding import find_metrics, is_metric, is_tracker
 from ..metrics.stateful import note_initial_state
@@ -17,39 +17,36 @@ from ..settings import TorchSettings
 
 
 @contextmanager
-def attached(
-    trainer: object,
-    context: RunContext,
-    datamodule: DataModule | None,
-    callbacks: Sequence[Callback],
-    is_borrowed: bool,
-) -> Iterator[None]:
+def attached(context: RunContext, is_nested: bool) -> Iterator[None]:
     """Let the module, its submodules and the callbacks reach the Trainer and log.
 
-    They keep the Trainer afterwards, unless the module `is_borrowed` from another run that is under way.
+    They keep the Trainer afterwards, unless this run `is_nested` in another that uses the same module.
     """
     with ExitStack() as undo:
-        undo_trainer = undo if is_borrowed else ExitStack()
+        undo_trainer = undo if is_nested else ExitStack()  # The second is never unwound.
         for module in context.module.modules():
             if isinstance(module, Module):
                 _set(undo, module, "_record", context.metric_tracker.buffer.record)
-                _set(undo_trainer, module, "_trainer", trainer)
+                _set(undo_trainer, module, "_trainer", context.trainer)
         for metric in find_metrics(context.module).values():
             note_initial_state(metric)
             if is_metric(metric) and context.strategy.world_size == 1:
-                _set(undo, metric, "distributed_available_fn", bool)  # A job may be around this process.
+                # This run has one rank, so the metric must not sync with a process group that the user made.
+                # `bool()` is false, and unlike a lambda it can be pickled with the module.
+                _set(undo, metric, "distributed_available_fn", bool)
             if not is_tracker(metric) and not keeps_batch_value(metric):
                 undo.enter_context(metric.register_forward_hook(keep_batch_value))
-        for callback, name in product(callbacks, ("log", "log_dict")):
+        for callback, name in product(context.callbacks, ("log", "log_dict")):
             if getattr(type(callback), name) is getattr(Callback, name):
                 _set(undo, callback, name, getattr(context.module, name))
-        if datamodule is not None:
-            _set(undo_trainer, datamodule, "trainer", trainer)
+        if context.datamodule is not None:
+            _set(undo_trainer, context.datamodule, "trainer", context.trainer)
         undo.callback(setattr, context.state, "stage", None)
         yield
 
 
 def _set(undo: ExitStack, owner: object, name: str, value: object) -> None:
+    """Set an attribute, bypassing `nn.Module.__setattr__`, and have `undo` put back what was there."""
     attributes = vars(owner)
     if name in attributes:
         undo.callback(attributes.update, {name: attributes[name]})
@@ -60,8 +57,7 @@ def _set(undo: ExitStack, owner: object, name: str, value: object) -> None:
 
 @contextmanager
 def torch_switches(settings: TorchSettings) -> Iterator[None]:
-    """Set torch's global switches as the Trainer's arguments ask."""
-    cudnn = torch.backends.cudnn
+    """Set torch's global switches as the Trainer's arguments ask, and restore them afterwards."""
     with ExitStack() as undo:
         undo.enter_context(torch.enable_grad())
         if settings.detect_anomaly:
@@ -73,7 +69,8 @@ def torch_switches(settings: TorchSettings) -> Iterator[None]:
             torch.use_deterministic_algorithms(
                 bool(settings.deterministic), warn_only=settings.deterministic == "warn"
             )
-        undo.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
-        if settings.benchmark is not None or settings.deterministic:
-            cudnn.benchmark = bool(settings.benchmark)
+        benchmark = settings.benchmark
+        if benchmark is None and settings.deterministic:
+            benchmark = False
+        undo.enter_context(kernel_benchmarking(benchmark))
         yield

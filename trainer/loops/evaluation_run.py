@@ -1,4 +1,4 @@
-"""One call of `validate`, `test` or `predict`."""
+"""One call of `validate`, `test` or `predict`, from its set-up to its result."""
 
 import os
 from typing import Any
@@ -7,6 +7,7 @@ from treadle.callbacks.tables import print_metrics
 
 from ..checkpoint.finding import RunFinder
 from ..checkpoint.identity import RunRecord
+from ..checkpoint.resume.state import ResumeState
 from ..results import EpochResult
 from ..state import Stage
 from ..utils import files, rng
@@ -15,43 +16,48 @@ from .run import Run
 
 
 class EvaluationRun(Run):
-    """One epoch of one stage."""
+    """Runs one epoch of one stage. The Trainer calls `find_weights`, and then `evaluate`."""
 
-    def prepare(
+    def find_weights(
         self,
         stage: Stage,
         ckpt_path: files.PathLike | None,
         weights_only: bool | None,
         own_run: RunRecord | None,
-    ) -> None:
-        """Check the step and the data before anything is written, then set up and load the weights.
+    ) -> ResumeState:
+        """Check the step and the data, and read the checkpoint if there is one. Nothing is written yet.
 
         `own_run` is the run that this Trainer has trained, which `"best"` and `"last"` prefer.
         """
-        self.step(stage)
-        self.loaders_of(stage.data_name)
-        checkpoint = self.read(self._locate(ckpt_path, weights_only, own_run), weights_only)
-        if checkpoint is not None:
-            notice(f"Using the weights in {self.ckpt_path}.")
-        self.open_logs()
-        self.start_reporting()
-        self.set_up(checkpoint)
+        self._step_of(stage)
+        self._loaders_of(stage.data_name)
+        if ckpt_path is None:
+            return ResumeState()
+        path = os.fspath(ckpt_path)
+        if ckpt_path in ("last", "best"):
+            finder = RunFinder(self.context, self.experiment, own_run, weights_only is not False)
+            find = finder.last if ckpt_path == "last" else finder.best
+            strategy = self.context.strategy
+            path = strategy.broadcast(find() if strategy.is_global_zero else "")
+        checkpoint = self._read_checkpoint(path, weights_only)
+        notice(f"Using the weights in {path}.")
+        return ResumeState(checkpoint=checkpoint, path=path)
 
-    def _locate(
-        self, ckpt_path: files.PathLike | None, weights_only: bool | None, own_run: RunRecord | None
-    ) -> str | None:
-        if ckpt_path not in ("last", "best"):
-            return None if ckpt_path is None else os.fspath(ckpt_path)
-        finder = RunFinder(self.context, self.experiment, own_run, weights_only is not False)
-        find, strategy = finder.last if ckpt_path == "last" else finder.best, self.context.strategy
-        return strategy.broadcast(find() if strategy.is_global_zero else None)
-
-    def evaluate(self, stage: Stage, keep: bool | None, verbose: bool) -> EpochResult[Any]:
-        """Run the epoch, up to and including `teardown`."""
-        loop = self.evaluation(stage)
-        rng.seed_per_rank(self.context.strategy.global_rank)
+    def evaluate(
+        self, stage: Stage, weights: ResumeState, is_new_module: bool, keep: bool | None, verbose: bool
+    ) -> EpochResult[Any]:
+        """Set up, run the epoch and tear down. Hyperparameters are logged only for a new module."""
+        strategy = self.context.strategy
+        self._open_logs()
+        self._start_reporting()
+        self._set_up_model(weights)
+        weights.release()
+        if is_new_module:
+            self._log_hyperparameters()
+        loop = self._make_evaluation_loop(stage)
+        rng.seed_per_rank(strategy.global_rank)
         result = loop.run(keep=keep)
-        if verbose and result.metrics and self.context.strategy.is_global_zero:
+        if verbose and result.metrics and strategy.is_global_zero:
             print_metrics(result.metrics, f"{stage.hook_name.capitalize()} metric")
-        self.tear_down()
+        self._tear_down()
         return result

@@ -1,321 +1,341 @@
-"""One call of `fit`."""
+"""One call of `fit`: the steps before and after the training loop. `FitRun.train` lists them."""
 
 import math
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import torch
-
 from treadle.callbacks import EarlyStopping, GradientAccumulationScheduler, ModelCheckpoint
 
-from ..checkpoint.content import announce_resume
+from ..accelerator import DeviceError
 from ..checkpoint.lineage import Lineage
-from ..checkpoint.resume.continuation import Continuation
-from ..checkpoint.resume.origin import ResumeState
-from ..checkpoint.resume.rank_state import RankState
-from ..checkpoint.resume.snapshot import Digests
-from ..checkpoint.resume.start_hooks import StartHooks, digests_in
+from ..checkpoint.parts import Load, logger_states
+from ..checkpoint.resume.start_hooks import StartHooks
+from ..checkpoint.resume.state import ResumeState, trainable_names
 from ..checkpoint.storage.ranking import Start
 from ..context import RunContext
 from ..core.callback import Callback
 from ..core.hooks import overrides
-from ..data.iterables import StatefulLoader
-from ..data.stage_loaders import StageLoaders
 from ..distributed.strategy import move_state
-from ..optimization.base import Optimization
 from ..optimization.changes import changed_settings
 from ..optimization.choose import choose_optimization
-from ..optimization.configuration import OptimizerConfig, read_optimizer_config
-from ..optimization.loading import load_optimizers
+from ..optimization.configuration import read_optimizer_config
+from ..optimization.options_snapshot import OptionsSnapshot
 from ..results import FitResult
 from ..results.types import FrozenMetrics
-from ..state import Stage, StopReason
+from ..state import Progress, Stage, StopReason
 from ..utils import files, rng
 from ..utils.copying import deep_copy
+from ..utils.errors import bad_input
 from ..utils.messages import notice, warn
 from .epoch import Epoch
 from .fit import FitLoop
+from .rank_state import RankState
 from .run import Run
 
-# Each callback's state before its first fit. It may serve several Trainers, one after another.
-_FIRST_STATES: WeakKeyDictionary[Callback, dict[str, Any]] = WeakKeyDictionary()
+# Each callback's state before its first fit. One callback may serve several Trainers, one after another.
+_INITIAL_STATES: WeakKeyDictionary[Callback, dict[str, Any]] = WeakKeyDictionary()
 
 
 class FitRun(Run):
-    """A fit. Afterwards it holds the place from which another call goes on."""
+    """One fit. The Trainer calls `find_resume_state`, `train` and `result`, in that order."""
 
     lineage: Lineage
-    """Set by `find_origin`."""
-    optimization: Optimization | None = None
-    """Set once `configure_optimizers` has run."""
-    continuation: Continuation | None = None
-    """Set once `on_fit_start` has run."""
-    _loads_again = False
+    """Which run this fit is. `find_resume_state` sets it."""
+    _loop: FitLoop
 
-    def __init__(self, context: RunContext, loaders: dict[str, Any]) -> None:
-        super().__init__(context, loaders)
+    def __init__(self, context: RunContext) -> None:
+        super().__init__(context)
+        self.has_loop = False
+        """Whether the set-up has succeeded. Only then can the fit be saved, or continued by another call."""
+        self._next_resume: ResumeState | None = None
         context.metric_tracker.may_still_log = self._may_still_log
 
-    def find_origin(
+    def find_resume_state(
         self, ckpt_path: files.PathLike | None, weights_only: bool | None, earlier: "FitRun | None"
     ) -> ResumeState:
-        """What this fit starts from. It is checked, as the module is, before anything is written."""
-        self.step(Stage.TRAINING)
-        if not overrides(self.context.module, "configure_optimizers"):
-            raise TypeError(
-                f"Trainer.fit needs {type(self.context.module).__name__}.configure_optimizers. Define it."
+        """Check the module, and decide what the fit starts from. Nothing is written yet.
+
+        `earlier` is this Trainer's last fit of the same module, which is continued if there is no file.
+        """
+        context, module = self.context, self.context.module
+        self._step_of(Stage.TRAINING)
+        if not overrides(module, "configure_optimizers"):
+            raise bad_input(
+                TypeError(f"Trainer.fit needs {type(module).__name__}.configure_optimizers. Define it.")
             )
-        earlier_run = earlier.lineage.record if earlier else None
-        lineage = self.lineage = Lineage(
-            self.context, self.experiment, earlier_run, weights_only is not False, self._cleanup
+        earlier_record = earlier.lineage.record if earlier else None
+        in_memory = earlier._next_resume if earlier else None
+        self.lineage = self.checkpoints.lineage = Lineage(
+            context, self.experiment, earlier_record, weights_only is not False, self._cleanup
         )
-        continuation = earlier.continuation if earlier else None
-        checkpoint = self.read(lineage.locate(ckpt_path, goes_on=continuation is not None), weights_only)
-        if checkpoint is None:
-            origin = continuation.origin(earlier.stage_loaders) if earlier and continuation else ResumeState()
-            origin.check_trainable(self.context.module)
-            return origin
-        path = str(self.ckpt_path)
-        if self.context.fast_dev_run:  # From the saved place, its few batches would be over already.
+        path = self.lineage.locate(ckpt_path, goes_on=in_memory is not None)
+        if path is not None:
+            return self._resume_state_in(path, weights_only)
+        return in_memory.for_another_fit(module) if in_memory else ResumeState()
+
+    def train(self, resume: ResumeState) -> None:
+        """Fit, up to and including `teardown`. The table in `checkpoint/manager.py` says what is loaded."""
+        context, checkpoints = self.context, self.checkpoints
+        self._prepare(resume)
+        checkpoints.load(resume, Load.BEFORE_SETUP)
+        self._set_up_model(resume)  # This ends with `Load.AFTER_SETUP`.
+        self._set_up_loaders(resume)
+        self._configure_optimizers(resume)
+        self._settle_lineage(resume)
+        context.start_hooks = StartHooks(context, checkpoints.undoables(), lambda: self._loop.fit_state.phase)
+        checkpoints.load(resume, Load.AFTER_CONFIGURE_OPTIMIZERS)
+        context.hooks.on_fit_start()
+        context.progress.copy_from(resume.progress)
+        if not resume.is_another_fit:
+            self._log_hyperparameters()
+        self._make_loop()
+        with self._keeping_state_for_another_fit(resume):
+            self._restore_loop(resume)  # This has `Load.AFTER_ON_FIT_START`, or else the sanity check.
+            self._warn_of_surprises()
+            self._run_loop(resume)  # This calls `restore_after_hooks` once the start hooks have run.
+        self._tear_down()
+
+    # The steps of a fit, in their order.
+
+    def _resume_state_in(self, path: str, weights_only: bool | None) -> ResumeState:
+        """Read a checkpoint, and tell the user what the fit takes from it."""
+        checkpoint = self._read_checkpoint(path, weights_only)
+        if self.context.fast_dev_run:  # From the saved position, its few batches would be over already.
             notice(f"fast_dev_run takes only the weights in {path}.")
             checkpoint.pop("optimizer_states", None)
-            return ResumeState(checkpoint=checkpoint)
-        announce_resume(checkpoint, path)
-        lineage.start_from(path, checkpoint)
-        self.continues_last = lineage.was_found
-        return ResumeState.of_checkpoint(checkpoint, self.context.strategy)
+            return ResumeState(checkpoint=checkpoint, path=path)
+        if "optimizer_states" in checkpoint:
+            epoch, step = checkpoint.get("epoch"), checkpoint.get("global_step")
+            notice(f"Resuming from {path}, at epoch {epoch} and step {step}.")
+        else:
+            notice(f"{path} holds only weights, so training starts from them at step 0.")
+        self.lineage.start_from(path, checkpoint)
+        resume = ResumeState.from_checkpoint(checkpoint, path, self.context.strategy)
+        resume.is_newest = self.context.continues_last = self.lineage.was_found
+        return resume
 
-    def train(self, origin: ResumeState) -> None:
-        """Fit, up to and including `teardown`."""
-        in_file = digests_in(origin.checkpoint) if origin.checkpoint and origin.rank_state else {}
-        setup_random = self._set_up_from(origin)
-        optimization = self.optimization = self._make_optimization(origin)
-        self._settle_lineage(origin, optimization.config)
-        self._load_optimizers(origin, optimization.config)
-        start_hooks = self._make_start_hooks(origin, optimization.config, in_file)
-        self.context.hooks.on_fit_start()
-        self.context.progress.copy_from(origin.progress)
-        if origin.optimizer_config is None:
-            self.log_hyperparameters()
-        loop = self._make_loop(optimization)
-        place = RankState(self.context, loop, partial(_around_replay, start_hooks))
-        self.continuation = Continuation(self.context, loop, place, start_hooks, setup_random)
-        self._cleanup.callback(self.continuation.note_end)
-        began_from = replace(origin, checkpoint=None)
-        try:
-            self._go_to(origin, loop, place)
-            self._point_out_surprises()
-            self.requests.start()
-            if self.requests.should_continue() and not self._is_over(self.continuation, origin):
-                loop.run(partial(self._put_back, origin, place, start_hooks) if origin.is_resumed else None)
-        except BaseException as error:
-            self._note_failure(self.continuation, began_from, error)
-            raise
-        self.tear_down()
+    def _prepare(self, resume: ResumeState) -> None:
+        """Check that there is training data, reset the counters and callbacks, and open the logs."""
+        self._earlier_loaders = resume.stage_loaders
+        self._loaders_of("train")
+        self.context.progress.copy_from(resume.progress_during_setup)
+        for callback in self.context.callbacks:
+            if not isinstance(callback, EarlyStopping | ModelCheckpoint):
+                continue
+            if callback not in _INITIAL_STATES:
+                _INITIAL_STATES[callback] = deep_copy(callback.state_dict())
+            elif not resume.is_another_fit:  # Forget the best score of another module.
+                callback.load_state_dict(deep_copy(_INITIAL_STATES[callback]))
+        if self.lineage.start is not None:  # Otherwise `_settle_lineage` opens them.
+            self._continue_logs(resume)
+        self._start_reporting()
 
-    def _note_failure(
-        self, continuation: Continuation, began_from: ResumeState, error: BaseException
-    ) -> None:
-        if isinstance(error, torch.AcceleratorError):  # The device would raise again.
-            return
-        try:
-            if (stop := continuation.note_failure(began_from)) is not None:
-                stop.logs = self.checkpointing.logger_states()
-        except Exception as second:  # It must not take the place of the first.
-            error.add_note(f"The state for another call of fit could not be kept either: {second!r}")
-
-    def _set_up_from(self, origin: ResumeState) -> rng.RNGState:
-        """Prepare the logs, the data and the model. Returns the random streams that `setup` found."""
-        place, self._earlier_sources = origin.rank_state, origin.sources
-        self.loaders_of("train")
-        self.context.progress.copy_from(origin.progress_during_setup)
-        self._reset_callbacks(is_fresh=origin.optimizer_config is None)
-        if self.lineage.start is not None:
-            self._open_logs_from(origin)
-        self.start_reporting()
-        setup_random = self.set_up(origin.checkpoint, place and place["setup_random"])
-        for name in ("train", "val"):
-            saved = place and place[f"{name}_data"]
-            if saved and self.has_data(name) and self.context.settings.data.limits[name]:
-                self.loaders_of(name).load_origin(saved)
-        return setup_random
-
-    def _reset_callbacks(self, is_fresh: bool) -> None:
-        """A fit that starts afresh starts with no best score left over from another module's."""
-        for callback in [
-            one for one in self.context.callbacks if isinstance(one, EarlyStopping | ModelCheckpoint)
-        ]:
-            if callback not in _FIRST_STATES:
-                _FIRST_STATES[callback] = deep_copy(callback.state_dict())
-            elif is_fresh:
-                callback.load_state_dict(deep_copy(_FIRST_STATES[callback]))
-
-    def _open_logs_from(self, origin: ResumeState) -> None:
-        self.checkpointing.continue_logs(self.lineage.logs or origin.logs)
+    def _continue_logs(self, resume: ResumeState) -> None:
+        """Open the logs. The lineage decides whether those of a checkpoint are continued."""
+        states = self.lineage.logs or resume.logger_states
+        self.checkpoints.load(replace(resume, logger_states=states), Load.BEFORE_LOGGING)
         self.lineage.lock_logs()
-        self.open_logs()
+        self._open_logs()
 
-    def _settle_lineage(self, origin: ResumeState, configuration: OptimizerConfig) -> None:
-        """Decide for good whether this fit continues a run or forks it, and take its folders."""
-        lineage, checkpoint = self.lineage, origin.checkpoint if origin.has_optimizer_states else None
-        was_undecided = lineage.start is None
-        lineage.settle(checkpoint is not None and bool(changed_settings(checkpoint, configuration)))
-        if was_undecided:
-            self._open_logs_from(origin)
-            self.continues_last = lineage.start is Start.CONTINUED
-        origin.has_new_settings = lineage.start is Start.FORKED_WITH_CHANGES
-        lineage.claim_folders(self.context.trainer, self.context.module, origin.progress.global_step)
+    def _set_up_loaders(self, resume: ResumeState) -> None:
+        """Have the loader hooks of a resumed fit see the RNG state that they saw the first time."""
+        if resume.rank_state is None:
+            return
+        for name in ("train", "val"):
+            saved = resume.rank_state[f"{name}_data"]
+            if saved and self._has_data(name) and self.context.settings.data.limits[name]:
+                self._loaders_of(name).load_origin(saved)
 
-    def _make_optimization(self, origin: ResumeState) -> Optimization:
-        module, configuration = self.context.module, origin.optimizer_config
-        if configuration is None:
-            configuration = read_optimizer_config(
-                module.configure_optimizers(), module.automatic_optimization
-            )
+    def _configure_optimizers(self, resume: ResumeState) -> None:
+        context, module = self.context, self.context.module
+        config = resume.optimizer_config
+        if config is None:
+            config = read_optimizer_config(module.configure_optimizers(), module.automatic_optimization)
         # An optimizer that was made in the constructor, or has trained before, has its state on the CPU.
-        move_state(configuration.optimizers, self.context.strategy.root_device)
-        self.optimizers = configuration.optimizers
-        return choose_optimization(self.context, configuration, self.step(Stage.TRAINING).names)
+        move_state(config.optimizers, context.strategy.root_device)
+        context.optimization = choose_optimization(context, config, self._step_of(Stage.TRAINING).names)
 
-    def _load_optimizers(
-        self, origin: ResumeState, configuration: OptimizerConfig, again: bool = False
-    ) -> None:
-        """The checkpoint is kept for a second load if the start hooks have yet to add parameters."""
-        if origin.optimizer_options is not None:
-            origin.optimizer_options.restore()
-        if origin.checkpoint is not None and origin.has_optimizer_states:
-            path, is_same_run = str(self.ckpt_path), self.lineage.was_found
-            is_complete = load_optimizers(
-                self.context, origin.checkpoint, path, configuration, again, is_same_run
-            )
-            self._loads_again = not is_complete
+    def _settle_lineage(self, resume: ResumeState) -> None:
+        """Decide whether this fit continues a run or forks it. The optimizers' settings count too."""
+        context, lineage = self.context, self.lineage
+        has_new_optimizer_settings = False
+        if resume.checkpoint is not None and resume.has_optimizer_states:
+            has_new_optimizer_settings = bool(changed_settings(resume.checkpoint, context.optimizer_config))
+        was_undecided = lineage.start is None
+        lineage.settle(has_new_optimizer_settings)
+        if was_undecided:
+            self._continue_logs(resume)
+            context.continues_last = lineage.start is Start.CONTINUED
+        resume.has_new_settings = lineage.start is Start.FORKED_WITH_CHANGES
+        lineage.claim_folders(context.trainer, context.module, resume.progress.global_step)
 
-    def _make_start_hooks(
-        self, origin: ResumeState, configuration: OptimizerConfig, in_file: Digests
-    ) -> StartHooks:
-        hooks = StartHooks(
-            self.context, configuration, self.context.callbacks, self.context.datamodule, self.stage_loaders
+    def _make_loop(self) -> None:
+        context, optimization = self.context, self.context.optimization
+        assert optimization is not None and context.start_hooks is not None
+        validation = self._make_evaluation_loop(Stage.VALIDATING) if self._has_validation() else None
+        loaders = self._loaders_of("train")
+        runner = self._make_runner(Stage.TRAINING, optimization)
+        self._loop = FitLoop(
+            context, self.requests, loaders, runner, optimization, validation, context.writer
         )
-        if origin.rank_state is not None:
-            state = origin.rank_state["start_hooks"]
-            if origin.world_size != self.context.strategy.world_size:  # Digests are of one rank's shards.
-                state = state | {"digests": {}, "before_validation": ((), {})}
-            origin.note_unloaded_weights(self.context.module)
-            hooks.load_state_dict(state, in_file, origin.leftovers, origin.has_new_settings)
-        return hooks
-
-    def _make_loop(self, optimization: Optimization) -> FitLoop:
-        validation = self.evaluation(Stage.VALIDATING) if self._has_validation() else None
-        source, runner = self.loaders_of("train"), self.runner(Stage.TRAINING, optimization)
-        return FitLoop(
-            self.context, self.requests, source, runner, optimization, validation, self.context.writer
-        )
+        context.rank_state = RankState(context, self._loop, context.start_hooks.around_replay)
+        self.has_loop = True
 
     def _has_validation(self) -> bool:
-        has_data, has_step = self.has_data("val"), overrides(self.context.module, "validation_step")
-        if self.context.settings.data.limits["val"] == 0:
+        if self.context.settings.data.limits["val"] == 0 or not self._has_data("val"):
             return False
-        if has_data and not has_step:
+        if not overrides(self.context.module, "validation_step"):
             warn("There is validation data but no validation_step, so there is no validation.")
-        return has_data and has_step and bool(self.loaders_of("val").load())
+            return False
+        return bool(self._loaders_of("val").load())
 
-    def _go_to(self, origin: ResumeState, loop: FitLoop, place: RankState) -> None:
-        """Bring the loop to the saved place, or else to an epoch's start."""
-        loop.prepare(origin.history, origin.last_validation)
-        if origin.rank_state is not None:
-            origin.rank_state = place.load_state_dict(
-                origin.rank_state, origin.world_size, origin.has_new_settings
+    def _restore_loop(self, resume: ResumeState) -> None:
+        """Bring the loop to its saved state, or else to the start of an epoch."""
+        context, loop = self.context, self._loop
+        assert context.rank_state is not None
+        loop.prepare(resume.history, resume.last_validation)
+        if resume.rank_state is not None:
+            resume.rank_state = context.rank_state.adapt(
+                resume.rank_state, resume.world_size, resume.has_new_settings
             )
+            self.checkpoints.load(resume, Load.AFTER_ON_FIT_START)
         else:
-            if not origin.is_resumed:
-                loop.check_sanity(self.evaluation)
-            if self.context.settings.data.limits["train"]:
+            if not resume.is_resumed:
+                loop.check_sanity(self._make_evaluation_loop)
+            if context.settings.data.limits["train"]:
                 loop.train_loaders.load()
-            rng.seed_per_rank(self.context.strategy.global_rank)
-        if not origin.has_optimizer_states:
-            origin.checkpoint = None
+            rng.seed_per_rank(context.strategy.global_rank)
+        if not resume.has_optimizer_states:  # Only the optimizers read the checkpoint a second time.
+            resume.checkpoint = None
 
-    def _put_back(self, origin: ResumeState, place: RankState, start_hooks: StartHooks) -> None:
-        """Finish the resume once the start hooks have run again, and let go of the checkpoint."""
-        assert self.optimization is not None
-        configuration = self.optimization.config
-        if self._loads_again or origin.rank_state is None:
-            configuration.modes.eval()
-            self._load_optimizers(origin, configuration, again=True)
-        start_hooks.finish_resume(origin.unloaded_weights)
-        configuration.modes.resume()
-        if origin.rank_state is not None:
-            place.put_back(origin.rank_state)
-        origin.checkpoint, origin.rank_state, origin.unloaded_weights = None, None, {}
-
-    def _point_out_surprises(self) -> None:
-        max_steps = self.context.settings.limits.max_steps
-        if not any(module.training for module in self.context.module.modules()):
+    def _warn_of_surprises(self) -> None:
+        context = self.context
+        max_steps = context.settings.limits.max_steps
+        if not any(module.training for module in context.module.modules()):
             warn("The whole module is in eval mode, and trains that way. Call module.train() before fit.")
-        if len(self.optimizers) > 1 and max_steps != -1:
+        if len(context.optimizer_config.optimizers) > 1 and max_steps != -1:
             notice(
                 f"max_steps={max_steps} counts batches (or accumulation windows), not each optimizer's steps."
             )
 
-    def _is_over(self, continuation: Continuation, origin: ResumeState) -> bool:
-        """Whether a limit is reached before training starts. If so, the fit stops here, and saves nothing."""
-        loop = continuation.loop
-        if self.context.settings.data.limits["train"] == 0:
+    def _run_loop(self, resume: ResumeState) -> None:
+        """Train. If a limit has been reached already, the fit stops here instead, and saves nothing."""
+        context, loop = self.context, self._loop
+        self.requests.start()
+        if not self.requests.should_continue():
+            return
+        if context.settings.data.limits["train"] == 0:
             notice("There is nothing to train on, since limit_train_batches=0.")
             limit: StopReason | None = StopReason.MAX_EPOCHS
-        elif (limit := loop.limit_reached()) is None:
-            return False
-        elif self.context.progress.global_step:
-            notice(f"Nothing is left to do: {limit.value} has been reached. Raise it to train on.")
-        continuation.note_stop()
-        continuation.optimizer_config.modes.finish()
-        self.context.state.stop_reason = limit
-        loop.skip_training(report_saved_epoch=origin.optimizer_config is None)
-        return True
+        else:
+            limit = loop.limit_reached()
+            if limit is not None and context.progress.global_step:
+                notice(f"Nothing is left to do: {limit.value} has been reached. Raise it to train on.")
+        if limit is None:
+            loop.run(partial(self.checkpoints.restore_after_hooks, resume) if resume.is_resumed else None)
+            return
+        self.checkpoints.note_stop()
+        context.optimizer_config.modes.finish()
+        context.state.stop_reason = limit
+        loop.skip_training(report_saved_epoch=not resume.is_another_fit)
+
+    # Keeping the state from which another call of `fit` goes on.
 
     def _save_point(self) -> None:
-        if self.continuation is None or self.context.state.stage is Stage.SANITY_CHECKING:
+        context = self.context
+        if not self.has_loop or context.state.stage is Stage.SANITY_CHECKING:
             return
-        self.context.metric_tracker.sync_step_values(self.continuation.loop.train_metrics)
-        if self.context.state.stop_reason is not None:
-            stop = self.continuation.note_stop()
-            stop.logs = self.checkpointing.logger_states()
-        self.context.hooks.on_save_point()
+        context.metric_tracker.sync_step_values(self._loop.train_metrics)
+        if context.state.stop_reason is not None:
+            stop = self.checkpoints.note_stop()
+            stop.logger_states = logger_states(context)
+        context.hooks.on_save_point()
 
-    def _may_still_log(self) -> bool:
-        if self.continuation is None:
-            return True
-        loop, hooks = self.continuation.loop, self.context.hooks
-        if loop.validation is not None and not loop.fit_state.has_validated:
-            return True
-        has_epoch_hooks = (
-            hooks.training_epoch_end
-            or hooks.on_train_epoch_end
-            or hooks.on_epoch_result
-            or hooks.last_of_epoch_end()
+    @contextmanager
+    def _keeping_state_for_another_fit(self, resume: ResumeState) -> Iterator[None]:
+        """However the code inside ends, leave a `ResumeState` when the run has been cleaned up."""
+        self._cleanup.callback(self._note_return)
+        began_from = replace(resume, checkpoint=None, digests_in_file={}, failure_notice="")
+        try:
+            yield
+        except BaseException as error:
+            # A device that has failed would only raise again.
+            if self.checkpoints.stopped_at is None and not isinstance(error, DeviceError):
+                try:
+                    self._note_failure(began_from)
+                except Exception as second:  # It must not hide the first.
+                    error.add_note(f"The state for another call of fit could not be kept either: {second!r}")
+            raise
+
+    def _note_failure(self, began_from: ResumeState) -> None:
+        """Keep the state from just before the batch or hook that raised an exception."""
+        context, progress = self.context, self.context.progress
+        if not self._loop.is_running:  # Nothing has been trained, so the next call starts where this one did.
+            began_from.optimizer_options = OptionsSnapshot(context.optimizer_config)
+            self.checkpoints.stopped_at = began_from
+            return
+        if context.strategy.world_size > 1:  # Each rank is at another batch, and the state needs them all.
+            return
+        has_lost_gradients = self._loop.undo_failure()
+        stop = self.checkpoints.note_stop()
+        context.optimizer_config.modes.finish()
+        stop.failure_notice = (
+            f"The last fit ended in an exception in epoch {progress.epoch}, at step {progress.global_step}. "
+            "Training goes on from the batch or hook that failed. It is exact unless that had already drawn "
+            "random numbers, or changed weights, buffers or metrics."
         )
-        return not self.context.progress.total_batches or (
-            not loop.fit_state.history and bool(has_epoch_hooks)
+        if has_lost_gradients:
+            stop.failure_notice += (
+                f" The gradients of the {progress.batches_in_window} accumulated batches before it are lost, "
+                "since its backward pass had begun."
+            )
+        stop.logger_states = logger_states(context)
+
+    def _note_return(self) -> None:
+        """Complete the state at the stop with what is known only after the last hook has run."""
+        context, progress, stop = self.context, self.context.progress, self.checkpoints.stopped_at
+        assert context.start_hooks is not None
+        restart = ResumeState(
+            progress=Progress(progress.epoch, progress.global_step),
+            history=self._loop.fit_state.history,
+            failure_notice=f"The last fit ended in an exception, so epoch {progress.epoch} starts again.",
         )
+        self._next_resume = replace(
+            stop or restart,
+            optimizer_config=context.optimizer_config,
+            stage_loaders=context.stage_loaders,
+            last_validation=self._loop.last_validation,
+            trainable_at_return=trainable_names(context.module),
+            options_at_return=OptionsSnapshot(context.optimizer_config),
+        )
+        if stop is not None:
+            context.start_hooks.note_return(self._next_resume)
+
+    # What the Trainer asks of a fit.
 
     def result(self, saver: ModelCheckpoint | None) -> FitResult[Any, Any]:
-        """What `Trainer.fit` returns."""
-        reason = self.context.state.stop_reason
-        assert self.continuation is not None and reason is not None
-        loop = self.continuation.loop
-        resumed_last = self.ckpt_path if saver and saver.is_last_file(self.ckpt_path or "") else None
+        """What `Trainer.fit` returns. `saver` is the Trainer's first `ModelCheckpoint`."""
+        context, loop = self.context, self._loop
+        assert context.state.stop_reason is not None
+        best_path = last_path = None
+        if saver is not None:
+            best_path = saver.best_model_path or None
+            last_path = saver.last_model_path or None
+            if last_path is None and saver.is_last_file(context.ckpt_path or ""):  # Nothing new was saved.
+                last_path = context.ckpt_path
         return FitResult(
-            stop_reason=reason,
-            global_step=self.context.progress.global_step,
-            metrics=FrozenMetrics(self.context.metric_tracker.latest()),
+            stop_reason=context.state.stop_reason,
+            global_step=context.progress.global_step,
+            metrics=FrozenMetrics(context.metric_tracker.latest()),
             history=tuple(map(FrozenMetrics, loop.fit_state.history)),
             last_epoch=loop.empty_result() if loop.last_epoch is None else loop.last_epoch,
             last_validation=loop.last_validation,
-            best_checkpoint=(saver.best_model_path or None) if saver else None,
-            last_checkpoint=(saver.last_model_path or resumed_last) if saver else None,
+            best_checkpoint=best_path,
+            last_checkpoint=last_path,
         )
 
     def estimated_steps(self) -> int | float:
@@ -324,25 +344,30 @@ class FitRun(Run):
         limits = settings.limits
         if settings.data.limits["train"] == 0:
             return 0
-        most = math.inf if limits.max_steps == -1 else limits.max_steps
-        batches = math.inf if limits.max_epochs == -1 else self.loaders_of("train").load()[0].length
+        max_steps = math.inf if limits.max_steps == -1 else limits.max_steps
+        batches = math.inf if limits.max_epochs == -1 else self._loaders_of("train").load()[0].length
         if batches == math.inf:
-            return most
+            return max_steps
         epochs = max(limits.max_epochs, 1)
         for callback in reversed(self.context.callbacks):
             if isinstance(callback, GradientAccumulationScheduler):
-                windows = map(callback.get_accumulate_grad_batches, range(epochs))
-                return min(most, sum(math.ceil(batches / window) for window in windows))
-        return min(most, math.ceil(batches / settings.updates.accumulate) * epochs)
+                window_sizes = map(callback.get_accumulate_grad_batches, range(epochs))
+                return min(max_steps, sum(math.ceil(batches / size) for size in window_sizes))
+        return min(max_steps, math.ceil(batches / settings.updates.accumulate) * epochs)
 
     @property
     def running_epoch(self) -> Epoch | None:
         """The epoch of the stage that is running."""
-        return super().running_epoch or (self.continuation.loop.epoch if self.continuation else None)
+        return super().running_epoch or (self._loop.epoch if self.has_loop else None)
 
-
-def _around_replay(start_hooks: StartHooks, source: StageLoaders) -> AbstractContextManager[None]:
-    """Only a loader that finds its position by running again can have effects a second time."""
-    streams = [feed.resumable for feed in source.loaders]
-    can_jump = all(stream.is_length_exact or isinstance(stream, StatefulLoader) for stream in streams)
-    return nullcontext() if can_jump else start_hooks.replaying()
+    def _may_still_log(self) -> bool:
+        """Whether a step or hook that could log a new name has yet to run. If so, a monitor waits for it."""
+        if not self.has_loop or not self.context.progress.total_batches:
+            return True
+        loop, hooks = self._loop, self.context.hooks
+        if loop.validation is not None and not loop.fit_state.has_validated:
+            return True
+        if loop.fit_state.history:  # An epoch has ended.
+            return False
+        epoch_end_hooks = (hooks.training_epoch_end, hooks.on_train_epoch_end, hooks.on_epoch_result)
+        return any(epoch_end_hooks) or bool(hooks.last_of_epoch_end())

@@ -1,15 +1,15 @@
-"""What all entry points do to set a run up, and to clean up however it ends."""
+"""What every entry point does to set a run up, and to clean up however the run ends."""
 
 import sys
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from types import TracebackType
-from typing import Any, Self
+from typing import Self
 
-import torch
-
-from ..checkpoint.content import Checkpoint, Checkpointing
+from ..accelerator import DeviceError
 from ..checkpoint.identity import ExperimentKey
+from ..checkpoint.manager import CheckpointManager
+from ..checkpoint.parts import Load
+from ..checkpoint.resume.state import Checkpoint, ResumeState
 from ..checkpoint.storage import attachments
 from ..checkpoint.storage.reading import read_checkpoint
 from ..context import RunContext
@@ -20,227 +20,243 @@ from ..distributed.environment import given_rank_info
 from ..optimization.base import Updates
 from ..state import Stage, TrainerFn
 from ..utils import rng
+from ..utils.errors import bad_input
 from ..utils.messages import throttled_warnings
 from .attaching import attached, torch_switches
 from .batches import BatchRunner
 from .distributed_batches import DistributedBatchRunner
-from .epoch import Epoch
+from .epoch import Epoch, LastBatch
 from .evaluation import EvaluationLoop
-from .last_batch import LastBatch
 from .requests import Requests
 from .steps import Step
 
 
 class Run:
-    """The parts of one run. It is under way inside `with`."""
+    """The steps that `FitRun` and `EvaluationRun` share. The objects that they work on are in `context`.
 
-    def __init__(self, context: RunContext, loaders: dict[str, Any]) -> None:
-        self.context, self.loaders = context, loaders
-        module, datamodule = context.module, context.datamodule
-        self.requests = Requests(self.context, self._save_point)
-        self.checkpointing = Checkpointing(self.context, datamodule, context.callbacks, context.loggers)
+    The Trainer uses a run in a `with` block, whose end undoes everything that the run has set up.
+    """
+
+    def __init__(self, context: RunContext) -> None:
+        self.context = context
+        self.requests = Requests(context, self._save_point)
+        self.checkpoints = CheckpointManager(context)
         self.last_batch = LastBatch()
-        self.stage_loaders: dict[str, StageLoaders] = {}
-        self._earlier_sources: dict[str, StageLoaders] = {}  # Of the fit that this one continues.
-        self.evaluations: dict[Stage, EvaluationLoop] = {}
-        self.optimizers: Sequence[torch.optim.Optimizer] = ()
-        self.ckpt_path: str | None = None
-        self.continues_last = False
         self.experiment = ExperimentKey.of_run(
-            module, datamodule, context.callbacks, context.trainer.arguments
+            context.module, context.datamodule, context.callbacks, context.trainer.arguments
         )
+        self._evaluation_loops: dict[Stage, EvaluationLoop] = {}
+        self._earlier_loaders: dict[str, StageLoaders] = {}  # Those of the fit that this one continues.
         self._cleanup = ExitStack()
-        self._status = "success"
-        self._is_borrowed = "_record" in vars(module)  # This run was started from a hook of another.
+        self._status = "success"  # What the loggers' `finalize` is told.
+        self._is_nested = "_record" in vars(context.module)  # A hook of another run has started this one.
 
     def __enter__(self) -> Self:
-        if self.context.strategy.world_size > 1 and given_rank_info() is None:  # It only starts the others.
-            for logger in self.context.writing_loggers:
+        context = self.context
+        is_launcher = context.strategy.world_size > 1 and given_rank_info() is None
+        if is_launcher:  # This process only starts the ranks, and rank 0 takes over its logs.
+            for logger in context.writing_loggers:
                 logger.hand_over()
         with ExitStack() as cleanup:
-            cleanup.enter_context(self.context.strategy.connect())
+            cleanup.enter_context(context.strategy.connect())
             cleanup.enter_context(throttled_warnings())
             cleanup.enter_context(rng.last_seed_kept())
-            cleanup.enter_context(torch_switches(self.context.settings.torch))
-            cleanup.enter_context(self._attach())
+            cleanup.enter_context(torch_switches(context.settings.torch))
+            cleanup.enter_context(attached(context, self._is_nested))
             self._cleanup = cleanup.pop_all()
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        state = self.context.state
         try:
             if error is not None:
-                is_exit_by_signal = isinstance(error, SystemExit) and self.context.state.signal
+                is_exit_by_signal = isinstance(error, SystemExit) and state.signal
                 is_signal = isinstance(error, KeyboardInterrupt) or is_exit_by_signal
                 self._status = "interrupted" if is_signal else "failed"
-                self.context.state.interrupted = True
-                self._salvage(error)
+                state.interrupted = True
+                self._write_pending_logs(error)
                 self.context.hooks.on_exception(error)
-            elif self.context.state.signal:
+            elif state.signal:
                 self._status = "interrupted"
-        finally:
-            self._cleanup.__exit__(*(sys.exc_info() if sys.exception() else (kind, error, traceback)))
+        finally:  # If `on_exception` has raised in its turn, the clean-up sees that exception.
+            exception_info = sys.exc_info() if sys.exception() else (kind, error, traceback)
+            self._cleanup.__exit__(*exception_info)
 
-    def _salvage(self, error: BaseException) -> None:
+    def _write_pending_logs(self, error: BaseException) -> None:
         """Write what was logged before an exception, and clear the metrics that it left half filled."""
-        if isinstance(error, torch.AcceleratorError):
+        if isinstance(error, DeviceError):  # The device would only raise again.
             return
+        tracker = self.context.metric_tracker
         try:
-            for stage_metrics in self.context.metric_tracker.buffer.open_stages:
+            for stage_metrics in tracker.buffer.open_stages:
                 stage_metrics.reset_metric_objects()
-                if self.context.strategy.world_size == 1:  # The others may be waiting in any collective.
-                    self.context.metric_tracker.add_point(stage_metrics)
-                    self.context.metric_tracker.write_points(stage_metrics)
-        except Exception as second:  # It must not take the place of the first.
+                if self.context.strategy.world_size == 1:  # Other ranks may be waiting in any collective.
+                    tracker.add_point(stage_metrics)
+                    tracker.write_points(stage_metrics)
+        except Exception as second:  # It must not hide the first.
             error.add_note(f"The last logged values could not be written either: {second!r}")
 
-    def _attach(self) -> AbstractContextManager[None]:
-        callbacks = self.context.callbacks
-        return attached(
-            self.context.trainer, self.context, self.context.datamodule, callbacks, self._is_borrowed
-        )
+    # Setting up.
 
-    def read(self, path: str | None, weights_only: bool | None) -> Checkpoint | None:
-        """Read the checkpoint that this run starts from, on every process."""
-        self.ckpt_path = path
-        if path is None:
-            return None
-        checkpoint = read_checkpoint(
-            path, "cpu", weights_only is not False, self.context.strategy.device_mesh
-        )
+    def _read_checkpoint(self, path: str, weights_only: bool | None) -> Checkpoint:
+        """Read the checkpoint that this run starts from. Every rank does."""
+        self.context.ckpt_path = path
+        device_mesh = self.context.strategy.device_mesh
+        checkpoint = read_checkpoint(path, "cpu", weights_only is not False, device_mesh)
         return attachments.put_back(checkpoint, path)
 
-    def start_reporting(self) -> None:
-        """Start the profiler, and have it, the checkpoint writer and the loggers end with the run."""
-        context = self.context
-        for logger in context.writing_loggers:
-            # The first runs last, for a subclass whose `finalize` leaves the run open.
-            self._cleanup.callback(lambda logger: logger._finish_writing(self._status), logger)
-            self._cleanup.callback(lambda logger: logger.finalize(self._status), logger)
-        self._cleanup.callback(context.writer.close)
-        context.profiler.start(context.log_dir, str(context.state.fn), context.strategy.global_rank)
-        self._cleanup.callback(context.profiler.stop)
-
-    def open_logs(self) -> None:
+    def _open_logs(self) -> None:
         """Claim the log folders on rank 0, and tell the other ranks which they are."""
-        context, writes = self.context, bool(self.context.writing_loggers)
+        context = self.context
+        writes = bool(context.writing_loggers)
         opened = [logger.open() if writes else {} for logger in context.loggers]
         for logger, identity in zip(context.loggers, context.strategy.broadcast(opened), strict=True):
             if not writes:
                 logger.follow(identity)
         context.profiler.log_dir = context.log_dir
 
-    def set_up(self, checkpoint: Checkpoint | None, random: rng.RNGState | None = None) -> rng.RNGState:
-        """Prepare the data and the model. Returns the random streams that `setup` found, or was given."""
-        strategy, stage = self.context.strategy, self.context.state.fn
-        for owner in (self.context.datamodule, self.context.module):
+    def _start_reporting(self) -> None:
+        """Start the profiler, and have it, the checkpoint writer and the loggers end with the run."""
+        context = self.context
+        for logger in context.writing_loggers:
+            # `_finish_writing` runs after `finalize`, in case a subclass's `finalize` leaves the log open.
+            self._cleanup.callback(lambda logger: logger._finish_writing(self._status), logger)
+            self._cleanup.callback(lambda logger: logger.finalize(self._status), logger)
+        self._cleanup.callback(context.writer.close)
+        context.profiler.start(context.log_dir, str(context.state.fn), context.strategy.global_rank)
+        self._cleanup.callback(context.profiler.stop)
+
+    def _set_up_model(self, resume: ResumeState) -> None:
+        """Call `prepare_data`, `setup` and `configure_model`, move the model to its device, and load it."""
+        context = self.context
+        module, strategy = context.module, context.strategy
+        for owner in (context.datamodule, module):
             if owner is not None and overrides(owner, "prepare_data"):
-                if (strategy.local_rank if owner.prepare_data_per_node else strategy.global_rank) == 0:
+                rank = strategy.local_rank if owner.prepare_data_per_node else strategy.global_rank
+                if rank == 0:
                     owner.prepare_data()
                 strategy.barrier("prepare_data")
-        random = strategy.broadcast(random or rng.capture())
-        rng.restore(random)
-        self.context.hooks.setup(stage)
-        with self.context.precision.default_type():
-            self.context.module.configure_model()
-        self._cleanup.enter_context(self._attach())  # Again, for the submodules that were just made.
-        self.context.precision.convert_module(self.context.module)
-        strategy.set_up_model(self.context.module)
-        self._cleanup.callback(self._release)
-        if checkpoint is not None:
-            self.checkpointing.load_model(checkpoint, str(self.ckpt_path), stage is TrainerFn.FITTING)
-        return random
+        # All ranks run `setup` with one RNG state, and a resumed fit with the one that it had at first.
+        context.setup_rng_state = strategy.broadcast(context.setup_rng_state or rng.capture())
+        rng.restore(context.setup_rng_state)
+        context.hooks.setup(context.state.fn)
+        with context.precision.default_type():
+            module.configure_model()
+        self._cleanup.enter_context(attached(context, self._is_nested))  # Again, for new submodules.
+        context.precision.convert_module(module)
+        strategy.set_up_model(module)
+        self._cleanup.callback(self._release_device)
+        self.checkpoints.load(resume, Load.AFTER_SETUP)
 
-    def _release(self) -> None:
-        if self._status != "failed" and not self._is_borrowed:  # A failed GPU would raise again.
-            self.context.strategy.release(self.context.module, self.optimizers)
+    def _release_device(self) -> None:
+        context = self.context
+        if self._status != "failed" and not self._is_nested:  # A device that has failed would raise again.
+            optimizers = context.optimizer_config.optimizers if context.optimization else []
+            context.strategy.release(context.module, optimizers)
 
-    def log_hyperparameters(self) -> None:
+    def _log_hyperparameters(self) -> None:
         """Give the loggers the module's and the DataModule's hyperparameters."""
         context = self.context
         if not context.writing_loggers:
             return
-        values = logged_hyperparameters(self.context.datamodule) if self.context.datamodule else {}
-        values |= logged_hyperparameters(self.context.module)
+        values = logged_hyperparameters(context.datamodule) if context.datamodule else {}
+        values |= logged_hyperparameters(context.module)
         for logger in context.writing_loggers:
             if values and context.logs_hyperparameters:
                 logger.log_hyperparams(values)
             if context.state.fn is TrainerFn.FITTING:
-                logger.log_graph(self.context.module)
+                logger.log_graph(context.module)
 
-    def has_data(self, name: str) -> bool:
+    # Building a stage's loaders, step and loop.
+
+    def _has_data(self, name: str) -> bool:
         """Whether loaders were given for a stage, or a hook provides them."""
-        return self.loaders.get(name) is not None or bool(self.context.hooks.of_data(f"{name}_dataloader"))
+        is_given = self.context.given_loaders.get(name) is not None
+        return is_given or bool(self.context.hooks.of_data(f"{name}_dataloader"))
 
-    def loaders_of(self, name: str) -> StageLoaders:
-        """A stage's loaders. Their workers end with the run."""
-        if name not in self.stage_loaders:
-            is_off = self.context.settings.data.limits[name] == 0
-            if not self.has_data(name) and not (is_off and name == "train"):
-                raise ValueError(
-                    f"There is no {name} data. Pass a loader or a DataModule to "
-                    f"Trainer.{self.context.state.fn}, or define {name}_dataloader in the module."
-                )
-            if is_off and name != "train":
-                raise ValueError(
-                    f"limit_{name}_batches=0 leaves Trainer.{self.context.state.fn} nothing to run. Raise it."
-                )
-            given = self.loaders.get(name)
-            get = self.context.hooks.of_data(f"{name}_dataloader") if given is None else lambda: given
-            is_optional = name == "val" and given is None and self.context.state.fn is TrainerFn.FITTING
-            context, before = self.context, self._earlier_sources.pop(name, None)
-            self.stage_loaders[name] = StageLoaders(
-                name, get, context.settings.data, context.progress, context.strategy, before, is_optional
+    def _loaders_of(self, name: str) -> StageLoaders:
+        """The loaders of "train", "val", "test" or "predict". Their workers end with the run."""
+        context = self.context
+        if name in context.stage_loaders:
+            return context.stage_loaders[name]
+        self._check_data(name)
+        given = context.given_loaders.get(name)
+        get_loaders = context.hooks.of_data(f"{name}_dataloader") if given is None else lambda: given
+        is_optional = name == "val" and given is None and context.state.fn is TrainerFn.FITTING
+        earlier = self._earlier_loaders.pop(name, None)
+        loaders = context.stage_loaders[name] = StageLoaders(
+            name, get_loaders, context.settings.data, context.progress, context.strategy, earlier, is_optional
+        )
+        self._cleanup.callback(loaders.close)
+        return loaders
+
+    def _check_data(self, name: str) -> None:
+        fn = self.context.state.fn
+        is_off = self.context.settings.data.limits[name] == 0
+        if is_off and name == "train":  # Such a fit needs no data, and says that it trains nothing.
+            return
+        if not self._has_data(name):
+            remedy = (
+                f"Pass a loader or a DataModule to Trainer.{fn}, or define {name}_dataloader in the module."
             )
-            self._cleanup.callback(self.stage_loaders[name].close)
-        return self.stage_loaders[name]
-
-    def step(self, stage: Stage) -> Step:
-        """The module's step for a stage, checked."""
-        name = stage.step_name
-        has_default = stage is Stage.PREDICTING and overrides(self.context.module, "forward")
-        if not overrides(self.context.module, name) and not has_default:
-            raise TypeError(
-                f"Trainer.{self.context.state.fn} needs {type(self.context.module).__name__}.{name}. "
-                f"Define it as {name}(self, batch, batch_idx)."
+            raise bad_input(ValueError(f"There is no {name} data. {remedy}"))
+        if is_off:
+            raise bad_input(
+                ValueError(f"limit_{name}_batches=0 leaves Trainer.{fn} nothing to run. Raise it.")
             )
-        return Step(name, getattr(self.context.module, name))
 
-    def runner(self, stage: Stage, updates: Updates, several_loaders: bool = False) -> BatchRunner:
-        """What runs a stage's batches."""
-        context, step = self.context, self.step(stage)
+    def _step_of(self, stage: Stage) -> Step:
+        """The module's step for a stage. It is an error if the module does not define it."""
+        module, name = self.context.module, stage.step_name
+        has_default = stage is Stage.PREDICTING and overrides(module, "forward")
+        if not overrides(module, name) and not has_default:
+            problem = f"Trainer.{self.context.state.fn} needs {type(module).__name__}.{name}."
+            raise bad_input(TypeError(f"{problem} Define it as {name}(self, batch, batch_idx)."))
+        return Step(name, getattr(module, name))
+
+    def _make_runner(self, stage: Stage, updates: Updates, several_loaders: bool = False) -> BatchRunner:
+        """The object that runs a stage's batches, with its step in the run's precision or compiled."""
+        context, step = self.context, self._step_of(stage)
         call = step.bind(several_loaders)
-        if self.context.compile_step is None:
+        if context.compile_step is None:
             call = call.in_precision(context)
         else:
-            call, updates = self.context.compile_step(call, updates, stage, context)
+            call, updates = context.compile_step(call, updates, stage, context)
         kind = BatchRunner if context.strategy.world_size == 1 else DistributedBatchRunner
         return kind(context, self.requests, self.last_batch, stage, call, updates, "hiddens" in step.names)
 
-    def evaluation(self, stage: Stage) -> EvaluationLoop:
-        """The loop of an evaluation stage, with its loaders made."""
-        source = self.loaders_of(stage.data_name)
-        runner = self.runner(stage, Updates(), several_loaders=len(source.load()) > 1)
-        loop = self.evaluations[stage] = EvaluationLoop(self.context, self.requests, stage, source, runner)
+    def _make_evaluation_loop(self, stage: Stage) -> EvaluationLoop:
+        """The loop of an evaluation stage. This calls the stage's loader hook."""
+        loaders = self._loaders_of(stage.data_name)
+        runner = self._make_runner(stage, Updates(), several_loaders=len(loaders.load()) > 1)
+        loop = EvaluationLoop(self.context, self.requests, stage, loaders, runner)
+        self._evaluation_loops[stage] = loop
         return loop
 
-    def tear_down(self) -> None:
-        """End a run that met no exception."""
-        for source in self.stage_loaders.values():
-            source.close()
-        self.context.writer.wait()
-        self.context.strategy.barrier("the last checkpoint")
-        self.context.state.stage = None
-        if self.context.state.fn is TrainerFn.FITTING:
-            self.context.hooks.on_fit_end()
-        self.context.hooks.teardown(self.context.state.fn)
-
-    def _save_point(self) -> None:
-        """The run is between two actions, and stops or was asked to save. Only a fit has anything to."""
+    # During the run, and at its end.
 
     @property
     def running_epoch(self) -> Epoch | None:
         """The epoch of the evaluation stage that is running."""
-        loop = self.evaluations.get(self.context.state.stage or Stage.TRAINING)
+        loop = self._evaluation_loops.get(self.context.state.stage or Stage.TRAINING)
         return loop.epoch if loop else None
+
+    def _save_point(self) -> None:
+        """Called between loop phases when the run stops or a save was requested.
+
+        Evaluation has no state to save, so this does nothing. Fitting overrides it.
+        """
+
+    def _tear_down(self) -> None:
+        """End a run that met no exception."""
+        context = self.context
+        for loaders in context.stage_loaders.values():
+            loaders.close()
+        context.writer.wait()
+        context.strategy.barrier("the last checkpoint")
+        context.state.stage = None
+        if context.state.fn is TrainerFn.FITTING:
+            context.hooks.on_fit_end()
+        context.hooks.teardown(context.state.fn)

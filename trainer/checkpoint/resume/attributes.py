@@ -1,7 +1,7 @@
 """The plain attributes of a run's objects, such as `self.temperature`, which no checkpoint restores.
 
-Treadle notes which of them a run has changed. After a resume it can then name those that differ, and keep
-a start hook that runs again from changing those that are right.
+`StartHooks` notes which of them a run has changed. After a resume it can then name those that differ,
+and keep a start hook that runs again from changing those that already have the right values.
 """
 
 import random
@@ -16,7 +16,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from ...core.callback import Callback
 from ...core.datamodule import DataModule
 from ...metrics.finding import is_metric
-from .snapshot import digest, is_dense, is_users
+from .snapshot import digest, is_dense, is_user_defined
 
 Numbers = dict[str, int | float]
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
@@ -32,7 +32,7 @@ class Attributes:
         self._module = module
         self._others: dict[str, object] = {"datamodule": datamodule} if datamodule is not None else {}
         for callback in callbacks:
-            if is_users(callback.state_dict) or is_users(callback.on_save_checkpoint):
+            if is_user_defined(callback.state_dict) or is_user_defined(callback.on_save_checkpoint):
                 self._others[f"callbacks.{type(callback).__name__}"] = callback
 
     def _owners(self) -> dict[str, object]:
@@ -43,7 +43,7 @@ class Attributes:
         return plain | self._others
 
     def numbers(self) -> Numbers:
-        """Every attribute that is an int or a float. Flags are left out: hooks use them to act only once."""
+        """Every attribute that is an int or a float. Bools are left out: hooks use them to act only once."""
         return {
             f"{path}.{name}": value
             for path, owner in self._owners().items()
@@ -71,18 +71,18 @@ class Attributes:
         return {name: buffer.detach().clone() for name, buffer in plain if buffer.numel() <= _SMALL_BUFFER}
 
     def changed_buffers(self, copies: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Those of `small_buffers` whose buffers differ now."""
+        """Of the copies that `small_buffers` returned, those whose buffers differ now."""
         buffers = dict(self._module.named_buffers())
         return {name: old for name, old in copies.items() if not torch.equal(buffers.get(name, old), old)}
 
     def set_buffers(self, copies: dict[str, Tensor]) -> None:
-        """Give buffers the values of `small_buffers`."""
+        """Write copies that `small_buffers` returned back into their buffers."""
         for name, buffer in self._module.named_buffers():
             if name in copies and buffer.shape == copies[name].shape:
                 buffer.detach().copy_(copies[name])
 
     def generators(self) -> dict[str, Any]:
-        """The random generators among the attributes. A state fits only one kind of device."""
+        """The generators among the attributes. Names include the device, since a state fits only its kind."""
         return {
             f"{path}.{name}@{getattr(value, 'device', torch.device('cpu')).type}": value
             for path, owner in self._owners().items()

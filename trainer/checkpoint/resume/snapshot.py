@@ -1,149 +1,66 @@
-"""Short-lived copies of the state that checkpoints hold, with which the effects of a hook are undone."""
+"""Short-lived copies of a run's state, with which `StartHooks` undoes a hook, and digests of that state."""
 
 import copy
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from treadle.callbacks import ModelCheckpoint, Timer
-
 from ...accelerator import local_shard
-from ...context import RunContext
-from ...core.callback import Callback
-from ...core.datamodule import DataModule
-from ...core.hooks import overrides
-from ...core.hyperparameters import checkpoint_entries
 from ...optimization.configuration import OptimizerConfig
-from ...optimization.optimizer_state import save_optimizer
 from ...optimization.options_snapshot import OptionsSnapshot
 from ...optimization.wrappers import layers_of
 from ...utils import nested
 from ...utils.rng import derive_seed
 
-# A digest for each entry of each part, by the part's name and the entry's key.
 Digests = dict[str, dict[str, int]]
-WEIGHTS, DATAMODULE, EXTRAS = "state_dict", "datamodule", "on_save_checkpoint"
+"""For each `Undoable` by name, a digest of each entry of its `state_dict`."""
+
+# The names of the undoables that are not callbacks. Checkpoints store digests under these names.
+WEIGHTS = "state_dict"
+DATAMODULE = "datamodule"
+USER_ENTRIES = "on_save_checkpoint"
 _SAMPLES = 16  # About this many of a tensor's elements go into its digest.
 
 
-def is_users(function: object) -> bool:
+def is_user_defined(function: object) -> bool:
     """Whether a method is defined outside Treadle. Treadle's own callbacks are written to be resumed."""
     return str(getattr(function, "__module__", "")).partition(".")[0] != "treadle"
 
 
 @dataclass
-class StatefulPart:
-    """Something with a `state_dict` and a `load_state_dict`."""
+class Undoable:
+    """An object whose state a hook may change, and the two methods that read and restore that state."""
 
     name: str
     state_dict: Callable[[], Mapping[Any, Any]]
     load_state_dict: Callable[[dict[Any, Any]], object]
 
-    def read(self) -> Mapping[Any, Any] | None:
-        """The state, or `None` if there is none yet: a `state_dict` may need what a start hook creates."""
+    def read(self) -> Mapping[Any, Any]:
+        """The state. It is empty if `state_dict` fails, as it may until a start hook has set things up."""
         with suppress(AttributeError, KeyError, IndexError, TypeError, AssertionError, RuntimeError):
             state = self.state_dict()
-            return state if isinstance(state, Mapping) else None
-        return None
+            if isinstance(state, Mapping):
+                return state
+        return {}
 
 
-def stateful_parts(
-    context: RunContext,
-    configuration: OptimizerConfig,
-    callbacks: Sequence[Callback],
-    datamodule: DataModule | None,
-) -> list[StatefulPart]:
-    """The user's stateful objects, in the order in which a checkpoint is loaded into them."""
-    module, found = context.module, []
-    if datamodule is not None and overrides(datamodule, "state_dict"):
-        found.append(StatefulPart(DATAMODULE, datamodule.state_dict, datamodule.load_state_dict))
-    for owner in (datamodule, module, *callbacks):
-        if owner is not None and is_users(owner.on_save_checkpoint) and is_users(owner.on_load_checkpoint):
-            arguments = (module.trainer, module) if isinstance(owner, Callback) else ()
-            methods: tuple[Any, Any] = owner.on_save_checkpoint, owner.on_load_checkpoint
-            save, load = (partial(method, *arguments) for method in methods)
-            found.append(_extras(context, configuration, save, load))
-    found.append(StatefulPart(WEIGHTS, module.state_dict, partial(_load_weights, context)))
-    keys = [callback.state_key for callback in callbacks]
-    for index, (key, callback) in enumerate(zip(keys, callbacks, strict=True)):
-        # These two take over a folder and start a clock in `on_train_start`, which must stand.
-        if is_users(callback.state_dict) and not isinstance(callback, ModelCheckpoint | Timer):
-            twins = keys[:index].count(key)
-            name = f"{key}#{twins}" if twins else key
-            found.append(StatefulPart(name, callback.state_dict, callback.load_state_dict))
-    return found
+def digests_in(checkpoint: Mapping[str, Any]) -> Digests:
+    """The digests of the callbacks', the DataModule's and the user's own entries in a checkpoint."""
+    states = {**checkpoint.get("callbacks", {}), DATAMODULE: checkpoint.get("datamodule")}
+    not_the_users = ("state_dict", "optimizer_states", "loop", "callbacks")
+    states[USER_ENTRIES] = {key: value for key, value in checkpoint.items() if key not in not_the_users}
+    return {name: digests_of(state) for name, state in states.items() if isinstance(state, Mapping)}
 
 
-def _extras(
-    context: RunContext,
-    configuration: OptimizerConfig,
-    save: Callable[[Any], None],
-    load: Callable[[Any], None],
-) -> StatefulPart:
-    """The entries that one object's `on_save_checkpoint` adds to a checkpoint."""
-
-    optimizers = (
-        configuration.optimizers if context.strategy.world_size == 1 else []
-    )  # They would be gathered.
-
-    def standard_entries() -> dict[str, Any]:
-        return {
-            "epoch": context.progress.epoch,
-            "global_step": context.progress.global_step,
-            "state_dict": context.module.state_dict(),
-            "optimizer_states": [save_optimizer(context, optimizer) for optimizer in optimizers],
-            "lr_schedulers": [config.state.capture() for config in configuration.schedulers],
-            "callbacks": {},
-            **checkpoint_entries(context.module),
-        }
-
-    def added_entries() -> dict[str, Any]:
-        checkpoint = standard_entries()
-        standard = set(checkpoint)
-        save(checkpoint)
-        return {key: value for key, value in checkpoint.items() if key not in standard}
-
-    return StatefulPart(EXTRAS, added_entries, lambda entries: load(standard_entries() | entries))
-
-
-def _load_weights(context: RunContext, state: dict[str, Any]) -> None:
-    """Load a `state_dict`, into a module that may have gained layers or resized tensors since."""
-    module = context.module
-    current = module.state_dict(keep_vars=True)
-    for name, value in list(current.items()):
-        if name not in state:
-            _remove(module, name, state)
-            del current[name]
-            continue
-        if is_dense(value) and is_dense(state[name]) and value.shape != state[name].shape:
-            value.data, value.grad = state[name].to(value.device), None
-        current[name] = state[name]
-    context.strategy.load_model_state(module, current, strict=False)
-
-
-def _remove(module: nn.Module, name: str, kept: Mapping[str, Any]) -> None:
-    """Delete the outermost attribute on the way to `name` that holds nothing of `kept`."""
-    owner, prefix = module, ""
-    for attribute in name.split("."):
-        prefix += f"{attribute}."
-        if not hasattr(owner, attribute):
-            return
-        if not any(key.startswith(prefix) for key in kept):
-            delattr(owner, attribute)
-            return
-        owner = getattr(owner, attribute)
-
-
-def digests_of(state: Mapping[Any, Any] | None) -> dict[str, int]:
+def digests_of(state: Mapping[Any, Any]) -> dict[str, int]:
     """A digest of each entry of a `state_dict`."""
-    return {str(key): digest(value) for key, value in (state or {}).items()}
+    return {str(key): digest(value) for key, value in state.items()}
 
 
 def digest(value: Any) -> int:
@@ -154,9 +71,12 @@ def digest(value: Any) -> int:
 def _sample(leaf: Any) -> object:
     if isinstance(leaf, Tensor):
         leaf = local_shard(leaf)
+    if is_dense(leaf):
+        leaf = leaf.detach().resolve_conj()
     if is_dense(leaf) or (isinstance(leaf, np.ndarray) and leaf.dtype != object):
-        flat = (leaf.detach().resolve_conj() if isinstance(leaf, Tensor) else leaf).reshape(-1)
-        return tuple(leaf.shape), flat[:: len(flat) // _SAMPLES + 1].tolist()
+        flat = leaf.reshape(-1)
+        stride = len(flat) // _SAMPLES + 1
+        return tuple(leaf.shape), flat[::stride].tolist()
     if isinstance(leaf, set | frozenset):
         return sorted(map(digest, leaf))
     if isinstance(leaf, deque | list):
@@ -172,7 +92,7 @@ def is_dense(leaf: Any) -> bool:
 
 
 class _SavedValue:
-    """One entry as it was. Its tensors are copied to the host, so the accelerator holds no second set."""
+    """A copy of one entry. Its tensors are copied to the host, so that the device holds no second set."""
 
     def __init__(self, value: Any) -> None:
         mutable = (np.ndarray, set, deque, list)
@@ -189,7 +109,7 @@ class _SavedValue:
         return is_alike and all(map(_has_same_bits, tensors, self._copies))
 
     def restore(self) -> Any:
-        """The entry as it was. Its tensors are new, since a hook may have handed the old ones on."""
+        """The entry as it was. Its tensors are new, since the hook may have kept the old ones elsewhere."""
         copies = iter(self._copies)
 
         def rebuild(tensor: Tensor) -> Tensor:
@@ -214,22 +134,23 @@ def _has_same_bits(tensor: Tensor, saved: Tensor) -> bool:
 
 
 class Snapshot:
-    """The state of one part, before a hook runs."""
+    """The state of one `Undoable`, taken before a hook runs."""
 
-    def __init__(self, part: StatefulPart) -> None:
-        self.part = part
-        self._saved = {key: _SavedValue(value) for key, value in (part.read() or {}).items()}
+    def __init__(self, undoable: Undoable) -> None:
+        self.name = undoable.name
+        self._undoable = undoable
+        self._saved = {key: _SavedValue(value) for key, value in undoable.read().items()}
 
     def changed_keys(self) -> list[Any]:
         """The entries that differ now."""
-        now = self.part.read() or {}
+        now = self._undoable.read()
         return [key for key, saved in self._saved.items() if key not in now or not saved.equals(now[key])]
 
     def forget_unchanged(self) -> None:
-        """Free the copies of the entries that are as they were."""
+        """Free the copies of the entries that have not changed."""
         self._saved = {key: self._saved[key] for key in self.changed_keys()}
 
-    def restore(self, at_stop: Mapping[str, int] | None) -> list[str]:
+    def restore(self, at_stop: Digests) -> list[str]:
         """Undo the changes since the snapshot, and return the keys that had any.
 
         `at_stop` has the digests of the stopped run. A change that brought an entry to its value in that
@@ -237,59 +158,64 @@ class Snapshot:
         """
         if not self._saved:
             return []
-        state, undone = dict(self.part.read() or {}), []
+        stop_digests = at_stop.get(self.name, {})
+        state = dict(self._undoable.read())
+        undone = []
         for key in self.changed_keys():
-            saved, wanted = self._saved[key], (at_stop or {}).get(str(key))
-            if key not in state or not saved.digest != wanted == digest(state[key]):
-                undone.append(key)
+            saved, stop_digest = self._saved[key], stop_digests.get(str(key))
+            hook_restored_it = (
+                key in state and saved.digest != stop_digest and digest(state[key]) == stop_digest
+            )
+            if not hook_restored_it:
                 state[key] = saved.restore()
-        if at_stop is not None and self.part.name == WEIGHTS:  # A layer that was added once more.
-            added = [key for key in state if key not in self._saved and key not in at_stop]
+                undone.append(key)
+        if self.name == WEIGHTS and WEIGHTS in at_stop:  # Remove a layer that the hook added a second time.
+            added = [key for key in state if key not in self._saved and key not in stop_digests]
             state = {key: value for key, value in state.items() if key not in added}
             undone += added
         if undone:
-            self.part.load_state_dict(state)
+            self._undoable.load_state_dict(state)
         return list(map(str, undone))
 
 
 class OptimizerSnapshot:
-    """The optimizers' parameter groups, settings and state, and their schedulers, before a hook runs."""
+    """The optimizers' parameter groups, options and state, and their schedulers, before a hook runs."""
 
-    def __init__(self, module: nn.Module, configuration: OptimizerConfig) -> None:
-        self._module, self._optimizers, self._rates = (
-            module,
-            configuration.optimizers,
-            OptionsSnapshot(configuration),
-        )
+    def __init__(self, module: nn.Module, config: OptimizerConfig) -> None:
+        self._module = module
+        self._optimizers = config.optimizers
+        self._options = OptionsSnapshot(config)
         self._names = {parameter: name for name, parameter in module.named_parameters()}
         self._groups = [
             [(group, list(group["params"])) for group in optimizer.param_groups]
             for optimizer in self._optimizers
         ]
+        # An optimizer that wraps another may share its `state`, which is then copied only once.
         layers = [layer for optimizer in self._optimizers for layer in layers_of(optimizer)]
         states = {id(layer.state): layer.state for layer in layers if hasattr(layer, "state")}
         self._states = [
             (state, {key: _SavedValue(value) for key, value in state.items()}) for state in states.values()
         ]
 
-    def has_other_settings(self) -> bool:
-        """Whether a setting of a group that was there differs now."""
+    def have_options_changed(self) -> bool:
+        """Whether the groups are the same ones, but an option such as the learning rate differs now."""
         counts = [len(optimizer.param_groups) for optimizer in self._optimizers]
-        return counts == [*map(len, self._groups)] and not self._rates.is_current()
+        return counts == [len(groups) for groups in self._groups] and not self._options.is_current()
 
-    def restore(self, most_groups: Sequence[int] | None, removed: Collection[Tensor]) -> None:
-        """Undo all changes. New groups stay, up to `most_groups`, unless their parameters were `removed`."""
+    def restore(self, max_groups: Sequence[int] | None, removed: Collection[Tensor]) -> None:
+        """Undo all changes. New groups stay, up to `max_groups`, unless their parameters were `removed`."""
         parameters = dict(self._module.named_parameters())
-        # If the hook has replaced a layer, each of its parameters gives way to the one that has its name now.
-        heirs: dict[Any, Any] = {old: parameters.get(name, old) for old, name in self._names.items()}
+        # If the hook has replaced a layer, each old parameter is replaced by the one that has its name now.
+        replacements: dict[Any, Any] = {old: parameters.get(name, old) for old, name in self._names.items()}
         for index, (optimizer, groups) in enumerate(zip(self._optimizers, self._groups, strict=True)):
             for group, members in groups:
-                group["params"] = [heirs.get(parameter, parameter) for parameter in members]
-            added = optimizer.param_groups[len(groups) : most_groups[index] if most_groups else None]
+                group["params"] = [replacements.get(parameter, parameter) for parameter in members]
+            limit = max_groups[index] if max_groups else None
+            added = optimizer.param_groups[len(groups) : limit]
             added = [group for group in added if not any(one in removed for one in group["params"])]
             optimizer.param_groups[:] = [*(group for group, _ in groups), *added]
         for state, saved in self._states:
             for key, value in saved.items():
                 now = state.pop(key, None)
-                state[heirs.get(key, key)] = now if value.equals(now) else value.restore()
-        self._rates.restore()
+                state[replacements.get(key, key)] = now if value.equals(now) else value.restore()
+        self._options.restore()

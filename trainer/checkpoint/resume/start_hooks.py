@@ -1,4 +1,4 @@
-"""The user's hooks around a stop and a resume, kept from having their effects twice.
+"""Keeps the user's hooks around a stop and a resume from having their effects twice.
 
 A resumed fit calls the start hooks again, since they may set up what no checkpoint holds: a resampled
 dataset, a dropout rate, an open file. Each gets the RNG state and the counters that it saw the first time,
@@ -6,50 +6,54 @@ so that it sets up the same things. Whatever it does to state that was restored 
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypedDict
 
 from torch import Tensor
 
 from ...context import RunContext
 from ...core.callback import Callback
-from ...core.datamodule import DataModule
 from ...core.hooks import Hook
+from ...data.iterables import StatefulLoader
 from ...data.loader_state import generator_states, restore_generators
 from ...data.stage_loaders import StageLoaders
 from ...metrics import stateful
-from ...optimization.configuration import OptimizerConfig
-from ...state import Stage
+from ...state import Phase, Stage
 from ...utils import rng
 from ...utils.messages import notice
 from .attributes import Attributes, Numbers
 from .snapshot import (
     DATAMODULE,
-    EXTRAS,
+    USER_ENTRIES,
     WEIGHTS,
     Digests,
     OptimizerSnapshot,
     Snapshot,
+    Undoable,
     digests_of,
-    is_users,
-    stateful_parts,
+    is_user_defined,
 )
+from .state import ResumeState
 
-_PER_FIT = ("on_fit_start", "on_train_start")
-_PER_EPOCH = ("on_train_epoch_start",)
-_PER_VALIDATION = ("on_validation_start", "on_validation_epoch_start")
+_FIT_HOOKS = ("on_fit_start", "on_train_start")
+_EPOCH_HOOKS = ("on_train_epoch_start",)
+_VALIDATION_HOOKS = ("on_validation_start", "on_validation_epoch_start")
 # These run after a stop within an epoch, and once more when the resumed epoch or validation ends.
-_AFTER_STOP = ("training_epoch_end", "on_train_epoch_end", "on_epoch_result", "on_validation_end")
+_END_HOOKS = ("training_epoch_end", "on_train_epoch_end", "on_epoch_result", "on_validation_end")
+
+Occasion = tuple[int, ...]
+"""What a hook starts: `()` is the fit, `(epoch,)` an epoch, and `(epoch, total_batches)` a validation."""
+_FIT: Occasion = ()
+_NO_DIGEST = -1  # No value has this digest.
 
 
 @dataclass
 class FirstCall:
-    """What a start hook found when it first ran, as far as it went on to change it."""
+    """What a start hook first saw. Of the RNG state, numbers and buffers, only what it changed is kept."""
 
-    occasion: tuple[int, ...]
-    """Which epoch or validation it started; empty for a hook that starts the fit."""
+    occasion: Occasion
     random: rng.RNGState = field(default_factory=dict)
     generators: dict[str, Any] = field(default_factory=dict)
     numbers: Numbers = field(default_factory=dict)
@@ -58,206 +62,162 @@ class FirstCall:
     """For each optimizer, its number of parameter groups before and after the hook."""
 
 
-@dataclass
-class Leftovers:
-    """What one call of `fit` tells the next about the time after its stop."""
+class SavedState(TypedDict):
+    """What a checkpoint holds of `StartHooks`."""
 
-    undo: list[Snapshot] = field(default_factory=list)
-    """What the end hooks changed after the stop, as it was before."""
-    digests: Digests = field(default_factory=dict)
-    """The state when `fit` returned. What differs from it later is the user's own change."""
+    calls: dict[str, dict[str, Any]]  # Each hook's latest `FirstCall`, by label.
+    unrecorded: list[Occasion]  # Those whose hooks ran without being recorded, in a file of format 1.
+    digests: Digests  # Of the weights and the callbacks at the stop.
+    validation: Occasion | None  # The validation that was under way.
+    before_validation: tuple[Occasion, Digests]  # The digests before that validation's hooks ran.
+    groups: list[int] | None  # Each optimizer's number of parameter groups.
+    attributes: Numbers  # The plain attributes that the run had changed.
+    generators: dict[str, Any]  # The states of the generators among the plain attributes.
 
 
 class StartHooks:
-    """Wraps the user's start hooks of one fit. It notes their first calls, and undoes repeated ones."""
+    """Wraps the user's start hooks for one fit. It records each first call, and undoes a repeated one.
 
-    def __init__(
-        self,
-        context: RunContext,
-        configuration: OptimizerConfig,
-        callbacks: Sequence[Callback],
-        datamodule: DataModule | None,
-        sources: Mapping[str, StageLoaders],
-    ) -> None:
-        self._context, self._configuration, self._sources = context, configuration, sources
-        self._stateful = stateful_parts(context, configuration, callbacks, datamodule)
-        self._attributes = Attributes(context.module, datamodule, callbacks)
+    Args:
+        context: The run, whose `hooks` are replaced by wrapped ones.
+        undoables: The objects whose changes are undone.
+        phase: Returns the phase that the loop runs next.
+    """
+
+    def __init__(self, context: RunContext, undoables: list[Undoable], phase: Callable[[], Phase]) -> None:
+        self._context = context
+        self._config = context.optimizer_config
+        self._undoables = undoables
+        self._phase = phase
+        self._attributes = Attributes(context.module, context.datamodule, context.callbacks)
         self._values_at_start = self._attributes.values()
         self._calls: dict[str, FirstCall] = {}
-        self._resumed: dict[str, Any] | None = None  # The state that was loaded, until training goes on.
-        self._at_stop: Digests = {}
-        self._before_validation: tuple[tuple[int, ...], Digests] = ((), {})
-        self._resumed_validation: tuple[int, ...] | None = None  # Until its start hooks have run again.
+        self._before_validation: tuple[Occasion, Digests] = ((), {})
+        self._end_hook_changes: list[Snapshot] = []
+
+        # What is known of the stopped run, if this one resumes it.
+        self._loaded: SavedState | None = None  # Until `finish_resume`.
+        self._digests_at_stop: Digests = {}
         self._numbers_at_stop: Numbers = {}
         self._groups_at_stop: list[int] | None = None
-        self._unrecorded: list[tuple[int, ...]] = []  # Occasions that began without a record of the calls.
-        self._has_new_settings = self._was_changed_on_purpose = False
-        self._leftovers, self._earlier = Leftovers(), Leftovers()
-        self._wrapped: set[str] = set()
-        for name in (*_PER_FIT, *_PER_EPOCH, *_PER_VALIDATION, *_AFTER_STOP):
-            self._wrap(name, context.hooks.owners_of(name))
+        self._validation_at_stop: Occasion | None = None  # Until its start hooks have run again.
+        self._unrecorded: list[Occasion] = []
+        self._has_new_settings = False
+        self._has_new_hook = False  # Whether a hook has run that the stopped run did not have.
 
-    def _wrap(self, name: str, owners: list[Any]) -> None:
-        listeners, labels = list(getattr(self._context.hooks, name)), []
-        for index, owner in enumerate(owners):
-            if not is_users(method := getattr(owner, name)):
+        self._wrapped: set[str] = set()
+        for name in (*_FIT_HOOKS, *_EPOCH_HOOKS, *_VALIDATION_HOOKS, *_END_HOOKS):
+            self._wrap(name)
+
+    def _wrap(self, name: str) -> None:
+        """Route the user's listeners of one hook through this class."""
+        hooks = self._context.hooks
+        listeners, labels = list(getattr(hooks, name)), []
+        for index, owner in enumerate(hooks.owners_of(name)):
+            if not is_user_defined(getattr(owner, name)):
                 continue
             self._wrapped.add(name)
-            label = f"module.{name}"
-            if isinstance(owner, Callback):
-                label = getattr(method, "__qualname__", type(owner).__qualname__).rpartition("<locals>.")[2]
-                label += "" if label.endswith(name) else f" as {name}"
+            label = _label(owner, name)
             labels.append(label)
-            label += f" #{labels.count(label)}" if labels.count(label) > 1 else ""
-            call = self._end if name in _AFTER_STOP else partial(self._start, name, label)
-            listeners[index] = partial(call, listeners[index])
-        setattr(self._context.hooks, name, Hook(listeners))
+            if labels.count(label) > 1:
+                label += f" #{labels.count(label)}"
+            if name in _END_HOOKS:
+                listeners[index] = partial(self._call_end_hook, listeners[index])
+            else:
+                listeners[index] = partial(self._call_start_hook, name, label, listeners[index])
+        setattr(hooks, name, Hook(listeners))
 
-    def _occasion(self, name: str) -> tuple[int, ...]:
-        progress = self._context.progress
-        if name in _PER_FIT:
-            return ()
-        return (progress.epoch,) if name in _PER_EPOCH else (progress.epoch, progress.total_batches)
+    # Calling the hooks.
 
-    def _start(self, name: str, label: str, listener: Callable[[], object]) -> None:
+    def _call_start_hook(self, name: str, label: str, listener: Callable[[], object]) -> None:
         if self._context.state.stage is Stage.SANITY_CHECKING:
             listener()
             return
         occasion, first = self._occasion(name), self._calls.get(label)
-        if first is None or first.occasion != occasion:
-            first = FirstCall(occasion) if occasion in self._unrecorded else None
-        if first is None:
-            if name in _PER_VALIDATION:
-                self._note_training_state(occasion)
-            self._was_changed_on_purpose |= self._resumed is not None
-            self._call_first(label, listener, occasion)
+        if first is not None and first.occasion == occasion:
+            self._call_again(label, listener, first)
+        elif occasion in self._unrecorded:
+            self._calls[label] = FirstCall(occasion)
+            self._call_again(label, listener, self._calls[label])
         else:
-            self._calls[label] = first
-            self._call_again(name, label, listener, first)
-        if name in _PER_VALIDATION:
-            self._resumed_validation = None
-        if name in _PER_FIT:  # What these set, such as the time at the start, may well differ in a resume.
+            if name in _VALIDATION_HOOKS:
+                self._note_state_before_validation(occasion)
+            if self._loaded is not None:
+                self._has_new_hook = True
+            self._call_first(label, listener, occasion)
+        if name in _VALIDATION_HOOKS:
+            self._validation_at_stop = None
+        if name in _FIT_HOOKS:  # What these set, such as a start time, is expected to differ in a resume.
             numbers = self._attributes.numbers()
             self._values_at_start |= {key: numbers[key] for key in numbers.keys() - self._numbers_at_stop}
 
-    def _note_training_state(self, occasion: tuple[int, ...]) -> None:
-        """A validation's hooks may swap other weights in. Training's start hooks would swap these back."""
-        if self._before_validation[0] != occasion and self._wrapped.intersection(_PER_FIT):
+    def _occasion(self, name: str) -> Occasion:
+        progress = self._context.progress
+        if name in _FIT_HOOKS:
+            return _FIT
+        return (progress.epoch,) if name in _EPOCH_HOOKS else (progress.epoch, progress.total_batches)
+
+    def _note_state_before_validation(self, occasion: Occasion) -> None:
+        """Validation's hooks may swap in other weights, which on a resume the fit's hooks may swap out."""
+        if self._before_validation[0] != occasion and self._wrapped.intersection(_FIT_HOOKS):
             self._before_validation = occasion, self._digests()
 
-    def _call_first(self, label: str, listener: Callable[[], object], occasion: tuple[int, ...]) -> None:
-        attributes, groups = self._attributes, self._group_counts()
-        call = FirstCall(occasion, rng.capture(), generator_states(self._generators()))
-        if occasion:
-            call.numbers, call.buffers = attributes.numbers(), attributes.small_buffers()
-        self._calls[label] = call  # Already, since the hook may save a checkpoint.
+    def _call_first(self, label: str, listener: Callable[[], object], occasion: Occasion) -> None:
+        """Call a hook, and record the earlier values of what it changes."""
+        attributes, groups_before = self._attributes, self._group_counts()
+        before = FirstCall(occasion, rng.capture(), generator_states(self._generators()))
+        if occasion != _FIT:
+            before.numbers = attributes.numbers()
+            before.buffers = attributes.small_buffers()
+        self._calls[label] = before  # The hook itself may save a checkpoint.
         try:
             listener()
-        except BaseException:  # Another `fit` makes this first call anew.
+        except BaseException:  # Another call of `fit` makes this first call anew.
             del self._calls[label]
-            rng.restore(call.random)
+            rng.restore(before.random)
             raise
-        random, numbers = rng.capture(call.random), attributes.numbers() if occasion else {}
+        rng_after = rng.capture(before.random)
+        numbers_after = attributes.numbers() if before.numbers else {}
         self._calls[label] = FirstCall(
             occasion,
-            {name: state for name, state in call.random.items() if state != random[name]},
-            call.generators,
-            {name: value for name, value in call.numbers.items() if value != numbers.get(name)},
-            attributes.changed_buffers(call.buffers),
-            list(zip(groups, self._group_counts(), strict=False)),
+            random={name: state for name, state in before.random.items() if state != rng_after[name]},
+            generators=before.generators,
+            numbers={name: old for name, old in before.numbers.items() if old != numbers_after.get(name)},
+            buffers=attributes.changed_buffers(before.buffers),
+            added_groups=list(zip(groups_before, self._group_counts(), strict=False)),
         )
 
-    def _call_again(self, name: str, label: str, listener: Callable[[], object], first: FirstCall) -> None:
-        context, configuration = self._context, self._configuration
-        with ExitStack() as stack:  # It is unwound from the bottom up.
-            stack.enter_context(self._in_eval_mode())
-            stack.enter_context(self._undoing(name, label, first))
-            stack.callback(configuration.modes.finish)
-            stack.enter_context(self._as_first_seen(first))
-            stack.enter_context(context.metric_tracker.buffer.muted())
-            stack.enter_context(stateful.preserved(context.module))
-            listener()
+    def _call_again(self, label: str, listener: Callable[[], object], first: FirstCall) -> None:
+        """Repeat a call that the stopped run made, and undo what it does to restored state."""
+        context = self._context
+        with self._in_eval_mode(), self._undoing(label, first):
+            try:
+                with (
+                    self._as_first_seen(first),
+                    context.metric_tracker.buffer.muted(),
+                    stateful.preserved(context.module),
+                ):
+                    listener()
+            finally:
+                self._config.modes.finish()  # The hook may have switched modes, which is no change to undo.
 
-    @contextmanager
-    def _undoing(self, name: str, label: str, first: FirstCall) -> Iterator[None]:
-        """Undo what a repeated call does to restored state. In a fork, changes at the fit's start stand."""
-        module, configuration = self._context.module, self._configuration
-        stands, at_stop = name in _PER_FIT and self._has_new_settings, self._digests_for(name, first)
-        snapshots, most_groups = [Snapshot(part) for part in self._stateful], self._most_groups(first)
-        optimizers = OptimizerSnapshot(module, configuration)
-        try:
-            yield
-        finally:
-            changed, parameters = [], set(module.parameters())
-            for snapshot in snapshots:
-                is_weights = snapshot.part.name == WEIGHTS
-                if stands and is_weights:
-                    keys = snapshot.changed_keys()
-                else:
-                    keys = snapshot.restore(at_stop.get(snapshot.part.name))
-                changed += keys if is_weights and not configuration.modes else []
-            if optimizers.has_other_settings():
-                changed.append("the optimizers' settings")
-            if not stands:
-                optimizers.restore(most_groups, removed=parameters - set(module.parameters()))
-            if changed and name in _PER_FIT:  # These hooks are where users make one-off changes.
-                self._report(label, changed, stands)
+    def _call_end_hook(self, listener: Callable[..., object], *arguments: object) -> None:
+        """Call an end hook. If the fit has stopped, keep what the hook changes, for another `fit` to undo."""
+        if self._context.state.stop_reason is None:
+            listener(*arguments)
+            return
+        snapshots = [Snapshot(one) for one in self._undoables if one.name != USER_ENTRIES]
+        listener(*arguments)
+        for snapshot in snapshots:
+            snapshot.forget_unchanged()
+        self._end_hook_changes += snapshots
 
-    def _digests_for(self, name: str, first: FirstCall) -> Digests:
-        """The state that the stopped run had when it was last in this hook's stage."""
-        digests, (occasion, before_validation) = dict(self._at_stop), self._before_validation
-        if name not in _PER_VALIDATION and occasion == self._resumed_validation:
-            digests |= before_validation
-        if WEIGHTS in digests:  # No change stands in a buffer that is set back for the call.
-            digests[WEIGHTS] = digests[WEIGHTS] | dict.fromkeys(first.buffers, -1)
-        return digests
-
-    def _most_groups(self, first: FirstCall) -> list[int] | None:
-        """New groups stay if they land where they did the first time. If not, the checkpoint adds them."""
-        counts = self._group_counts()
-        is_in_order = all(now == then for now, (then, _) in zip(counts, first.added_groups, strict=False))
-        return self._groups_at_stop if is_in_order else counts
-
-    def _report(self, label: str, changed: list[str], stands: bool) -> None:
-        if stands:
-            self._say(f"{label} changed {_some(changed)}. That stands, since this run has new settings.")
-        else:
-            self._say(
-                f"{label} ran again and changed {_some(changed)}, which was undone to keep the resume exact. "
-                "To make a change at a resume, make it in a new callback or between two calls of fit."
-            )
-
-    @contextmanager
-    def _as_first_seen(self, first: FirstCall) -> Iterator[None]:
-        """Go back to what a hook found the first time. The snapshots restore the buffers and the groups."""
-        random, generators = rng.capture(), generator_states(self._generators())
-        right = self._right_numbers() if first.occasion else {}
-        rng.restore(first.random)
-        restore_generators(self._generators(), first.generators)
-        self._attributes.set_numbers({name: first.numbers[name] for name in first.numbers.keys() & right})
-        self._attributes.set_buffers(first.buffers)
-        may_stand = self._has_new_settings and not first.occasion
-        for optimizer, (before, after) in zip(
-            self._configuration.optimizers, first.added_groups, strict=False
-        ):
-            if len(optimizer.param_groups) >= after and not may_stand:  # It would refuse them a second time.
-                del optimizer.param_groups[before:after]
-        try:
-            yield
-        finally:
-            rng.restore(random)
-            restore_generators(self._generators(), generators)
-            self._attributes.set_numbers(right)
-
-    def _right_numbers(self) -> Numbers:
-        """The attributes that the stopped run had changed, and that have its values now."""
-        numbers = self._attributes.numbers()
-        return {name: value for name, value in self._numbers_at_stop.items() if numbers.get(name) == value}
+    # Repeating a call and undoing it.
 
     @contextmanager
     def _in_eval_mode(self) -> Iterator[None]:
         """Optimizers with modes convert the weights, so snapshots are taken and restored in one mode."""
-        modes = self._configuration.modes
+        modes = self._config.modes
         modes.stop()
         try:
             yield
@@ -266,141 +226,240 @@ class StartHooks:
             modes.resume()
 
     @contextmanager
-    def replaying(self) -> Iterator[None]:
-        """A loader runs again up to its position inside. It may step an environment in the module."""
-        snapshots, right = [Snapshot(part) for part in self._stateful], self._right_numbers()
+    def _as_first_seen(self, first: FirstCall) -> Iterator[None]:
+        """Go back to what a hook saw the first time. Afterwards, `_undoing` restores buffers and groups."""
+        rng_state, generators = rng.capture(), generator_states(self._generators())
+        correct = {} if first.occasion == _FIT else self._correct_numbers()
+        rng.restore(first.random)
+        restore_generators(self._generators(), first.generators)
+        self._attributes.set_numbers({name: first.numbers[name] for name in first.numbers.keys() & correct})
+        self._attributes.set_buffers(first.buffers)
+        if not self._changes_stand(first):
+            for optimizer, (before, after) in zip(self._config.optimizers, first.added_groups, strict=False):
+                if len(optimizer.param_groups) >= after:  # `add_param_group` refuses a parameter twice.
+                    del optimizer.param_groups[before:after]
+        try:
+            yield
+        finally:
+            rng.restore(rng_state)
+            restore_generators(self._generators(), generators)
+            self._attributes.set_numbers(correct)
+
+    @contextmanager
+    def _undoing(self, label: str, first: FirstCall) -> Iterator[None]:
+        """Undo what a repeated call does to restored state, and tell the user of a one-off change."""
+        module, stands = self._context.module, self._changes_stand(first)
+        at_stop, max_groups = self._digests_for(first), self._max_groups(first)
+        snapshots = [Snapshot(undoable) for undoable in self._undoables]
+        optimizers = OptimizerSnapshot(module, self._config)
+        try:
+            yield
+        finally:
+            parameters_after_hook = set(module.parameters())
+            changed: list[str] = []
+            for snapshot in snapshots:
+                if snapshot.name == WEIGHTS:
+                    changed = snapshot.changed_keys() if stands else snapshot.restore(at_stop)
+                else:
+                    snapshot.restore(at_stop)
+            if self._config.modes:  # Switching modes changes the weights by rounding.
+                changed = []
+            if optimizers.have_options_changed():
+                changed.append("the optimizers' settings")
+            if not stands:
+                optimizers.restore(max_groups, removed=parameters_after_hook - set(module.parameters()))
+            if changed and first.occasion == _FIT:  # These hooks are where users make one-off changes.
+                self._report_change(label, changed, stands)
+
+    def _changes_stand(self, first: FirstCall) -> bool:
+        """A fork with new settings keeps what the fit's start hooks do to the weights and optimizers."""
+        return self._has_new_settings and first.occasion == _FIT
+
+    def _digests_for(self, first: FirstCall) -> Digests:
+        """The digests of the state that the stopped run had when it was last in this hook's stage."""
+        digests = dict(self._digests_at_stop)
+        validation, before_validation = self._before_validation
+        if validation == self._validation_at_stop and first.occasion != validation:
+            digests |= before_validation
+        if WEIGHTS in digests:  # A buffer that is set back for the call is always restored afterwards.
+            digests[WEIGHTS] = digests[WEIGHTS] | dict.fromkeys(first.buffers, _NO_DIGEST)
+        return digests
+
+    def _max_groups(self, first: FirstCall) -> list[int] | None:
+        """New groups stay if they get the indices that they first had. If not, the checkpoint adds them."""
+        counts = self._group_counts()
+        is_in_order = all(now == then for now, (then, _) in zip(counts, first.added_groups, strict=False))
+        return self._groups_at_stop if is_in_order else counts
+
+    def _correct_numbers(self) -> Numbers:
+        """The plain attributes that the stopped run had changed, and that have its values now."""
+        numbers = self._attributes.numbers()
+        return {name: value for name, value in self._numbers_at_stop.items() if numbers.get(name) == value}
+
+    def _report_change(self, label: str, changed: list[str], stands: bool) -> None:
+        names = _first_few(changed)
+        if stands:
+            self._notice(f"{label} changed {names}. That stands, since this run has new settings.")
+        else:
+            self._notice(
+                f"{label} ran again and changed {names}, which was undone to keep the resume exact. "
+                "To make a change at a resume, make it in a new callback or between two calls of fit."
+            )
+
+    def around_replay(self, loaders: StageLoaders) -> AbstractContextManager[None]:
+        """Undo the effects of loaders that reach their positions by producing their batches again.
+
+        Such a loader may, for example, step an environment in the module.
+        """
+        resumables = [loader.resumable for loader in loaders.loaders]
+        can_jump = all(one.is_length_exact or isinstance(one, StatefulLoader) for one in resumables)
+        return nullcontext() if can_jump else self._undoing_replay()
+
+    @contextmanager
+    def _undoing_replay(self) -> Iterator[None]:
+        snapshots = [Snapshot(undoable) for undoable in self._undoables]
+        correct = self._correct_numbers()
         try:
             yield
         finally:
             for snapshot in snapshots:
-                snapshot.restore(self._at_stop.get(snapshot.part.name))
-            self._attributes.set_numbers(right)
+                snapshot.restore(self._digests_at_stop)
+            self._attributes.set_numbers(correct)
 
-    def _end(self, listener: Callable[..., object], *arguments: object) -> None:
-        """Call an end hook. If the fit has stopped, keep what the hook changes, for another `fit` to undo."""
-        if self._context.state.stop_reason is None:
-            listener(*arguments)
-            return
-        snapshots = [Snapshot(part) for part in self._stateful if part.name != EXTRAS]
-        listener(*arguments)
-        for snapshot in snapshots:
-            snapshot.forget_unchanged()
-        self._leftovers.undo += snapshots
+    # Saving and resuming.
 
-    def finish_resume(self, unloaded: Mapping[str, Any]) -> None:
-        """Training's start hooks have run again. Say what is not as it was in the stopped run.
+    def state_dict(self) -> SavedState:
+        """The first calls, and the digests by which a resumed fit recognizes this one's state."""
+        if self._loaded is not None:
+            return self._loaded
+        validation = self._occasion("on_validation_start") if self._phase() is Phase.VALIDATE else None
+        values, at_start = self._attributes.values(), self._values_at_start
+        return SavedState(
+            calls={label: dict(vars(call)) for label, call in self._calls.items()},
+            unrecorded=self._unrecorded,
+            digests=self._digests_to_save(validation),
+            validation=validation,
+            before_validation=self._before_validation if validation else ((), {}),
+            groups=self._group_counts(),
+            attributes={name: value for name, value in values.items() if value != at_start.get(name)},
+            generators=generator_states(self._attributes.generators()),
+        )
 
-        `unloaded` has the checkpoint's weights for which there was no layer yet. The hooks may have made it.
-        """
-        resumed, self._resumed = self._resumed, None
-        if resumed is None:
-            return
-        self._unrecorded = [occasion for occasion in self._unrecorded if occasion == resumed["validation"]]
-        if undo := self._earlier.undo:
-            with self._in_eval_mode():
-                while undo:
-                    snapshot = undo.pop()
-                    snapshot.restore(self._at_stop.get(snapshot.part.name))
-        module = self._context.module
-        if unloaded:
-            late = {name: unloaded[name] for name in module.state_dict() if name in unloaded}
-            self._context.strategy.load_model_state(module, late, strict=False)
-        restore_generators(self._attributes.generators(), resumed["generators"])
-        if resumed["validation"] or self._was_changed_on_purpose or self._has_new_settings:
-            return
-        if WEIGHTS in self._at_stop and not self._configuration.modes:
-            weights = digests_of(module.state_dict())
-            if names := [name for name, then in self._at_stop[WEIGHTS].items() if weights.get(name) != then]:
-                self._say(f"The resume is not exact: the stopped run had other values in {_some(names)}.")
-        now = self._attributes.values()
-        names = [name for name, then in resumed["attributes"].items() if now.get(name, then) != then == then]
-        if names := [name for name in names if not name.startswith("callbacks.")]:
-            self._say(
-                f"The stopped run had other values in {_some(names)}, which no checkpoint holds. If training "
-                "depends on them, the resume is not exact: use a buffer, or on_save_checkpoint."
-            )
+    def _digests_to_save(self, validation: Occasion | None) -> Digests:
+        """Digests read every weight, so a save takes them only if resuming from it has a hook to undo."""
+        if validation is not None and validation == self._validation_at_stop:
+            return self._digests_at_stop  # The resumed validation has not begun, so these still hold.
+        repeated = {_FIT, validation}
+        if self._phase() is not Phase.NEXT_EPOCH:
+            repeated.add(self._occasion("on_train_epoch_start"))
+        called = {*self._unrecorded, *(call.occasion for call in self._calls.values())}
+        has_stopped = self._context.state.stop_reason is not None  # Then the end hooks may need undoing.
+        return self._digests() if has_stopped or repeated & called else {}
 
-    def note_end(self) -> Leftovers:
-        """`fit` returns. Only a fit that stopped within an epoch has kept anything to undo."""
-        self._leftovers.undo[:0] = self._earlier.undo
-        self._leftovers.digests = self._digests()
-        return self._leftovers
-
-    def state_dict(self, is_in_validation: bool) -> dict[str, Any]:
-        """The first calls, and digests by which a resumed fit knows this one's state."""
-        if self._resumed is not None:
-            return self._resumed
-        at_start, values = self._values_at_start, self._attributes.values()
-        validation = self._occasion(_PER_VALIDATION[0]) if is_in_validation else None
-        is_unchanged = validation is not None and validation == self._resumed_validation
-        return {
-            "calls": {label: dict(vars(call)) for label, call in self._calls.items()},
-            "unrecorded": self._unrecorded,
-            "digests": self._at_stop if is_unchanged else self._digests(),
-            "validation": validation,
-            "before_validation": self._before_validation if is_in_validation else ((), {}),
-            "groups": self._group_counts(),
-            "attributes": {name: value for name, value in values.items() if value != at_start.get(name)},
-            "generators": generator_states(self._attributes.generators()),
-        }
-
-    def load_state_dict(
-        self, state: dict[str, Any], in_file: Digests, earlier: Leftovers | None, has_new_settings: bool
-    ) -> None:
-        """Prepare a resume, before `on_fit_start`.
-
-        Args:
-            state: What `state_dict` returned.
-            in_file: What `digests_in` returned for the checkpoint, if there is one.
-            earlier: What `note_end` returned, if this is another call of `fit` on the same objects.
-            has_new_settings: Whether this run is a fork whose settings differ from its parent's.
-        """
-        self._resumed, self._has_new_settings = dict(state), has_new_settings
+    def load_state_dict(self, state: SavedState, resume: ResumeState) -> None:
+        """Prepare to repeat the stopped run's calls. This comes before `on_fit_start`."""
+        state = self._loaded = state.copy()
+        if resume.world_size != self._context.strategy.world_size:  # Digests are of one rank's shards.
+            state["digests"] = {}
+            state["before_validation"] = ((), {})
         self._calls = {label: FirstCall(**call) for label, call in state["calls"].items()}
-        self._unrecorded, self._groups_at_stop = state["unrecorded"], state["groups"]
-        self._at_stop, self._before_validation = in_file | state["digests"], state["before_validation"]
-        self._resumed_validation = state["validation"]
-        if earlier is not None:
-            self._earlier = earlier
-            self._accept_changes_since(earlier.digests, self._resumed)
-        self._numbers_at_stop = self._resumed["attributes"]
-        for name in self._numbers_at_stop:  # They count as changed from now on, too.
+        self._unrecorded = state["unrecorded"]
+        self._before_validation = state["before_validation"]
+        self._digests_at_stop = resume.digests_in_file | state["digests"]
+        self._groups_at_stop = state["groups"]
+        self._validation_at_stop = state["validation"]
+        self._has_new_settings = resume.has_new_settings
+        self._end_hook_changes = list(resume.end_hook_changes)
+        if resume.digests_at_return is not None:
+            self._accept_changes_between_fits(resume.digests_at_return, state)
+        self._numbers_at_stop = state["attributes"]
+        for name in self._numbers_at_stop:  # They count as changed in later checkpoints, too.
             self._values_at_start.pop(name, None)
         restore_generators(self._attributes.generators(), state["generators"])
 
-    def _accept_changes_since(self, at_end: Digests, resumed: dict[str, Any]) -> None:
-        """What the user has changed between two calls of `fit` is the state to go on from."""
-        for part, now in self._digests().items():
-            changed = {key: value for key, value in now.items() if at_end.get(part, now).get(key) != value}
-            self._at_stop[part] = self._at_stop.get(part, now) | changed
+    def _accept_changes_between_fits(self, at_return: Digests, state: SavedState) -> None:
+        """Treat what the user has changed between two calls of `fit` as the state at the stop."""
+        for name, now in self._digests().items():
+            before = at_return.get(name, now)
+            changed = {key: value for key, value in now.items() if before.get(key) != value}
+            self._digests_at_stop[name] = self._digests_at_stop.get(name, now) | changed
         values = self._attributes.values()
-        resumed["attributes"] = {name: values[name] for name in resumed["attributes"].keys() & values}
+        state["attributes"] = {name: values[name] for name in state["attributes"].keys() & values}
+
+    def finish_resume(self, unloaded_weights: Mapping[str, Any]) -> None:
+        """Called once training's start hooks have run again. They may have made layers for these weights."""
+        state, self._loaded = self._loaded, None
+        if state is None:
+            return
+        self._unrecorded = [occasion for occasion in self._unrecorded if occasion == state["validation"]]
+        if self._end_hook_changes:
+            with self._in_eval_mode():
+                while self._end_hook_changes:
+                    self._end_hook_changes.pop().restore(self._digests_at_stop)
+        if unloaded_weights:
+            module = self._context.module
+            late = {name: unloaded_weights[name] for name in module.state_dict() if name in unloaded_weights}
+            self._context.strategy.load_model_state(module, late, strict=False)
+        restore_generators(self._attributes.generators(), state["generators"])
+        if not (state["validation"] or self._has_new_hook or self._has_new_settings):
+            self._report_differences(state["attributes"])
+
+    def _report_differences(self, attributes_at_stop: Numbers) -> None:
+        """Name the weights and the plain attributes that are not as they were in the stopped run."""
+        if WEIGHTS in self._digests_at_stop and not self._config.modes:
+            now = digests_of(self._context.module.state_dict())
+            names = [name for name, then in self._digests_at_stop[WEIGHTS].items() if now.get(name) != then]
+            if names:
+                self._notice(
+                    f"The resume is not exact: the stopped run had other values in {_first_few(names)}."
+                )
+        values = self._attributes.values()
+        names = []
+        for name, then in attributes_at_stop.items():
+            is_nan = then != then
+            if values.get(name, then) != then and not is_nan and not name.startswith("callbacks."):
+                names.append(name)
+        if names:
+            self._notice(
+                f"The stopped run had other values in {_first_few(names)}, which no checkpoint holds. If "
+                "training depends on them, the resume is not exact: use a buffer, or on_save_checkpoint."
+            )
+
+    def note_return(self, resume: ResumeState) -> None:
+        """Called as `fit` returns, to tell the next call what has happened since the stop."""
+        resume.end_hook_changes = self._end_hook_changes
+        resume.digests_at_return = self._digests()
 
     def _digests(self) -> Digests:
-        """Of the weights and the callbacks, if there is any hook that could change them."""
-        parts = [part for part in self._stateful if self._wrapped and part.name not in (DATAMODULE, EXTRAS)]
-        return {part.name: digests_of(part.read()) for part in parts}
+        """The digests of the weights and the callbacks, if the user has any hook that could change them."""
+        if not self._wrapped:
+            return {}
+        wanted = [one for one in self._undoables if one.name not in (DATAMODULE, USER_ENTRIES)]
+        return {undoable.name: digests_of(undoable.read()) for undoable in wanted}
 
     def _generators(self) -> dict[str, Any]:
-        sources = self._sources.items()
-        in_loaders = {name + path: one for name, source in sources for path, one in source.generators.items()}
-        return in_loaders | self._attributes.generators()
+        """The generators in the loaders and among the plain attributes, by name."""
+        found: dict[str, Any] = {}
+        for stage, loaders in self._context.stage_loaders.items():
+            found |= {stage + path: generator for path, generator in loaders.generators.items()}
+        return found | self._attributes.generators()
 
     def _group_counts(self) -> list[int]:
-        return [len(optimizer.param_groups) for optimizer in self._configuration.optimizers]
+        return [len(optimizer.param_groups) for optimizer in self._config.optimizers]
 
-    def _say(self, message: str) -> None:
+    def _notice(self, message: str) -> None:
         if self._context.strategy.is_global_zero:
             notice(message)
 
 
-def digests_in(checkpoint: Mapping[str, Any]) -> Digests:
-    """The digests of the callbacks', the DataModule's and the user's own entries in a checkpoint."""
-    states = {**checkpoint.get("callbacks", {}), DATAMODULE: checkpoint.get("datamodule")}
-    bulk = ("state_dict", "optimizer_states", "loop", "callbacks")
-    states[EXTRAS] = {key: value for key, value in checkpoint.items() if key not in bulk}
-    return {name: digests_of(state) for name, state in states.items() if isinstance(state, Mapping)}
+def _label(owner: object, name: str) -> str:
+    """A name for one object's hook, by which messages and later runs refer to it."""
+    if not isinstance(owner, Callback):
+        return f"module.{name}"
+    qualified_name: str = getattr(getattr(owner, name), "__qualname__", type(owner).__qualname__)
+    label = qualified_name.rpartition("<locals>.")[2]
+    return label if label.endswith(name) else f"{label} as {name}"
 
 
-def _some(names: Sequence[str]) -> str:
+def _first_few(names: Sequence[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
