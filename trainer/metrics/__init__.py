@@ -1,7 +1,12 @@
 """Logged values: recorded cheaply inside the step, and reduced and written later.
 
-`Module.log` appends a value to the `LogBuffer`, in its name's `LoggedMetric`. A stage's series make its `StageMetrics`.
-Later the tape folds the values into each series' `RunningReduction` objects, one each for the step, the window and
-the epoch. The `MetricTracker` merges every process's `RankValue` of a tally into one number, keeps that as the
-latest, and writes it to the loggers.
+A value passes through these files, in this order:
+
+1. `buffer.py`: `Module.log` calls `LogBuffer.record`, which only appends the value. Start reading here.
+2. `stage_metrics.py`: each name is a `LoggedMetric`, and a stage's names are its `StageMetrics`. Every few
+   steps the buffered values are folded into `RunningReduction`s (`reduction.py`).
+3. `tracker.py`: `MetricTracker` merges the ranks' reductions into one number, keeps that for whatever
+   monitors it, and writes it to the loggers.
+
+`options.py` checks the arguments of `log`, and `metric_objects.py` holds all that knows torchmetrics.
 """

@@ -1,7 +1,7 @@
 """Running reductions of logged numbers."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from itertools import compress
@@ -11,7 +11,8 @@ import numpy as np
 import torch
 
 from ..utils.messages import did_you_mean
-from .options import Reduce
+
+Reduce = str | Callable[[torch.Tensor], torch.Tensor | float]
 
 _NAMED = ("mean", "sum", "min", "max", "last")
 _ALIASES: dict[object, str] = {
@@ -37,10 +38,11 @@ def reduction_name(reduce_fx: Reduce, argument: str) -> str:
 class RunningReduction:
     """One reduction in progress, in Python's floats and integers.
 
-    Values are taken strictly in order, so the result does not depend on when they were added.
+    Values are added strictly in order, so the result does not depend on how they were cut into chunks.
+    Checkpoints store the fields by name.
     """
 
-    how: str
+    name: str  # As `reduction_name` gives it.
     count: int = 0
     total: float = 0
     weight: float = 0
@@ -48,36 +50,45 @@ class RunningReduction:
     values: list[float] = field(default_factory=list)  # Only for a user's own function.
 
     def add(self, values: Sequence[float], weights: Sequence[float]) -> None:
-        """Take in one or more values. Only a mean reads the weights."""
+        """Add one or more values. Only a mean reads the weights."""
         total = self.total
-        if self.how == "mean":
+        if self.name == "mean":
             # A value without weight is left out, since it may well be NaN.
             total = reduce(add, compress(map(mul, values, weights), weights), total)
             self.weight += sum(weights)
-        elif self.how == "sum":
+        elif self.name == "sum":
             total = reduce(add, values, total)
-        elif self.how == CUSTOM:
+        elif self.name == CUSTOM:
             self.values += values
-        elif self.how != "last":
+        elif self.name != "last":
+            extreme = min if self.name == "min" else max
             seen = [*values, total] if self.count else values
-            total = math.nan if any(map(math.isnan, seen)) else (min if self.how == "min" else max)(seen)
-        self.total, self.latest = total, values[-1]
+            total = math.nan if any(map(math.isnan, seen)) else extreme(seen)
+        self.total = total
+        self.latest = values[-1]
         self.count += len(values)
 
     def merge(self, other: "RunningReduction") -> None:
-        """Take in all that another process's tally holds."""
+        """Add all that another rank's reduction holds."""
         count = self.count + other.count
-        self.add(other.values or [other.total], [1] * (len(other.values) or 1))
-        if self.how == "mean":
-            self.weight += other.weight - 1
-        self.count, self.latest = count, other.latest
+        if self.name == "mean":
+            self.total += other.total
+            self.weight += other.weight
+        else:
+            self.add(other.values or [other.total], weights=())
+        self.count = count
+        self.latest = other.latest
 
-    def result(self, function: Reduce) -> float:
-        """The reduced value. `function` is used if it is the user's own."""
-        if self.how == CUSTOM and callable(function):
+    def copy(self) -> "RunningReduction":
+        """A copy that shares nothing with this one."""
+        return RunningReduction(self.name, self.count, self.total, self.weight, self.latest, [*self.values])
+
+    def result(self, function: Reduce | None = None) -> float:
+        """The reduced value. A `CUSTOM` reduction needs the user's `function`."""
+        if self.name == CUSTOM and callable(function):
             return torch.as_tensor(function(torch.tensor(self.values, dtype=torch.float64))).item()
-        if self.how == "last" or self.count == 1:
+        if self.name == "last" or self.count == 1:
             return self.latest
-        if self.how == "mean":
+        if self.name == "mean":
             return self.total / self.weight if self.weight else math.nan
         return self.total

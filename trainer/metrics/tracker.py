@@ -1,7 +1,7 @@
-"""Logged values once they are numbers: agreed between processes, kept as the latest, and written."""
+"""Logged values once they are numbers: merged across ranks, kept as the latest, and sent to the loggers."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -13,20 +13,23 @@ from ..distributed.strategy import Strategy
 from ..state import Progress, Stage
 from ..utils.messages import did_you_mean
 from .buffer import LogBuffer
-from .logged_metric import RankValue
-from .options import Reduce
+from .metric_objects import compute_values
 from .reduction import CUSTOM, RunningReduction
-from .stage_metrics import StageMetrics
-from .values import epoch_values
+from .stage_metrics import RankValue, StageMetrics
 
-Shares = dict[str, RankValue]
+RankValues = dict[str, RankValue]
 
 
 class MonitoredValue(NamedTuple):
-    """A logged value. `stamp` grows with each fresh value of the same name."""
+    """A logged value. `version` grows with each fresh value of the same name."""
 
     value: float
     version: int
+
+    @property
+    def stamp(self) -> int:
+        """Another name for `version`."""
+        return self.version
 
 
 class MonitorError(ValueError):
@@ -34,7 +37,8 @@ class MonitorError(ValueError):
 
     def __init__(self, name: str, logged: list[str]) -> None:
         super().__init__(name, logged)
-        self.name, self._logged = name, logged
+        self.name = name
+        self._logged = logged
 
     def __str__(self) -> str:
         return (
@@ -44,13 +48,21 @@ class MonitorError(ValueError):
         )
 
 
-class MetricTracker:
-    """The latest value of every name, and the loggers' points.
+class _PointTime(NamedTuple):
+    """When a point was added. It is the same on all ranks, and so matches their points."""
 
-    `write_points`, `agree_on_steps`, `reduce` and `state_dict` need all processes.
+    tick: int
+    step: int
+    epoch: int
+
+
+class MetricTracker:
+    """Keeps the latest value of every name, and writes points: the values that loggers get at one step.
+
+    All ranks must call `write_points`, `sync_step_values`, `reduce` and `state_dict` together.
 
     Args:
-        write: Hands a point to the loggers.
+        write: Hands a point and its step to the loggers.
     """
 
     def __init__(
@@ -61,162 +73,162 @@ class MetricTracker:
         write: Callable[[Mapping[str, float], int], None],
     ) -> None:
         self.buffer = LogBuffer(StageMetrics(Stage.TRAINING, module))
-        self.logged: dict[str, float] = {}
+        self.logged: dict[str, float] = {}  # What the loggers were last given of each name.
+        # Whether a phase that could log a new name has yet to run. A fit sets this.
         self.may_still_log: Callable[[], bool] = lambda: False
-        """Whether a part of the run that could log a new name has yet to run. A fit sets this."""
-        self._progress, self._strategy, self._write = progress, strategy, write
+        self._progress = progress
+        self._strategy = strategy
+        self._write = write
         self._latest: dict[str, MonitoredValue] = {}
         self._monitored: dict[str, MonitoredValue] = {}
-        self._bar_names: dict[str, None] = {}
-        self._points: list[tuple[tuple[int, int, int], Shares]] = []  # By (tick, step, epoch).
+        self._bar_names: dict[str, None] = {}  # An ordered set.
+        self._points: list[tuple[_PointTime, RankValues]] = []  # This rank's, until they are written.
 
     def latest(self, wait: bool = True) -> dict[str, float]:
-        """The latest value of every name. Where processes have not yet agreed on it, this process's."""
+        """The latest value of every name. Where the ranks' values have not been merged yet, this rank's."""
         self.buffer.flush(wait)
+        is_only_rank = self._strategy.world_size == 1
         for stage_metrics in self.buffer.open_stages:
-            shares = _step_shares(stage_metrics) | _epoch_shares(stage_metrics, of_batches=False)
+            own = stage_metrics.rank_step_values() | stage_metrics.rank_epoch_values(from_batches=False)
             if wait and self.buffer.is_tentative:
-                held = [
-                    series
-                    for series in stage_metrics.by_name.values()
-                    if series.values and series.plan.on_step
-                ]
-                shares |= {series.plan.step_name: series.provisional_share() for series in held}
-            known = {name: share for name, share in shares.items() if share.metric is None}
-            values = self._results(stage_metrics, known, _function_results(stage_metrics, known))
-            is_alone = self._strategy.world_size == 1
-            self._keep(
-                known, values, monitor=is_alone and stage_metrics.stage is Stage.TRAINING, is_agreed=is_alone
-            )
-        return {name: reading.value for name, reading in self._latest.items()}
+                for metric in stage_metrics.by_name.values():
+                    if metric.values and metric.options.on_step:
+                        own[metric.options.step_name] = metric.tentative_step_value()
+            own = {name: value for name, value in own.items() if not value.needs_compute}
+            results = _results(stage_metrics, own, _custom_results(stage_metrics, own))
+            monitor = is_only_rank and stage_metrics.stage is Stage.TRAINING
+            self._keep(own, results, monitor, is_merged=is_only_rank)
+        return {name: latest.value for name, latest in self._latest.items()}
 
     def progress_bar_values(self) -> dict[str, float]:
-        """The latest values that were logged with `prog_bar=True`, without waiting for the accelerator."""
+        """The latest values that were logged with `prog_bar=True`, without waiting for the GPU."""
         latest = self.latest(wait=False)
         return {name: latest[name] for name in self._bar_names if name in latest}
 
     def monitor(self, name: str, strict: bool = True) -> MonitoredValue | None:
-        """The latest value of `name` that is fit to act on: no sanity check's or partial validation's."""
+        """The latest value of `name` that is fit to act on, so none of a sanity check or a cut validation.
+
+        It is `None` if there is none yet. With `strict`, a name that will never be logged is an error.
+        """
         latest = self.latest()
         if name in self._monitored or not strict:
             return self._monitored.get(name)
         pending = [
-            series.plan
+            metric.options
             for stage_metrics in self.buffer.open_stages
-            for series in stage_metrics.by_name.values()
-            if series.plan.on_epoch and series.plan.metric_path not in stage_metrics.metric_paths
+            for metric in stage_metrics.by_name.values()
+            if metric.options.on_epoch and metric.options.metric_path not in stage_metrics.computed_paths
         ]
-        names = sorted({*latest, *(plan.epoch_name for plan in pending)})
-        # A metric that has not been computed yet may give a dict, whose keys are unknown.
-        if name in names or any(plan.metric_path for plan in pending) or self.may_still_log():
+        names = sorted({*latest, *(options.epoch_name for options in pending)})
+        # A torchmetrics object that has not been computed yet may give a dict, whose keys are unknown.
+        if name in names or any(options.metric_path for options in pending) or self.may_still_log():
             return None
         raise MonitorError(name, names)
 
     def add_point(self, stage_metrics: StageMetrics) -> None:
-        """Make the loggers' next point from the per-step values, once they are on the host."""
-        progress = self._progress
-        is_early = (
-            stage_metrics.stage is Stage.TRAINING and progress.batches_in_window > 0
-        )  # For its window's step.
-        place = (self.buffer.tick, progress.global_step + is_early, progress.epoch)
-        self.buffer.turn_page(partial(self._make_point, stage_metrics, place))
+        """Make a point of the per-step values, once they are on the host. A single rank writes it then."""
+        step = self._progress.global_step
+        if stage_metrics.stage is Stage.TRAINING and self._progress.batches_in_window > 0:
+            step += 1  # The values belong to the update that will end this accumulation window.
+        time = _PointTime(self.buffer.tick, step, self._progress.epoch)
+        self.buffer.end_chunk(partial(self._make_point, stage_metrics, time))
         self.buffer.fold(wait=False)
 
-    def _make_point(self, stage_metrics: StageMetrics, place: tuple[int, int, int]) -> None:
-        shares = {s.plan.step_name: s.take_point() for s in stage_metrics.by_name.values() if s.unwritten}
-        self._points.append((place, shares))
+    def _make_point(self, stage_metrics: StageMetrics, time: _PointTime) -> None:
+        unwritten = [metric for metric in stage_metrics.by_name.values() if metric.is_unwritten]
+        values = {metric.options.step_name: metric.take_point_value() for metric in unwritten}
         if self._strategy.world_size == 1:
-            self._write_queued(stage_metrics, [self._points])
+            self._write_point(stage_metrics, time, [values])
+        else:
+            self._points.append((time, values))
 
     def write_points(self, stage_metrics: StageMetrics) -> None:
-        """Write every point that has been added."""
+        """Write every point that any rank has added."""
         self.buffer.fold(wait=True)
-        self._write_queued(stage_metrics, self._strategy.gather_objects(self._points))
-
-    def _write_queued(
-        self, stage_metrics: StageMetrics, queues: list[list[tuple[tuple[int, int, int], Shares]]]
-    ) -> None:
+        by_time: dict[_PointTime, list[RankValues]] = defaultdict(list)
+        for points in self._strategy.gather_objects(self._points):
+            for time, values in points:
+                by_time[time].append(values)
         self._points = []
-        by_place: dict[tuple[int, int, int], list[Shares]] = defaultdict(list)
-        for queue in queues:
-            for place, shares in queue:
-                by_place[place].append(shares)
-        for (_, step, epoch), parts in sorted(by_place.items()):
-            shares, values = self._agree(stage_metrics, parts)
-            self._keep(shares, values, monitor=stage_metrics.stage is Stage.TRAINING)
-            self._send(
-                stage_metrics, {name: values[name] for name in values if shares[name].to_logger}, step, epoch
-            )
+        for time in sorted(by_time):
+            self._write_point(stage_metrics, time, by_time[time])
+
+    def _write_point(self, stage_metrics: StageMetrics, time: _PointTime, per_rank: list[RankValues]) -> None:
+        merged, results = self._merge(stage_metrics, per_rank)
+        self._keep(merged, results, monitor=stage_metrics.stage is Stage.TRAINING)
+        self._send(stage_metrics, _for_loggers(merged, results), time.step, time.epoch)
 
     def sync_step_values(self, stage_metrics: StageMetrics, monitor: bool = True) -> None:
-        """Make the latest per-step values the same on all processes."""
+        """Make the latest per-step values the same on all ranks."""
         self.buffer.flush()
-        self._keep(
-            *self._agree(stage_metrics, self._strategy.gather_objects(_step_shares(stage_metrics))), monitor
+        merged, results = self._merge(
+            stage_metrics, self._strategy.gather_objects(stage_metrics.rank_step_values())
         )
+        self._keep(merged, results, monitor)
 
     def reduce(self, stage_metrics: StageMetrics, monitor: bool) -> None:
-        """Turn what has been logged per epoch into the epoch's metrics."""
+        """Reduce what has been logged per epoch, over all ranks. With `monitor`, callbacks may act on it."""
         self.buffer.flush()
-        own = _epoch_shares(stage_metrics, of_batches=True) | _epoch_shares(stage_metrics, of_batches=False)
-        shares, values = self._agree(stage_metrics, self._strategy.gather_objects(own))
-        _compute_metrics(stage_metrics, shares, values)
-        for series in stage_metrics.by_name.values():
-            series.epoch_tally = RunningReduction(series.plan.how)
-        self.buffer.tick += 1
-        self._keep(
-            {name: share._replace(tick=self.buffer.tick) for name, share in shares.items()}, values, monitor
+        own = stage_metrics.rank_epoch_values(from_batches=True) | stage_metrics.rank_epoch_values(
+            from_batches=False
         )
-        stage_metrics.metrics |= values
-        stage_metrics.unwritten |= {name: values[name] for name in values if shares[name].to_logger}
+        merged, results = self._merge(stage_metrics, self._strategy.gather_objects(own))
+        _compute_metric_objects(stage_metrics, merged, results)
+        for metric in stage_metrics.by_name.values():
+            metric.epoch_reduction = RunningReduction(metric.options.reduce_fx)
+        self.buffer.tick += 1
+        merged = {name: value._replace(tick=self.buffer.tick) for name, value in merged.items()}
+        self._keep(merged, results, monitor)
+        stage_metrics.metrics |= results
+        stage_metrics.unwritten |= _for_loggers(merged, results)
 
     def write_epoch(self, stage_metrics: StageMetrics) -> None:
-        """Write the epoch's metrics as one point."""
+        """Write the epoch's reduced values as one point."""
         self._send(stage_metrics, stage_metrics.unwritten, self._progress.global_step, self._progress.epoch)
         stage_metrics.unwritten = {}
 
     @contextmanager
     def as_one_point(self) -> Iterator[None]:
-        """What is logged inside belongs to no epoch, and is written as a point of its own."""
-        with self.buffer.apart() as stage_metrics:
+        """What is logged inside this block belongs to no epoch, and is written as a point of its own."""
+        with self.buffer.redirected() as stage_metrics:
             yield
             self.reduce(stage_metrics, monitor=False)
             self.write_epoch(stage_metrics)
 
-    def _agree(self, stage_metrics: StageMetrics, parts: list[Shares]) -> tuple[Shares, dict[str, float]]:
-        shares = _merge(parts)
-        by_function = _function_results(stage_metrics, shares)
-        if any(share.tally.how == CUSTOM for share in shares.values()):  # Not every process has the function.
-            for found in self._strategy.gather_objects(by_function):
-                by_function = found | by_function
-        return shares, self._results(stage_metrics, shares, by_function)
+    def _merge(
+        self, stage_metrics: StageMetrics, per_rank: list[RankValues]
+    ) -> tuple[RankValues, dict[str, float]]:
+        """The ranks' values merged by name, and the number that each comes to."""
+        merged = per_rank[0] if len(per_rank) == 1 else _merge_ranks(per_rank)
+        custom: dict[str, float] = {}
+        if any(value.reduction.name == CUSTOM for value in merged.values()):
+            custom = _custom_results(stage_metrics, merged)
+            for found in self._strategy.gather_objects(
+                custom
+            ):  # Only ranks that logged it have the function.
+                custom = found | custom
+        return merged, _results(stage_metrics, merged, custom)
 
-    def _results(
-        self, stage_metrics: StageMetrics, shares: Shares, by_function: dict[str, float]
-    ) -> dict[str, float]:
-        custom = stage_metrics.saved_results | by_function
-        return {
-            name: custom[name] if share.tally.how == CUSTOM else share.tally.result(share.tally.how)
-            for name, share in shares.items()
-            if share.metric is None and (share.tally.how != CUSTOM or name in custom)
-        }
-
-    def _keep(self, shares: Shares, values: dict[str, float], monitor: bool, is_agreed: bool = True) -> None:
-        for name, value in values.items():
-            share = shares[name]
-            reading = MonitoredValue(value, share.tick)
-            if share.to_bar:
+    def _keep(
+        self, values: RankValues, results: dict[str, float], monitor: bool, is_merged: bool = True
+    ) -> None:
+        """Make the results the latest. A rank's own result never replaces a merged one of the same tick."""
+        tables = (self._latest, self._monitored) if monitor else (self._latest,)
+        for name, result in results.items():
+            options, tick = values[name].options, values[name].tick
+            if options.prog_bar:
                 self._bar_names[name] = None
-            for table in (self._latest, self._monitored) if monitor else (self._latest,):
-                for alias in (name, *share.aliases):
-                    stamp = table[alias].version if alias in table else -1
-                    if reading.version > stamp or (reading.version == stamp and is_agreed):
-                        table[alias] = reading
+            fresh = MonitoredValue(result, tick)
+            for table in tables:
+                for alias in (name, *options.aliases):
+                    kept_tick = table[alias].version if alias in table else -1
+                    if tick > kept_tick or (tick == kept_tick and is_merged):
+                        table[alias] = fresh
 
-    def _send(self, stage_metrics: StageMetrics, values: dict[str, float], step: int, epoch: int) -> None:
-        if values and stage_metrics.stage is not Stage.SANITY_CHECKING:
-            self.logged |= values
-            point = {"epoch": epoch, **values}
+    def _send(self, stage_metrics: StageMetrics, results: dict[str, float], step: int, epoch: int) -> None:
+        if results and stage_metrics.stage is not Stage.SANITY_CHECKING:
+            self.logged |= results
+            point = {"epoch": epoch, **results}
             self._write(point, int(point.pop("step", step)))
 
     def clear(self) -> None:
@@ -225,84 +237,94 @@ class MetricTracker:
             table.clear()
 
     def state_dict(self) -> dict[str, Any]:
-        """The latest values. It also brings every open ledger to where its own `state_dict` is whole."""
+        """The latest values. It first writes what is pending, as `StageMetrics.state_dict` needs."""
         self.buffer.flush()
         for stage_metrics in self.buffer.open_stages:
             self.write_points(stage_metrics)
-            shares = _step_shares(stage_metrics) | _epoch_shares(stage_metrics, of_batches=True)
-            custom = {name: share for name, share in shares.items() if share.tally.how == CUSTOM}
-            stage_metrics.saved_results = self._agree(stage_metrics, self._strategy.gather_objects(custom))[1]
+            own = stage_metrics.rank_step_values() | stage_metrics.rank_epoch_values(from_batches=True)
+            custom = {name: value for name, value in own.items() if value.reduction.name == CUSTOM}
+            _, stage_metrics.saved_results = self._merge(stage_metrics, self._strategy.gather_objects(custom))
         return {
             "tick": self.buffer.tick,
-            "latest": {name: tuple(reading) for name, reading in self._latest.items()},
-            "monitored": {name: tuple(reading) for name, reading in self._monitored.items()},
+            "latest": {name: tuple(value) for name, value in self._latest.items()},
+            "monitored": {name: tuple(value) for name, value in self._monitored.items()},
             "bar_names": list(self._bar_names),
             "logged": dict(self.logged),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take back what `state_dict` returned."""
+        """Restore what `state_dict` returned."""
         self.buffer.tick = state["tick"]
-        self._latest = {name: MonitoredValue(*reading) for name, reading in state["latest"].items()}
-        self._monitored = {name: MonitoredValue(*reading) for name, reading in state["monitored"].items()}
+        self._latest = {name: MonitoredValue(*value) for name, value in state["latest"].items()}
+        self._monitored = {name: MonitoredValue(*value) for name, value in state["monitored"].items()}
         self._bar_names = dict.fromkeys(state["bar_names"])
         self.logged = dict(state["logged"])
 
 
-def _compute_metrics(stage_metrics: StageMetrics, shares: Shares, values: dict[str, float]) -> None:
-    """Add the values of the torchmetrics objects among `shares`, and a share for each key of a dict."""
-    logged = {
-        (plan.logged_as or plan.name, plan.suffix): (plan, share)
-        for share in shares.values()
-        if (plan := share.metric) is not None
+def _merge_ranks(per_rank: list[RankValues]) -> RankValues:
+    by_name: dict[str, list[RankValue]] = defaultdict(list)
+    for rank_values in per_rank:
+        for name, value in rank_values.items():
+            by_name[name].append(value)
+    merged = {}
+    for name, values in by_name.items():
+        counted = values[:1] if values[0].options.rank_zero_only else sorted(values, key=lambda one: one.tick)
+        newest = counted[-1]
+        first, *others = [value for value in counted if value.step == newest.step]
+        for other in others:
+            first.reduction.merge(other.reduction)
+        merged[name] = first._replace(tick=newest.tick)
+    return merged
+
+
+def _custom_results(stage_metrics: StageMetrics, values: RankValues) -> dict[str, float]:
+    """The results of the names whose `reduce_fx` is a function of the user's that this rank has."""
+    functions = {
+        name: metric.reduce_fx
+        for metric in stage_metrics.by_name.values()
+        if metric.options.reduce_fx == CUSTOM and callable(metric.reduce_fx)
+        for name in (metric.options.step_name, metric.options.epoch_name)
     }
-    for name, suffix in sorted(logged):  # `compute` is a collective, so all processes go in one order.
-        plan, share = logged[name, suffix]
-        stage_metrics.metric_paths.add(str(plan.metric_path))
-        for key, value in epoch_values(stage_metrics.module, str(plan.metric_path), name).items():
-            named = replace(plan, name=key)
-            if key != name and named.epoch_name in values:
+    return {name: values[name].reduction.result(functions[name]) for name in values if name in functions}
+
+
+def _results(stage_metrics: StageMetrics, values: RankValues, custom: dict[str, float]) -> dict[str, float]:
+    """The number that each value comes to, except those that a torchmetrics object has to compute."""
+    custom = stage_metrics.saved_results | custom
+    results = {}
+    for name, value in values.items():
+        if value.needs_compute:
+            continue
+        if value.reduction.name != CUSTOM:
+            results[name] = value.reduction.result()
+        elif name in custom:
+            results[name] = custom[name]
+    return results
+
+
+def _compute_metric_objects(
+    stage_metrics: StageMetrics, values: RankValues, results: dict[str, float]
+) -> None:
+    """Add what the torchmetrics objects among `values` compute to `results`, and a dict's keys to both."""
+    to_compute = {
+        (value.options.logged_as or value.options.name, value.options.suffix): value
+        for value in values.values()
+        if value.needs_compute
+    }
+    for name, suffix in sorted(to_compute):  # `compute` is a collective, so all ranks need the same order.
+        value = to_compute[name, suffix]
+        path = str(value.options.metric_path)
+        stage_metrics.computed_paths.add(path)
+        for key, result in compute_values(stage_metrics.module, path, name).items():
+            options = replace(value.options, name=key)
+            if key != name and options.epoch_name in results:
                 raise ValueError(
-                    f"The metric logged as {name!r} gives {named.epoch_name!r}, which is logged already. "
+                    f"The metric logged as {name!r} gives {options.epoch_name!r}, which is logged already. "
                     "Use another name or prefix for one of them."
                 )
-            values[named.epoch_name], shares[named.epoch_name] = value, share._replace(aliases=named.aliases)
+            results[options.epoch_name] = result
+            values[options.epoch_name] = value._replace(options=options)
 
 
-def _step_shares(stage_metrics: StageMetrics) -> Shares:
-    return {s.plan.step_name: s.step_share() for s in stage_metrics.by_name.values() if s.step_tally.count}
-
-
-def _epoch_shares(stage_metrics: StageMetrics, of_batches: bool) -> Shares:
-    return {
-        series.plan.epoch_name: series.epoch_share()
-        for (scope, _), series in stage_metrics.by_name.items()
-        if series.epoch_tally.count and (scope == "batch") == of_batches
-    }
-
-
-def _function_results(stage_metrics: StageMetrics, shares: Shares) -> dict[str, float]:
-    """The values of the names whose `reduce_fx` is a user's function that this process has."""
-    functions: dict[str, Reduce] = {
-        name: series.reduce_fx
-        for series in stage_metrics.by_name.values()
-        if series.plan.how == CUSTOM and callable(series.reduce_fx)
-        for name in (series.plan.step_name, series.plan.epoch_name)
-    }
-    return {name: shares[name].tally.result(functions[name]) for name in shares if name in functions}
-
-
-def _merge(parts: Iterable[Shares]) -> Shares:
-    """All processes' shares, matched by name."""
-    by_name: dict[str, list[RankValue]] = defaultdict(list)
-    for part in parts:
-        for name, share in part.items():
-            by_name[name].append(share)
-    merged = {}
-    for name, shares in by_name.items():
-        counted = shares[:1] if shares[0].is_agreed else sorted(shares, key=lambda share: share.tick)
-        first, *rest = [share for share in counted if share.step == counted[-1].step]
-        for share in rest:
-            first.tally.merge(share.tally)
-        merged[name] = first._replace(tick=counted[-1].tick)
-    return merged
+def _for_loggers(values: RankValues, results: dict[str, float]) -> dict[str, float]:
+    return {name: result for name, result in results.items() if values[name].options.logger}
