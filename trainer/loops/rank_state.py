@@ -1,6 +1,6 @@
 """The loop's stateful parts, which each rank saves for itself, and how a resume adapts them to a new run.
 
-The table in `treadle.checkpoint` lists these parts, and decides when each is saved and restored.
+`treadle.checkpoint.manager.PARTS` lists these parts, and decides when each is saved and restored.
 """
 
 from collections.abc import Callable
@@ -37,7 +37,7 @@ class _Part(NamedTuple):
 class RankState:
     """What an exact resume needs beyond the weights, optimizers, schedulers and callbacks.
 
-    Each public attribute has `state_dict` and `load_state_dict`, and is stored under its own name. A state
+    Each part is an attribute with `state_dict` and `load_state_dict`, and is stored under its own name. A state
     of `None` means that there is nothing to restore. Some parts use collectives, so all ranks go together.
     A resume calls `adapt`, loads the parts, runs the start hooks again, and ends with `finish_resume`.
 
@@ -81,6 +81,11 @@ class RankState:
         self._keeps_val_position = False
         self._abandons_epoch = False
         self._owes_scheduler_step = False
+
+    @property
+    def phase(self) -> Phase:
+        """The phase that the loop runs next."""
+        return self._loop.fit_state.phase
 
     def adapt(self, saved: State, world_size: int, has_new_settings: bool) -> State:
         """Return a copy of a saved state without what does not fit this run, and tell the user what is lost.
@@ -237,7 +242,7 @@ class RankState:
             loaders.load_state_dict(state, self._keeps_val_position)
 
     def _save_validation(self) -> SavedEvaluation | None:
-        if self._loop.validation is None or self._loop.fit_state.phase is not Phase.VALIDATE:
+        if self._loop.validation is None or self.phase is not Phase.VALIDATE:
             return None
         return self._loop.validation.state_dict()
 
@@ -247,7 +252,7 @@ class RankState:
 
     def _started_epoch(self) -> Epoch | None:
         """The training epoch under way. Before it starts, `loop.epoch` only takes `on_train_start`'s logs."""
-        return None if self._loop.fit_state.phase is Phase.START_EPOCH else self._loop.epoch
+        return None if self.phase is Phase.START_EPOCH else self._loop.epoch
 
     def _save_epoch(self) -> State | None:
         epoch = self._started_epoch()
@@ -261,7 +266,7 @@ class RankState:
         """The latest validation's scalars, if a resumed fit might end without running another."""
         loop = self._loop
         has_stopped = self._context.state.stop_reason is not None
-        if loop.validation is None or not (has_stopped or loop.fit_state.phase is Phase.END_EPOCH):
+        if loop.validation is None or not (has_stopped or self.phase is Phase.END_EPOCH):
             return None
         return _summarize(loop.validation.epoch, loop.last_validation)
 
@@ -274,7 +279,7 @@ class RankState:
 
     def _save_last_epoch(self) -> State | None:
         """The latest training epoch's scalars, if the fit has stopped between two epochs."""
-        if self._context.state.stop_reason is None or self._loop.fit_state.phase not in BETWEEN_EPOCHS:
+        if self._context.state.stop_reason is None or self.phase not in BETWEEN_EPOCHS:
             return None
         return _summarize(self._loop.ended_epoch, self._loop.last_epoch)
 
@@ -290,6 +295,7 @@ class RankState:
 
 
 def _changes_since(loaders: StageLoaders, state: State) -> list[str]:
+    """Why the saved positions do not fit these loaders. If they do, this loads all but the positions."""
     return loaders.load_state_dict(state, False)
 
 
