@@ -484,6 +484,7 @@ def test_a_file_from_within_a_step_says_so(capsys):
         (ChangesInValidation, "on_train_batch_end", False),
         (ChangesInValidation, "on_validation_batch_end", True),
         (Anneals, "on_train_batch_end", True),
+        (Anneals, "on_monitor", False),  # Its last call comes after the epoch has ended.
         (DrawsOnce, "on_train_batch_end", True),
     ],
 )

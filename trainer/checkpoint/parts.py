@@ -301,8 +301,8 @@ class StartHookCalls(Part):
     is_per_rank = True
 
     def save(self, context: RunContext, into: dict[str, Any]) -> None:
-        assert context.start_hooks is not None
-        into["start_hooks"] = context.start_hooks.state_dict()
+        assert context.start_hooks is not None and context.rank_state is not None
+        into["start_hooks"] = context.start_hooks.state_dict(context.rank_state.phase)
 
     def load(self, context: RunContext, resume: ResumeState) -> None:
         assert context.start_hooks is not None

@@ -86,7 +86,7 @@ class FitRun(Run):
         self._set_up_loaders(resume)
         self._configure_optimizers(resume)
         self._settle_lineage(resume)
-        context.start_hooks = StartHooks(context, checkpoints.undoables(), lambda: self._loop.fit_state.phase)
+        context.start_hooks = StartHooks(context, checkpoints.undoables())
         checkpoints.load(resume, Load.AFTER_CONFIGURE_OPTIMIZERS)
         context.hooks.on_fit_start()
         context.progress.copy_from(resume.progress)

@@ -80,7 +80,7 @@ class Run:
                 self.context.hooks.on_exception(error)
             elif state.signal:
                 self._status = "interrupted"
-        finally:  # If `on_exception` has raised in its turn, the clean-up sees that exception.
+        finally:  # If `on_exception` has itself raised, the clean-up sees that exception.
             exception_info = sys.exc_info() if sys.exception() else (kind, error, traceback)
             self._cleanup.__exit__(*exception_info)
 

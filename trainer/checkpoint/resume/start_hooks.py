@@ -81,14 +81,12 @@ class StartHooks:
     Args:
         context: The run, whose `hooks` are replaced by wrapped ones.
         undoables: The objects whose changes are undone.
-        phase: Returns the phase that the loop runs next.
     """
 
-    def __init__(self, context: RunContext, undoables: list[Undoable], phase: Callable[[], Phase]) -> None:
+    def __init__(self, context: RunContext, undoables: list[Undoable]) -> None:
         self._context = context
         self._config = context.optimizer_config
         self._undoables = undoables
-        self._phase = phase
         self._attributes = Attributes(context.module, context.datamodule, context.callbacks)
         self._values_at_start = self._attributes.values()
         self._calls: dict[str, FirstCall] = {}
@@ -328,16 +326,19 @@ class StartHooks:
 
     # Saving and resuming.
 
-    def state_dict(self) -> SavedState:
-        """The first calls, and the digests by which a resumed fit recognizes this one's state."""
+    def state_dict(self, phase: Phase) -> SavedState:
+        """The first calls, and the digests by which a resumed fit recognizes this one's state.
+
+        `phase` is what the loop runs next, which decides the hooks that a resume will repeat.
+        """
         if self._loaded is not None:
             return self._loaded
-        validation = self._occasion("on_validation_start") if self._phase() is Phase.VALIDATE else None
+        validation = self._occasion("on_validation_start") if phase is Phase.VALIDATE else None
         values, at_start = self._attributes.values(), self._values_at_start
         return SavedState(
             calls={label: dict(vars(call)) for label, call in self._calls.items()},
             unrecorded=self._unrecorded,
-            digests=self._digests_to_save(validation),
+            digests=self._digests_to_save(phase, validation),
             validation=validation,
             before_validation=self._before_validation if validation else ((), {}),
             groups=self._group_counts(),
@@ -345,12 +346,12 @@ class StartHooks:
             generators=generator_states(self._attributes.generators()),
         )
 
-    def _digests_to_save(self, validation: Occasion | None) -> Digests:
+    def _digests_to_save(self, phase: Phase, validation: Occasion | None) -> Digests:
         """Digests read every weight, so a save takes them only if resuming from it has a hook to undo."""
         if validation is not None and validation == self._validation_at_stop:
             return self._digests_at_stop  # The resumed validation has not begun, so these still hold.
         repeated = {_FIT, validation}
-        if self._phase() is not Phase.NEXT_EPOCH:
+        if phase is not Phase.NEXT_EPOCH:
             repeated.add(self._occasion("on_train_epoch_start"))
         called = {*self._unrecorded, *(call.occasion for call in self._calls.values())}
         has_stopped = self._context.state.stop_reason is not None  # Then the end hooks may need undoing.
