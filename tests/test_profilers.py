@@ -40,12 +40,12 @@ def test_time_is_charged_to_the_part_that_spent_it(monkeypatch, capsys):
     trainer = make_trainer(Watcher(), profiler="simple", max_epochs=1)
     trainer.fit(Slow(), Data())
     spent = {name: seconds / 4 for name, seconds in trainer.profiler.seconds.items() if seconds}
-    parts = ["data", "forward", "mine", "backward", "Slow.optimizer_step", "Watcher.on_before_optimizer_step"]
-    assert spent == dict(zip(parts, range(1, 7), strict=True))
+    names = ["data", "forward", "mine", "backward", "Slow.optimizer_step", "Watcher.on_before_optimizer_step"]
+    assert spent == dict(zip(names, range(1, 7), strict=True))
     assert trainer.profiler.calls["optimizer"] == 4
     report = capsys.readouterr().err.splitlines()
     first = report[report.index("Profile of fit: 84.000 s") + 2]
-    assert first.split() == [parts[-1], "4", "6000.000", "24.000", "28.6%"]
+    assert first.split() == [names[-1], "4", "6000.000", "24.000", "28.6%"]
 
 
 def test_a_run_that_fails_is_reported_too():

@@ -22,14 +22,14 @@ CALLS, METRIC = [], torchmetrics.MeanMetric()
 class Doing(Net):
     """Its step does one more thing, a function of the module, the loss and `batch_idx`."""
 
-    def __init__(self, deed):
+    def __init__(self, action):
         super().__init__()
-        self.deed, self.seen, self.count = deed, [], 0
-        self.numpy_stream, self.torch_stream = np.random.default_rng(0), torch.Generator()
+        self.action, self.seen, self.count = action, [], 0
+        self.numpy_rng, self.torch_rng = np.random.default_rng(0), torch.Generator()
 
     def training_step(self, batch, batch_idx):
         loss = self.loss(batch)
-        self.deed(self, loss, batch_idx)
+        self.action(self, loss, batch_idx)
         return loss
 
 
@@ -57,8 +57,8 @@ DEEDS = [
     ("shape depends on values", lambda self, loss, i: loss.repeat(2)[loss.repeat(2) > 0]),
     ("draws from random", lambda self, loss, i: random.random()),
     ("draws from random or numpy", lambda self, loss, i: np.random.beta(1, 1)),
-    ("draws from numpy_stream", lambda self, loss, i: self.numpy_stream.random()),
-    ("another generator", lambda self, loss, i: torch.rand(1, generator=self.torch_stream)),
+    ("draws from numpy_rng", lambda self, loss, i: self.numpy_rng.random()),
+    ("another generator", lambda self, loss, i: torch.rand(1, generator=self.torch_rng)),
     ("last update's gradients", lambda self, loss, i: self.head.bias.grad),
     (r"assigns to \.data", lambda self, loss, i: setattr(self.head.bias, "data", self.head.bias.clone())),
     ("requires_grad", lambda self, loss, i: self.head.requires_grad_(False)),
@@ -72,23 +72,24 @@ DEEDS = [
 ]
 
 
-@pytest.mark.parametrize(("message", "deed"), DEEDS, ids=[message for message, _ in DEEDS])
-def test_a_step_that_needs_python_is_refused_by_its_line(message, deed, device):
-    module = Doing(deed)
+@pytest.mark.parametrize(("message", "action"), DEEDS, ids=[message for message, _ in DEEDS])
+def test_a_step_that_needs_python_is_refused_by_its_line(message, action, device):
+    module = Doing(action)
     with pytest.raises(RuntimeError, match=message) as caught:
         fit(module, device=device)
-    source, first = inspect.getsourcelines(deed)
+    source, first = inspect.getsourcelines(action)
     assert f'"{__file__}", line {first + len(source) - 1}\n    {source[-1].strip()}' in str(caught.value)
     assert_alike(module, Net(), tolerance=0)
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(
-    "deed", [lambda self, loss, i: loss.cpu(), lambda self, loss, i: torch.tensor([1.0], device=loss.device)]
+    "action",
+    [lambda self, loss, i: loss.cpu(), lambda self, loss, i: torch.tensor([1.0], device=loss.device)],
 )
-def test_copies_to_and_from_the_gpu_are_refused(deed):
+def test_copies_to_and_from_the_gpu_are_refused(action):
     with pytest.raises(RuntimeError, match="copies between the host and the GPU"):
-        fit(Doing(deed), device="cuda")
+        fit(Doing(action), device="cuda")
 
 
 def test_a_step_cannot_catch_its_refusal():
@@ -231,6 +232,6 @@ def test_lazy_layers_and_sparse_gradients():
 
 
 def test_several_processes():
-    parts = SimpleNamespace(strategy=SimpleNamespace(world_size=2))
+    context = SimpleNamespace(strategy=SimpleNamespace(world_size=2))
     with pytest.raises(RuntimeError, match="devices=1"):
-        static._check_run(None, parts)
+        static._check_run(None, context)

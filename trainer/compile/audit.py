@@ -1,4 +1,4 @@
-"""Running a step once under watch, to learn what it touches and whether a recording can stand for it."""
+"""Running a step once under watch, to learn what it uses and whether a replay can replace it."""
 
 import dis
 import gc
@@ -26,11 +26,11 @@ from .surroundings import Surroundings
 
 TO_A_BUFFER = "Keep the value in a buffer, and fill that in a hook such as on_train_batch_start"
 _TO_A_HOOK = "Return what is needed, and do this in on_train_batch_end"
-_PYTHON_STREAMS = ("numpy", "random")
+_PYTHON_RNGS = ("numpy", "random")
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _READS = {"item", "tolist", "numpy", "__array__", "__repr__", "__format__"}
 _GET_GRAD, _SET_DATA = getattr_static(Tensor, "grad").__get__, getattr_static(Tensor, "data").__set__
-# What the Trainer says the same of in every training step of a fit.
+# The Trainer's attributes that are the same in every training step of a fit.
 _STEADY = {
     "training", "validating", "testing", "predicting", "evaluating", "sanity_checking", "state", "strategy",
     "precision", "global_rank", "local_rank", "node_rank", "world_size", "num_nodes", "num_devices",
@@ -45,8 +45,8 @@ class Changing:
         self._name, self.position, self._audit = name, position, audit
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        deed = f"uses {self._name}, a Python value that changes from batch to batch"
-        raise self._audit.object_to(deed, "Pass it as a tensor, in the batch or in a buffer")
+        action = f"uses {self._name}, a Python value that changes from batch to batch"
+        raise self._audit.report_problem(action, "Pass it as a tensor, in the batch or in a buffer")
 
     __bool__ = __int__ = __float__ = __index__ = __str__ = __hash__ = __len__ = __iter__ = _refuse
     __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __neg__ = __abs__ = __getitem__ = _refuse
@@ -78,7 +78,7 @@ def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
 
 
 class Audit:
-    """What one run of a step read and did."""
+    """Runs a step once, and records the tensors and names that it uses, and its first problem."""
 
     def __init__(self, module: Module, device: torch.device) -> None:
         self._module, self.device = module, device
@@ -92,7 +92,7 @@ class Audit:
         self._problem: RuntimeError | None = None
         self._line: Line | None = None
         self._before = Surroundings()
-        self._streams = rng.capture(_PYTHON_STREAMS)
+        self._rng_state = rng.capture(_PYTHON_RNGS)
 
     def run(self, step: Callable[[], Any], inputs: Sequence[Tensor]) -> None:
         """Run the step, and raise if it did something that a replay would not repeat."""
@@ -106,16 +106,16 @@ class Audit:
             undo.callback(sys.settrace, sys.gettrace())
             sys.settrace(self._on_call)
             step()
-        self._check_streams()
+        self._check_rng_state()
         if name := self._before.change() or (trainable != self._trainable() and "requires_grad"):
-            self.object_to(
+            self.report_problem(
                 f"changes Python state ({name})",
                 _TO_A_HOOK,
                 self.lines.get(name) or self.lines.get(f"{name}_"),
             )
         for name, value in self.surroundings().reached.values():
             if isinstance(value, _GENERATORS):
-                self.object_to(
+                self.report_problem(
                     f"draws from {name}", "Draw with torch.rand and its like", self.lines.get(name)
                 )
         if self._problem is not None:
@@ -134,9 +134,9 @@ class Audit:
             found.add_entry(home, name)
         return found
 
-    def object_to(self, deed: str, remedy: str, line: Line | None = None) -> RuntimeError:
+    def report_problem(self, action: str, remedy: str, line: Line | None = None) -> RuntimeError:
         """Note and return the first problem. It is raised after the step, which could otherwise catch it."""
-        self._problem = self._problem or refusal(f"training_step {deed}", remedy, line or users_line())
+        self._problem = self._problem or refusal(f"training_step {action}", remedy, line or users_line())
         return self._problem
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
@@ -149,11 +149,11 @@ class Audit:
                 names = [name for name in code.co_names + code.co_consts if isinstance(name, str)]
                 self.lines.update({name: self.lines.get(name) for name in names})
         elif code.co_name not in _STEADY:
-            self.object_to(f"uses the Trainer's {code.co_name}", TO_A_BUFFER)
+            self.report_problem(f"uses the Trainer's {code.co_name}", TO_A_BUFFER)
         return None
 
     def _on_line(self, frame: FrameType, event: str, argument: Any) -> Any:
-        self._check_streams()
+        self._check_rng_state()
         if event != "line":
             return self._on_line
         self._line = users_line(frame)
@@ -165,7 +165,7 @@ class Audit:
             if operation.endswith("_GLOBAL") and (id(frame.f_globals), name) not in self._globals:
                 self._meet_global(frame.f_globals, name)
             if name == "print":
-                self.object_to("prints", _TO_A_HOOK, self._line)
+                self.report_problem("prints", _TO_A_HOOK, self._line)
         return self._on_line
 
     def _meet_global(self, home: dict[str, Any], name: str) -> None:
@@ -174,11 +174,11 @@ class Audit:
         value = home.get(name)
         origin = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
         if origin in ("time", "datetime"):
-            self.object_to("reads the clock", TO_A_BUFFER, self._line)
+            self.report_problem("reads the clock", TO_A_BUFFER, self._line)
 
-    def _check_streams(self) -> None:
-        if self._problem is None and rng.capture(_PYTHON_STREAMS) != self._streams:
-            self.object_to(
+    def _check_rng_state(self) -> None:
+        if self._problem is None and rng.capture(_PYTHON_RNGS) != self._rng_state:
+            self.report_problem(
                 "draws from random or numpy.random", "Draw with torch.rand and its like", self._line
             )
 
@@ -207,11 +207,11 @@ class _Reads(TorchFunctionMode):
             if isinstance(leaf, Changing):
                 leaf._refuse()
         if (name := getattr(function, "__name__", None)) in _READS:
-            self._audit.object_to(f"reads a tensor's value with {name}()", _STAY_IN_TENSORS)
+            self._audit.report_problem(f"reads a tensor's value with {name}()", _STAY_IN_TENSORS)
         elif function == _GET_GRAD and isinstance(args[0], nn.Parameter):
-            self._audit.object_to("reads the last update's gradients", "Read them in on_train_batch_end")
+            self._audit.report_problem("reads the last update's gradients", "Read them in on_train_batch_end")
         elif function == _SET_DATA:
-            self._audit.object_to("assigns to .data", "Change the tensor in place")
+            self._audit.report_problem("assigns to .data", "Change the tensor in place")
         return function(*args, **kwargs or {})
 
 
@@ -229,21 +229,23 @@ class _Operators(private.OperatorMode):
             if isinstance(tensor, Tensor) and tensor not in self._own and tensor not in audit.tensors:
                 audit.tensors[tensor] = tensor.detach().clone()
                 if tensor.device != audit.device:
-                    audit.object_to(f"uses a tensor on {tensor.device}", "Make it a buffer of the module")
+                    audit.report_problem(
+                        f"uses a tensor on {tensor.device}", "Make it a buffer of the module"
+                    )
         if torch.Tag.data_dependent_output in operator.tags:
-            audit.object_to("reads a tensor's value in Python", _STAY_IN_TENSORS)
+            audit.report_problem("reads a tensor's value in Python", _STAY_IN_TENSORS)
         if _has_open_shape(operator, args, kwargs or {}):
-            audit.object_to("makes a tensor whose shape depends on values", "Multiply by a mask instead")
+            audit.report_problem("makes a tensor whose shape depends on values", "Multiply by a mask instead")
         result = operator(*args, **kwargs or {})
         made = [leaf for leaf in nested.leaves_of(result) if isinstance(leaf, Tensor)]
         self._own.update(dict.fromkeys(made))
         is_moved = operator is torch.ops.aten._to_copy.default and args[0].device != result.device
         if is_moved or (is_literal and result.is_cuda):
-            audit.object_to("copies between the host and the GPU", "Keep the tensor in a buffer")
+            audit.report_problem("copies between the host and the GPU", "Keep the tensor in a buffer")
         if torch.Tag.nondeterministic_seeded in operator.tags and (
             made[0].device != audit.device or any(isinstance(leaf, torch.Generator) for leaf in given)
         ):
-            audit.object_to("draws from another generator", f"Draw on {audit.device}, with no generator")
+            audit.report_problem("draws from another generator", f"Draw on {audit.device}, with no generator")
         return result
 
 

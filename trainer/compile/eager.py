@@ -1,4 +1,4 @@
-"""The update that a recording stands for, up to its clipped gradients, in ordinary PyTorch."""
+"""The step, backward pass and clipping in ordinary PyTorch. A recording traces them, and must match them."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -20,33 +20,35 @@ class Result(NamedTuple):
     loss: Tensor | None
 
     def named(self) -> Iterator[tuple[str, Any]]:
-        """Each value, with what to call it in a message."""
+        """Each value, with its name for an error message."""
         yield from nested.named_leaves(self.output, "output")
         yield from ((f"logged {name!r}", value) for name, value, _, _ in self.logs)
 
 
 class EagerUpdate:
-    """One optimizer's turn, as a function of the leaves of `(batch, batch_idx, hiddens)`."""
+    """One optimizer's update, as a function of the leaves of `(batch, batch_idx, hiddens)`."""
 
     def __init__(
         self,
         call: Call,
         structure: nested.Structure,
-        turn: int,
+        optimizer_idx: int,
         optimization: AutomaticOptimization,
         context: RunContext,
     ) -> None:
         self._call = context.precision.wrap(call)
-        self._structure, self._turn, self._optimization = structure, turn, optimization
+        self._structure = structure
+        self._optimizer_idx = optimizer_idx
+        self._optimization = optimization
         self._logs = HeldLogs(context.module)
-        window = optimization.windows[turn]
+        window = optimization.windows[optimizer_idx]
         self.steppers, self.parameters = window.optimizer_steps, window.parameters()
 
     def forward(self, leaves: list[Any]) -> Result:
         """Run the step."""
         batch, batch_idx, hiddens = nested.unflatten(self._structure, iter(leaves))
         with self._logs as logs:
-            output = self._call((batch, batch_idx, self._turn, hiddens, 0))
+            output = self._call((batch, batch_idx, self._optimizer_idx, hiddens, 0))
         return Result(output, logs, loss_of(output))
 
     def gradients(self, leaves: list[Any]) -> Result:

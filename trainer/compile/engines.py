@@ -107,8 +107,8 @@ def _cuda_graph(update: Update, inputs: Sequence[Tensor], state: Sequence[Tensor
         raise
 
     def replay(given: Sequence[Tensor]) -> Sequence[Tensor]:
-        for place, tensor in zip(inputs, given, strict=True):
-            place.copy_(tensor)
+        for graph_input, tensor in zip(inputs, given, strict=True):
+            graph_input.copy_(tensor)
         graph.replay()
         increment_version(state)  # So that autograd still notices a weight that changed under it.
         return results

@@ -21,7 +21,7 @@ _BATCH_IDX = "L['treadle_batch_idx']"
 def compile_step(call: Call, stage: Stage, module: Module) -> Call:
     """`call`, compiled. The module is left as it is, so its keys are the same and it still pickles."""
     config = torch.compiler.config
-    if _BATCH_IDX not in config.dynamic_sources:  # Or the first index would be compiled in as a constant.
+    if _BATCH_IDX not in config.dynamic_sources:  # Otherwise the first index would become a constant.
         config.dynamic_sources = ",".join(filter(None, [config.dynamic_sources, _BATCH_IDX]))
     cls: type = type(module)
     compiled, logs = torch.compile(_entry_for(cls, stage.hook_name)), HeldLogs(module)
@@ -37,7 +37,7 @@ def compile_step(call: Call, stage: Stage, module: Module) -> Call:
 
 
 def keep_eager(updates: Updates) -> None:
-    """What a step asks of the optimization in manual mode runs as it is, between the step's graphs."""
+    """In manual mode, keep the backward pass and the optimizers out of the step's compiled graphs."""
     if isinstance(updates, ManualOptimization):
         methods: list[tuple[object, str]] = [(stepper, "zero_grad") for stepper in updates.optimizer_steps]
         methods += [(updates, name) for name in ("manual_backward", "step", "clip", "toggle", "untoggle")]
@@ -45,8 +45,10 @@ def keep_eager(updates: Updates) -> None:
             setattr(owner, name, torch.compiler.disable(getattr(owner, name)))
 
 
-def _entry(call: Call, batch: Any, treadle_batch_idx: int, turn: int, hiddens: Any, loader: int) -> Any:
-    return call((batch, treadle_batch_idx, turn, hiddens, loader))
+def _entry(
+    call: Call, batch: Any, treadle_batch_idx: int, optimizer_idx: int, hiddens: Any, loader: int
+) -> Any:
+    return call((batch, treadle_batch_idx, optimizer_idx, hiddens, loader))
 
 
 @cache

@@ -11,22 +11,22 @@ Logged = tuple[str, Any, Any, tuple[Any, ...]]
 
 
 class HeldLogs:
-    """Inside `with`, `Module.log` only appends to the list that this gives."""
+    """Inside `with`, `Module.log` only appends its arguments to the list that this yields."""
 
     def __init__(self, module: Module) -> None:
-        self._homes = [vars(part) for part in module.modules() if isinstance(part, Module)]
+        self._namespaces = [vars(child) for child in module.modules() if isinstance(child, Module)]
         self._held: list[Logged] = []
 
     def _hold(self, name: str, value: Any, batch_size: Any, options: tuple[Any, ...]) -> None:
         self._held.append((name, value.detach() if isinstance(value, Tensor) else value, batch_size, options))
 
     def __enter__(self) -> list[Logged]:
-        self._record, self._held = self._homes[0]["_record"], []
-        for home in self._homes:
-            home["_record"] = self._hold
+        self._record, self._held = self._namespaces[0]["_record"], []
+        for namespace in self._namespaces:
+            namespace["_record"] = self._hold
         return self._held
 
     def __exit__(self, *exception: object) -> None:
         self._held = []
-        for home in self._homes:
-            home["_record"] = self._record
+        for namespace in self._namespaces:
+            namespace["_record"] = self._record

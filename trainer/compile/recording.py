@@ -25,12 +25,12 @@ _requires_grad = attrgetter("requires_grad")
 
 
 class Recording:
-    """A replayable update. Making one leaves the weights and the random streams as they were.
+    """A replayable update. Making one leaves the weights and the RNG state as they were.
 
     Args:
         eager: The update to record.
         leaves: The leaves of the arguments of a step.
-        names: What to call each leaf in a message.
+        names: Each leaf's name, for error messages.
     """
 
     def __init__(self, eager: EagerUpdate, leaves: list[Any], names: list[str], context: RunContext) -> None:
@@ -44,7 +44,7 @@ class Recording:
         self.replays = 0
         audit = Audit(context.module, self._device)
         self._stand_ins = [None if v is None else Changing(names[i], i, audit) for i, v in enumerate(leaves)]
-        self._saved, self._random, self.lines = audit.tensors, rng.capture(), audit.lines
+        self._saved, self._rng_state, self.lines = audit.tensors, rng.capture(), audit.lines
         try:
             inputs = self._copies()
             audit.run(lambda: eager.forward(self._around(inputs, self._stand_ins)), inputs)
@@ -68,7 +68,7 @@ class Recording:
             for tensor, before in values.items():
                 if not torch.equal(tensor, before):  # An expanded constant cannot be written to.
                     tensor.copy_(before)
-        rng.restore(self._random)
+        rng.restore(self._rng_state)
 
     def _timed(self, run: Callable[[list[Any]], Any], start: dict[Tensor, Tensor]) -> tuple[Any, float]:
         """Run from these values on a copy of the batch, a few times, and say how long it takes."""
@@ -230,5 +230,5 @@ def _compare(name: str, found: Sequence[Any], expected: Sequence[Any], tolerance
     if error > tolerance * (size + 1e-3):
         raise refusal(
             f"it and the eager update disagree on the {name}, by {error:.3g} in {size:.3g}",
-            "Look in training_step for hidden state and for a random stream that is rewound",
+            "Look in training_step for hidden state and for an RNG state that is restored",
         )

@@ -38,10 +38,9 @@ def users_line(frame: FrameType | None = None) -> Line | None:
 
 
 def refusal(problem: str, remedy: str, line: Line | None = None) -> RuntimeError:
-    """The error to raise."""
-    place = ""
+    """The error for something that `compile="static"` cannot do, with the user's line if that is known."""
+    location = ""
     if line is not None:
-        place = f'\n  File "{line[0]}", line {line[1]}\n    {printable(linecache.getline(*line).strip())}'
-    return RuntimeError(
-        f'compile="static" replays one recorded update, but {problem}. {remedy}, or use compile=True.{place}'
-    )
+        location = f'\n  File "{line[0]}", line {line[1]}\n    {printable(linecache.getline(*line).strip())}'
+    message = f'compile="static" replays one recorded update, but {problem}. {remedy}, or use compile=True.'
+    return RuntimeError(message + location)

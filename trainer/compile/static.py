@@ -35,11 +35,11 @@ _MID_UPDATE_HOOKS = (
     "on_before_optimizer_step", "configure_gradient_clipping", "optimizer_step",
 )  # fmt: skip
 # These only read the loss and the rates, which they can do as well right after the update.
-_ONLOOKERS = (LearningRateMonitor.on_before_backward, TerminateOnNaN.on_before_backward)
+_READ_ONLY_HOOKS = (LearningRateMonitor.on_before_backward, TerminateOnNaN.on_before_backward)
 
 
 class StaticUpdates(Updates):
-    """`run` takes the step's place and does the whole update, so that nothing is left to follow it."""
+    """Replaces the optimization. The loop calls `run` as the step, and that does the whole update."""
 
     def __init__(self, call: Call, optimization: Updates, context: RunContext) -> None:
         if not isinstance(optimization, AutomaticOptimization):
@@ -49,19 +49,21 @@ class StaticUpdates(Updates):
         self._recordings: dict[Hashable, list[Recording]] = {}  # The one that was used last comes first.
 
     def optimizer_indices(self, weight: float) -> Sequence[int]:
-        """As without compiling."""
+        """The optimizers that this batch updates, as without compiling."""
         return self._optimization.optimizer_indices(weight)
 
-    def run(self, batch: Any, batch_idx: int, turn: int, hiddens: Any, loader_idx: int) -> Any:
-        """Do one turn's update, and return the step's output."""
+    def run(self, batch: Any, batch_idx: int, optimizer_idx: int, hiddens: Any, loader_idx: int) -> Any:
+        """Replay one optimizer's update, recording it first if need be, and return the step's output."""
         if self._context.settings.updates.accumulate > 1:  # A callback can set it at any time.
             raise refusal("accumulate_grad_batches spreads one over several batches", "Use larger batches")
         leaves: list[Any] = []
         structure = nested.flatten((batch, batch_idx, hiddens), leaves)
         leaves = [_dense(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-        known = self._recordings.setdefault((turn, structure, *map(_kind, leaves)), [])
+        known = self._recordings.setdefault((optimizer_idx, structure, *map(_kind, leaves)), [])
         if not known or known[0].change() is not None:
-            self._renew(known, (batch, batch_idx, turn, hiddens, loader_idx), structure, leaves)
+            self._find_or_record(
+                known, (batch, batch_idx, optimizer_idx, hiddens, loader_idx), structure, leaves
+            )
         recording, log_buffer = known[0], self._context.metric_tracker.buffer
         recording.replays += 1
         output, logs, loss = recording.replay(leaves)
@@ -70,17 +72,17 @@ class StaticUpdates(Updates):
         if loss is not None:
             log_buffer.check_loss(loss)
             self._context.hooks.on_before_backward(loss)
-            for stepper in self._optimization.windows[turn].optimizer_steps:
+            for stepper in self._optimization.windows[optimizer_idx].optimizer_steps:
                 if stepper in recording.left_out:
                     _step(stepper, loss)
                 stepper.has_stepped = True
                 note_stepped(stepper.optimizer)
         return output
 
-    def _renew(
+    def _find_or_record(
         self, known: list[Recording], arguments: Arguments, structure: nested.Structure, leaves: list[Any]
     ) -> None:
-        """Put a recording that holds at the front of those for this kind of batch."""
+        """Put a recording that is still valid, or a new one, first among those for this kind of batch."""
         if (recording := next((old for old in known if old.change() is None), None)) is not None:
             known.remove(recording)
         else:
@@ -93,7 +95,7 @@ class StaticUpdates(Updates):
         known[:] = [recording, *known[: _KEPT_PER_SHAPE - 1]]
 
     def _record(self, arguments: Arguments, structure: nested.Structure, leaves: list[Any]) -> Recording:
-        batch, batch_idx, turn, hiddens, _ = arguments
+        batch, batch_idx, optimizer_idx, hiddens, _ = arguments
         if len(self._recordings) > MOST_SHAPES * len(self._optimization.windows):
             raise refusal(f"the batches come in over {MOST_SHAPES} shapes", "Pad them to a few sizes")
         given = {"batch": batch, "batch_idx": batch_idx, "hiddens": hiddens}
@@ -113,7 +115,7 @@ class StaticUpdates(Updates):
                 raise refusal(
                     f"cuDNN may replace the dropout state of {name}", "Put nn.Dropout between layers"
                 )
-        eager = EagerUpdate(self._call, structure, turn, self._optimization, self._context)
+        eager = EagerUpdate(self._call, structure, optimizer_idx, self._optimization, self._context)
         return Recording(eager, leaves, names, self._context)
 
 
@@ -129,7 +131,7 @@ def _kind(leaf: Any) -> Hashable:
 
 
 def _step(stepper: FastOptimizerStep, loss: Tensor) -> None:
-    """An optimizer's own step, on the gradients that the replay has left."""
+    """Run the step of an optimizer that is not in the graph, on the gradients that the replay has left."""
     version = version_of(parameters_of(stepper.optimizer))
     has_moved_unseen = stepper.watch_weights()
 
@@ -163,7 +165,7 @@ def _check_run(optimization: AutomaticOptimization, context: RunContext) -> None
             raise _needs_closure(stepper)
     for owner in (context.module, *context.module.trainer.callbacks):
         for name in _MID_UPDATE_HOOKS:
-            if overrides(owner, name) and getattr(type(owner), name) not in _ONLOOKERS:
+            if overrides(owner, name) and getattr(type(owner), name) not in _READ_ONLY_HOOKS:
                 code = getattr(inspect.unwrap(getattr(owner, name)), "__code__", None)
                 raise refusal(
                     f"{type(owner).__name__}.{name} must run in the middle of it",

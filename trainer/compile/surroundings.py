@@ -15,7 +15,7 @@ from .refusal import is_users
 
 _PLAIN = (bool, int, float, str, type(None), np.generic)
 _LONG = 1000  # Of a longer container only the length is watched, and of a larger array nothing.
-_RUNS_OWN = ("_trainer", "_record")
+_SET_BY_TRAINER = ("_trainer", "_record")
 
 
 class Surroundings:
@@ -111,7 +111,7 @@ class Surroundings:
                 self._add_lookup(owner, key, key)
 
     def _follows(self, key: str) -> bool:
-        return key not in _RUNS_OWN and (self._names is None or key in self._names)
+        return key not in _SET_BY_TRAINER and (self._names is None or key in self._names)
 
     def change(self) -> str | None:
         """The name of something that is no longer as it was, or `None`."""

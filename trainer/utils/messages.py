@@ -21,7 +21,7 @@ class TreadleWarning(UserWarning):
 
 
 class _CurrentStderr(logging.Handler):
-    """Looks `sys.stderr` up for each line, since a live progress bar replaces it."""
+    """A handler that looks `sys.stderr` up for each line, since a live progress bar replaces it."""
 
     def emit(self, record: logging.LogRecord) -> None:
         with suppress(OSError):  # The terminal or pipe is gone, which must not end the run.
@@ -40,14 +40,14 @@ def notice(message: str) -> None:
 
 
 def warn(message: str) -> None:
-    """Raise a `TreadleWarning` from the caller's line."""
+    """Issue a `TreadleWarning` from the caller's line."""
     warnings.warn(message, TreadleWarning, stacklevel=2)
 
 
 @contextmanager
 def throttled_warnings() -> Iterator[None]:
     """Show a repeated warning the first time, then every 1000th time with its count."""
-    if threading.current_thread() is not threading.main_thread():  # The filters are the process's.
+    if threading.current_thread() is not threading.main_thread():  # All threads share the filters.
         yield
         return
     counts: Counter[tuple[str, int, str]] = Counter()
@@ -68,8 +68,8 @@ def throttled_warnings() -> Iterator[None]:
         elif counts[key] % REPEAT_EVERY == 0:
             show(category(f"{message} (seen {counts[key]} times)"), category, filename, lineno, file, line)
 
-    # Last in line, so that the user's filters win. Filters that the run adds must outlive it,
-    # which rules out `catch_warnings`.
+    # This filter goes last, so that the user's filters win. `catch_warnings` would also undo the filters
+    # that the user adds during the run.
     count_all = ("always", None, Warning, None, 0)
     added = count_all not in warnings.filters
     warnings.simplefilter("always", append=True)

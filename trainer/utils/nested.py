@@ -1,4 +1,8 @@
-"""The one walk over nested data: tuples, lists, mappings and dataclasses."""
+"""Walking nested data, such as a batch or a step's output: tuples, lists, mappings and dataclasses.
+
+Any other value is a leaf. `flatten` and `unflatten` take a value apart and rebuild it, and `map_leaves`
+changes its leaves.
+"""
 
 import copy
 import dataclasses
@@ -42,16 +46,19 @@ def flatten(value: Any, leaves: list[Any]) -> Structure:
         return None
     keys = None
     if kind == "mapping":
-        keys, value = tuple(value), value.values()
+        keys = tuple(value)
+        value = value.values()
     elif kind == "dataclass":
         keys = field_names(cls)
         value = [getattr(value, name, None) for name in keys]
-    parts: list[Structure] = []
+    structures: list[Structure] = []
     for child in value:  # Most children are tensors, which need no call.
         if type(child) is Tensor:
             leaves.append(child)
-        parts.append(None if type(child) is Tensor else flatten(child, leaves))
-    return cls, keys, tuple(parts)
+            structures.append(None)
+        else:
+            structures.append(flatten(child, leaves))
+    return cls, keys, tuple(structures)
 
 
 def leaves_of(value: Any) -> list[Any]:
@@ -65,8 +72,8 @@ def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
     """Build what `flatten` took apart, around other leaves. A dataclass's `__init__` does not run."""
     if structure is None:
         return next(leaves)
-    cls, keys, parts = structure
-    children = [unflatten(part, leaves) for part in parts]
+    cls, keys, structures = structure
+    children = [unflatten(child, leaves) for child in structures]
     if keys is None:
         return cls._make(children) if hasattr(cls, "_make") else cls(children)
     items = dict(zip(keys, children, strict=True))
@@ -149,7 +156,7 @@ def replace(value: Any, changes: dict[Any, Any]) -> Any:
     if kind_of(cls) == "dataclass":
         return _set_fields(changed, changes)
     if not isinstance(value, dict):  # Its items are in a dict of its own, which the copy shares.
-        vars(changed).update({name: dict(part) for name, part in vars(changed).items() if type(part) is dict})
+        vars(changed).update({name: dict(held) for name, held in vars(changed).items() if type(held) is dict})
     for key, child in changes.items():
         changed[key] = child
     return changed

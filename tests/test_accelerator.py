@@ -1,0 +1,47 @@
+"""A new kind of device is one class and one entry in a table."""
+
+import pytest
+import torch
+
+from treadle import accelerator
+from treadle.accelerator import ACCELERATORS, Accelerator, choose_device_type
+from treadle.utils import rng
+
+
+class Imaginary(Accelerator):
+    is_gpu = True
+    generator = torch.Generator()
+
+    @staticmethod
+    def is_initialized():
+        return True
+
+    def get_rng_state(self):
+        return self.generator.get_state()
+
+    def set_rng_state(self, state):
+        self.generator.set_state(state)
+
+
+@pytest.fixture
+def imaginary(monkeypatch):
+    monkeypatch.setattr(accelerator, "ACCELERATORS", {"xpu": Imaginary, **ACCELERATORS})
+    yield
+    accelerator.accelerator_for.cache_clear()
+
+
+def test_it_can_be_chosen(imaginary):
+    assert [choose_device_type(name) for name in ("auto", "gpu", "xpu", "cpu")] == [
+        "xpu",
+        "xpu",
+        "xpu",
+        "cpu",
+    ]
+
+
+def test_its_rng_state_is_captured_and_restored(imaginary):
+    state = rng.capture()
+    drawn = torch.rand(1, generator=Imaginary.generator)
+    assert rng.capture(state)["xpu"] != state["xpu"]
+    rng.restore(state)
+    assert torch.rand(1, generator=Imaginary.generator) == drawn
