@@ -294,11 +294,6 @@ def local_shard(tensor: Any) -> Any:
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
-def record_event(device: torch.device) -> Event:
-    """An event that is reached once all work queued on `device` so far is done."""
-    return accelerator_for(device).record_event()
-
-
 class AsyncHostCopy:
     """Copies scalars from a GPU to the host without waiting, in one transfer for each device and dtype."""
 
@@ -307,7 +302,8 @@ class AsyncHostCopy:
         for scalar in scalars:
             groups.setdefault((scalar.device, scalar.dtype), []).append(scalar)
         self._copies = [(group, torch.stack(group).to("cpu", non_blocking=True)) for group in groups.values()]
-        self._events = [record_event(device) for device in {device for device, _ in groups}]
+        devices = {device for device, _ in groups}
+        self._events = [accelerator_for(device).record_event() for device in devices]
 
     def is_ready(self) -> bool:
         """Whether `numbers` would return at once."""

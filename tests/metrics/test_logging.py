@@ -218,3 +218,14 @@ def test_what_was_logged_before_an_exception_is_written():
     with pytest.raises(ZeroDivisionError):
         trainer(logger=logger).fit(net(training_step=step), loader())
     assert logger.of("x") == [(2, 1)]  # Not the failed batch's, which another fit runs again.
+
+
+def test_a_monitored_values_stamp_is_its_version():
+    seen = []
+
+    def log(self, batch, batch_idx):
+        self.log("index", batch_idx)
+        seen.append(self.trainer.monitor("index"))
+
+    training(log, [torch.ones(1)] * 2, max_epochs=1)
+    assert seen[0].stamp == seen[0].version < seen[1].stamp
