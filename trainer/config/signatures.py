@@ -4,17 +4,17 @@
 names `**kwargs` passes on, and the arguments with which a default object was constructed.
 """
 
+import ast
 import builtins
-import collections.abc
 import dataclasses
 import inspect
 import sys
 import typing
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
-from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import docstring_parser
@@ -24,14 +24,6 @@ from typing_extensions import is_typeddict
 
 EMPTY: Any = inspect.Parameter.empty
 Kind = inspect.Parameter
-
-# A name that is imported only under `TYPE_CHECKING` does not exist at run time. These keep their usual
-# meaning, and a hint with any other such name accepts every value.
-_USUAL_NAMES = {
-    **vars(typing),
-    **{name: getattr(collections.abc, name) for name in ("Callable", "Iterable", "Mapping", "Sequence")},
-    **{"torch": torch, "nn": torch.nn, "Tensor": torch.Tensor, "Path": Path},
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -179,7 +171,41 @@ def _namespace(target: Callable[..., Any]) -> Mapping[str, Any]:
     """The names that the target's hints may use. A class may inherit hints from its bases' modules."""
     owners = getattr(target, "__mro__", [inspect.unwrap(target)])
     modules = [sys.modules.get(getattr(owner, "__module__", "")) for owner in owners]
-    return ChainMap(*(vars(module) for module in modules if module), vars(builtins), _USUAL_NAMES)
+    present = [module for module in modules if module]
+    return ChainMap(*map(vars, present), vars(builtins), *map(_TypeCheckingImports, present))
+
+
+class _TypeCheckingImports(dict[str, Any]):
+    """The names that a module imports under `if TYPE_CHECKING`, and so does not have at run time.
+
+    Each is imported when a hint first asks for it.
+    """
+
+    def __init__(self, module: ModuleType) -> None:
+        self._module = module
+
+    def __missing__(self, name: str) -> Any:
+        for statement in _type_checking_imports(self._module):
+            if any(name == (alias.asname or alias.name.partition(".")[0]) for alias in statement.names):
+                scope = {"__package__": self._module.__package__, "__name__": self._module.__name__}
+                with suppress(ImportError):
+                    exec(ast.unparse(statement), scope)
+                    self[name] = scope[name]
+        if name not in self:
+            raise KeyError(name)
+        return self[name]
+
+
+@cache
+def _type_checking_imports(module: ModuleType) -> list[ast.Import | ast.ImportFrom]:
+    try:
+        tree = ast.parse(inspect.getsource(module))
+    except (OSError, TypeError):  # A built-in module, or one that was typed into a prompt.
+        return []
+    blocks = [
+        node for node in tree.body if isinstance(node, ast.If) and "TYPE_CHECKING" in ast.unparse(node.test)
+    ]
+    return [node for block in blocks for node in block.body if isinstance(node, ast.Import | ast.ImportFrom)]
 
 
 def _evaluate(annotation: Any, namespace: Mapping[str, Any]) -> Any:
