@@ -241,8 +241,10 @@ class MetricTracker:
         self.buffer.flush()
         for stage_metrics in self.buffer.open_stages:
             self.write_points(stage_metrics)
-            own = stage_metrics.rank_step_values() | stage_metrics.rank_epoch_values(from_batches=True)
-            custom = {name: value for name, value in own.items() if value.reduction.name == CUSTOM}
+            custom: RankValues = {}
+            if any(metric.options.reduce_fx == CUSTOM for metric in stage_metrics.by_name.values()):
+                own = stage_metrics.rank_step_values() | stage_metrics.rank_epoch_values(from_batches=True)
+                custom = {name: value for name, value in own.items() if value.reduction.name == CUSTOM}
             _, stage_metrics.saved_results = self._merge(stage_metrics, self._strategy.gather_objects(custom))
         return {
             "tick": self.buffer.tick,
