@@ -114,7 +114,7 @@ def test_a_replay_that_may_not_be_exact_says_so(monkeypatch):
         def __iter__(self):
             return (torch.rand(1) for _ in range(9))
 
-    monkeypatch.setattr("treadle.data.replay._MOST_MARKS", 4)
+    monkeypatch.setattr("treadle.data.iterators._MAX_RNG_RECORDS", 4)
     batches_of(Drawing(), torch.rand_like, max_steps=6, enable_checkpointing=True)
     with pytest.warns(UserWarning, match="generator of its own"):
         assert len(batches_of(Drawing(), torch.rand_like, ckpt_path="last")) == 3

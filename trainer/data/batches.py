@@ -1,4 +1,4 @@
-"""What can be read off one batch: its size, and its splits along time."""
+"""Works out how many samples a batch has, and cuts a batch along time for truncated BPTT."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,8 +13,15 @@ from ..utils import nested
 
 def leading_size(batch: Any) -> int | None:
     """The leading dimension on which the batch's tensors agree, if they do."""
-    sizes = {_first_dimension(leaf) for leaf in nested.leaves_of(batch)} - {None}
-    return sizes.pop() if len(sizes) == 1 else None
+    agreed = None
+    for leaf in nested.leaves_of(batch):
+        # This runs for every batch, so a plain tensor is spared a call.
+        size = leaf.size(0) if type(leaf) is Tensor and leaf.ndim else _first_dimension(leaf)
+        if agreed is None:
+            agreed = size
+        elif size is not None and size != agreed:
+            return None
+    return agreed
 
 
 def _first_dimension(leaf: Any) -> int | None:
@@ -26,8 +33,8 @@ def _first_dimension(leaf: Any) -> int | None:
 
 
 @dataclass
-class Counting:
-    """A collate function that returns the batch, the number of items that it was given, and its size."""
+class CountingCollate:
+    """Wraps a `collate_fn` to return the batch, the number of items that it was given, and its size."""
 
     collate: Callable[[Any], Any]
 
@@ -35,23 +42,23 @@ class Counting:
         """Collate one batch, in a worker if there are any."""
         count = len(items) if isinstance(items, list) else 0  # `__getitems__` may return anything.
         batch = self.collate(items)
-        is_sure = self.collate is default_collate or not count
-        return batch, count, count if is_sure else batch_size(batch, count, items)
+        if self.collate is default_collate or not count:
+            return batch, count, count
+        return batch, count, batch_size(batch, count, items)
 
 
 def batch_size(batch: Any, count: int, items: Any = ()) -> int:
     """The number of samples in a batch that was collated from `count` items.
 
-    That is `count` if the batch bears it out. Otherwise `collate_fn` dropped items, or they were batches
-    already, and it is the size on which the batch's tensors agree.
+    That is `count` if the batch's shapes or lists confirm it. Otherwise `collate_fn` dropped items, or they
+    were batches already, and it is the size on which the batch's tensors agree.
     """
     first = batch[0] if type(batch) in (tuple, list) and batch else batch
     if type(first) is dict and first:
         first = next(iter(first.values()))
     if type(first) is Tensor and first.ndim and first.size(0) == count:
         return count
-    containers = list(_containers(batch))
-    lengths = {length for length in map(_samples_listed, containers) if length is not None}
+    lengths = set(map(_samples_listed, _containers(batch))) - {None}
     leaves = nested.leaves_of(batch)
     sizes = {_first_dimension(leaf) for leaf in leaves} - {None}
     if count in sizes or count in lengths or _is_time_first(leaves, count, items):
@@ -61,6 +68,7 @@ def batch_size(batch: Any, count: int, items: Any = ()) -> int:
 
 
 def _containers(value: Any) -> Iterator[Any]:
+    """Every list and tuple within a batch."""
     if isinstance(value, list | tuple):
         yield value
     if not (isinstance(value, list) and value and isinstance(value[0], int | float | str)):
@@ -81,10 +89,11 @@ def _is_time_first(leaves: list[Any], count: int, items: Any) -> bool:
     shapes = _shapes(leaves)
     if not shapes or any(shape[1:2] != (count,) for shape in shapes):
         return False
-    of_item = _shapes(nested.leaves_of(next((item for item in items if item is not None), None)))
+    first_item = next((item for item in items if item is not None), None)
+    item_shapes = _shapes(nested.leaves_of(first_item))
     shape = shapes[0]
-    is_stacked = shape[1:] in of_item and shape[0] < count
-    is_joined = any(len(own) == len(shape) and own[1:] == shape[1:] for own in of_item)
+    is_stacked = shape[1:] in item_shapes and shape[0] < count
+    is_joined = any(len(own) == len(shape) and own[1:] == shape[1:] for own in item_shapes)
     return not (is_stacked or is_joined)
 
 
@@ -116,14 +125,14 @@ def split_batch(batch: Any, split_size: int, time_dim: int) -> list[Any]:
         )
     length = lengths.pop()
 
-    def window(start: int) -> Any:
+    def split_at(start: int) -> Any:
         size = min(split_size, length - start)
         return nested.map_tensors(
             batch,
             lambda tensor: tensor.narrow(time_dim, start, size) if _has_time(tensor, time_dim) else tensor,
         )
 
-    return [window(start) for start in range(0, length, split_size)]
+    return [split_at(start) for start in range(0, length, split_size)]
 
 
 def _has_time(leaf: Any, time_dim: int) -> bool:

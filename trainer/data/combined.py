@@ -1,14 +1,15 @@
-"""Several loaders in one."""
+"""Runs several loaders together, and tells a collection of loaders from a list of batches."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TypedDict, get_args
 
 from torch.utils.data import DataLoader, IterableDataset
 
 from ..utils import nested
 from ..utils.messages import did_you_mean
-from .resumable import Changes, Fetched, ResumableLoader
+from .resumable import Fetched, Position, ResumableLoader, ResumableState
+from .signature import Changes, Signature
 
 Mode = Literal["max_size_cycle", "min_size", "max_size", "sequential"]
 
@@ -20,7 +21,7 @@ class CombinedLoader:
     A bare list or mapping means `"max_size_cycle"` in training and `"sequential"` in evaluation.
 
     Args:
-        iterables: The loaders. Each batch has the same shape, with a batch in each loader's place.
+        iterables: The loaders. A combined batch is nested in the same way, with a batch for each loader.
         mode: `"min_size"` ends with the shortest loader. `"max_size_cycle"` ends with the longest and
             starts the others again; `"max_size"` gives `None` for them. `"sequential"` evaluates one
             loader after another.
@@ -50,7 +51,7 @@ def holds_loaders(data: Any) -> bool:
 def _has_data_loader(value: Any) -> bool:
     if isinstance(value, Mapping):
         return any(map(_has_data_loader, value.values()))
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple):  # It may be a long list of batches, so only its ends are looked at.
         return any(map(_has_data_loader, (*value[:8], *value[-1:])))
     return isinstance(value, DataLoader)
 
@@ -69,171 +70,176 @@ def flatten_loaders(loaders: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
     if not isinstance(loaders, list | tuple | Mapping):
         yield (), loaders
         return
-    for key, child in loaders.items() if isinstance(loaders, Mapping) else enumerate(loaders):
-        for path, loader in flatten_loaders(child) if holds_loaders(child) else [((), child)]:
-            yield (key, *path), loader
+    children = loaders.items() if isinstance(loaders, Mapping) else enumerate(loaders)
+    for key, child in children:
+        if holds_loaders(child):
+            yield from (((key, *path), loader) for path, loader in flatten_loaders(child))
+        else:
+            yield (key,), child
 
 
-def _arranged(paths: list[tuple[Any, ...]], loaders: Any) -> nested.Structure:
+def _batch_structure(paths: list[tuple[Any, ...]], loaders: Any) -> nested.Structure:
     """The structure of a combined batch: a dict for each mapping of loaders, and a list for each sequence."""
     if paths == [()]:
         return None
     keys = tuple(dict.fromkeys(path[0] for path in paths))
-    parts = tuple(_arranged([path[1:] for path in paths if path[0] == key], loaders[key]) for key in keys)
-    return (dict, keys, parts) if isinstance(loaders, Mapping) else (list, None, parts)
+    children = tuple(
+        _batch_structure([path[1:] for path in paths if path[0] == key], loaders[key]) for key in keys
+    )
+    return (dict, keys, children) if isinstance(loaders, Mapping) else (list, None, children)
+
+
+class _Progress(TypedDict):
+    """How far a `ZippedLoaders` has come. The dicts are by the loaders' keys."""
+
+    consumed: int
+    ended: list[Any]
+    positions: dict[Any, Position | None]
+    states: dict[Any, ResumableState]  # A loader that starts again changes its state within the epoch.
 
 
 class ZippedLoaders(ResumableLoader):
-    """Gives one batch from each of its streams at a time.
+    """Runs a `CombinedLoader`: each batch holds one batch of each loader. Its state is a dict of theirs.
 
     Args:
-        streams: One for each loader, by the paths that `flatten_loaders` gave.
+        loaders: The wrapper of each of the user's loaders, by the path that `flatten_loaders` gave.
     """
 
-    def __init__(self, loader: CombinedLoader, streams: dict[tuple[Any, ...], ResumableLoader]) -> None:
-        self._mode, self._structure = loader.mode, _arranged(list(streams), loader.iterables)
-        self.streams: dict[Any, ResumableLoader] = {
-            path[0] if len(path) == 1 else path: stream for path, stream in streams.items()
-        }
-        self._ended: set[Any] = set()
+    def __init__(self, combined: CombinedLoader, loaders: dict[tuple[Any, ...], ResumableLoader]) -> None:
+        self._mode = combined.mode
+        self._structure = _batch_structure(list(loaders), combined.iterables)
+        self._loaders = {path[0] if len(path) == 1 else path: loader for path, loader in loaders.items()}
+        self._ended: set[Any] = set()  # The keys of the loaders that have run out in this epoch.
         self._consumed = 0
-        self._latest: dict[
-            Any, Fetched | None
-        ] = {}  # The parts of the latest batch, or of the one under way.
+        self._latest: dict[Any, Fetched | None] = {}  # Each loader's share of the latest or unfinished batch.
         self._is_fetching = False
-        self.is_one_shot = any(stream.is_one_shot for stream in streams.values())
+        self.kind = {key: loader.kind for key, loader in self._loaders.items()}
+        self.is_one_shot = any(loader.is_one_shot for loader in loaders.values())
         super().__init__(())
 
     @property
     def generators(self) -> dict[str, Any]:
-        """The random generators within all the loaders."""
+        """The generators within all the loaders."""
         return {
             f"[{key!r}]{path}": generator
-            for key, stream in self.streams.items()
-            for path, generator in stream.generators.items()
+            for key, loader in self._loaders.items()
+            for path, generator in loader.generators.items()
         }
 
     def _measure(self) -> None:
-        for stream in self.streams.values():
-            stream.measure()
-        lengths = [stream.length for stream in self.streams.values() if stream.length is not None]
-        if self._mode == "min_size":  # A loader without a length may be shorter, and so this is no exact one.
+        loaders = self._loaders.values()
+        for loader in loaders:
+            loader.measure()
+        lengths = [loader.length for loader in loaders if loader.length is not None]
+        if self._mode == "min_size":  # Only an upper bound if a loader has no length.
             self.length = min(lengths, default=None)
         else:
-            self.length = max(lengths) if len(lengths) == len(self.streams) else None
-        self.is_length_exact = all(stream.is_length_exact for stream in self.streams.values())
+            self.length = max(lengths) if len(lengths) == len(loaders) else None
+        self.is_length_exact = all(loader.is_length_exact for loader in loaders)
 
-    def _read_signature(self) -> dict[str, Any]:
-        return {}
+    def _read_signature(self) -> Signature:
+        return {}  # Each loader checks its own.
 
-    def open(self, epoch: int, saved: dict[str, Any] | None = None) -> None:
-        """Begin an epoch in every stream, or go on from what `place` returned."""
-        self.epoch, self._latest, self._is_fetching = epoch, {}, False
-        self._open(saved, {})
+    def set_epoch(self, epoch: int) -> None:
+        """Tell every loader which epoch comes."""
+        for loader in self._loaders.values():
+            loader.set_epoch(epoch)
+
+    def open(self, epoch: int, saved: Position | None = None) -> None:
+        """Begin an epoch in every loader, or go on from what `position_state` returned."""
+        self.epoch = epoch
+        self._open(saved["progress"] if saved else None, {})
         self._measure()
         self.is_open = True
 
-    def _open(self, saved: dict[str, Any] | None, changes: Changes) -> None:
-        self._ended, self._consumed = (set(saved["ended"]), saved["consumed"]) if saved else (set(), 0)
+    def _open(self, progress: _Progress | None, changes: Changes) -> None:
+        self._ended = set(progress["ended"]) if progress else set()
+        self._consumed = progress["consumed"] if progress else 0
+        self._latest = {}
+        self._is_fetching = False
         self.differences = []
-        for key, stream in self.streams.items():
-            if saved:
-                stream.load_state_dict(saved["states"][key])
-            stream.open(self.epoch, saved and saved["places"][key])
-            self.differences += [f"in loader {key!r}, {difference}" for difference in stream.differences]
+        for key, loader in self._loaders.items():
+            if progress:
+                loader.load_state_dict(progress["states"][key])
+            loader.open(self.epoch, progress["positions"][key] if progress else None)
+            self.differences += [f"in loader {key!r}, {difference}" for difference in loader.differences]
 
     def next(self) -> Fetched | None:
-        """The next batch of every stream, or `None` at the end of the epoch."""
+        """The next batch of every loader, or `None` at the end of the epoch."""
         if self.is_length_exact and self._consumed == self.length:
             return None
-        fetched = self._latest = {}
+        self._latest = {}
         self._is_fetching = True
-        for key in self.streams:
-            fetched[key] = self._next_of(key)
-            if len(self._ended) >= (1 if self._mode == "min_size" else len(self.streams)):
+        num_to_end = 1 if self._mode == "min_size" else len(self._loaders)
+        for key in self._loaders:
+            self._latest[key] = self._next_of(key)
+            if len(self._ended) >= num_to_end:
                 return None
-        self._consumed, self._is_fetching = self._consumed + 1, False
-        size = next((found[1] for found in fetched.values() if found and found[0] is not None), None)
-        return nested.unflatten(self._structure, (found and found[0] for found in fetched.values())), size
+        self._consumed += 1
+        self._is_fetching = False
+        fetched = [found or (None, None) for found in self._latest.values()]
+        first_size = next((size for batch, size in fetched if batch is not None), None)
+        return nested.unflatten(self._structure, (batch for batch, _ in fetched)), first_size
 
     def _next_of(self, key: Any) -> Fetched | None:
-        stream = self.streams[key]
-        if (fetched := stream.next()) is not None:
+        loader = self._loaders[key]
+        if (fetched := loader.next()) is not None:
             return fetched
         self._ended.add(key)
-        if self._mode != "max_size_cycle" or len(self._ended) == len(self.streams):
+        if self._mode != "max_size_cycle" or len(self._ended) == len(self._loaders):
             return None
-        stream.close()
-        stream.open(self.epoch)
-        if (fetched := stream.next()) is None:
+        loader.close()
+        loader.open(self.epoch)
+        if (fetched := loader.next()) is None:
             raise ValueError(
                 f"The loader {key!r} is empty, or cannot start again, while others go on. Give it data, "
                 'or combine them with CombinedLoader(loaders, mode="min_size").'
             )
         return fetched
 
-    def close(self, for_good: bool = False) -> None:
-        """End the epoch in every stream."""
+    def close(self, final: bool = False) -> None:
+        """End the epoch in every loader."""
         super().close()
-        for stream in self.streams.values():
-            stream.close(for_good)
-
-    def set_epoch(self, epoch: int) -> None:
-        """Tell every stream which epoch comes."""
-        for stream in self.streams.values():
-            stream.set_epoch(epoch)
+        for loader in self._loaders.values():
+            loader.close(final)
 
     def note_rng_rewound(self) -> None:
-        """Pass it on to every stream."""
-        for stream in self.streams.values():
-            stream.note_rng_rewound()
+        """Tell every loader that the latest fetch's random draws were undone."""
+        for loader in self._loaders.values():
+            loader.note_rng_rewound()
 
-    def position_state(self, put_back: bool = False, is_brief: bool = False) -> dict[str, Any]:
-        """Every stream's position."""
-        return self._place(put_back, is_brief)
+    def position_state(self, put_back: bool = False, is_brief: bool = False) -> Position:
+        """Every loader's position. Each holds that loader's own generators and snapshot."""
+        return Position(progress=self._progress(put_back, is_brief), generators={}, snapshot=None)
 
-    def _place(self, put_back: bool, is_brief: bool) -> dict[str, Any]:
+    def _progress(self, put_back: bool, is_brief: bool) -> _Progress:
         unused = self._latest if put_back or self._is_fetching else {}
-        return {
-            "consumed": self._consumed - put_back,
-            "ended": list(self._ended),
-            "places": {
-                key: stream.position_state(unused.get(key) is not None, is_brief) if stream.is_open else None
-                for key, stream in self.streams.items()
-            },
-            "states": self.state_dict(
-                is_brief=True
-            ),  # Here too, since a stream that starts again changes it.
+        positions = {
+            key: loader.position_state(unused.get(key) is not None, is_brief) if loader.is_open else None
+            for key, loader in self._loaders.items()
         }
+        states = self.state_dict(is_brief=True)
+        consumed = self._consumed - put_back
+        return _Progress(consumed=consumed, ended=list(self._ended), positions=positions, states=states)
 
-    def state_dict(self, is_brief: bool = False) -> dict[str, Any]:
-        """What every stream remembers."""
-        return {key: stream.state_dict(is_brief) for key, stream in self.streams.items()}
+    def state_dict(self, is_brief: bool = False) -> Any:
+        """Every loader's state, by its key."""
+        return {key: loader.state_dict(is_brief) for key, loader in self._loaders.items()}
 
-    def other_sizes(self, state: dict[str, Any]) -> Changes:
+    def load_state_dict(self, state: Any) -> None:
+        """Load what `state_dict` returned. Called before `open`."""
+        for key, loader in self._loaders.items():
+            loader.load_state_dict(state[key])
+
+    def has_kind(self, kind: Any) -> bool:
+        """Whether `kind` is that of combined loaders with the same keys and the same kinds."""
+        has_same_keys = isinstance(kind, dict) and kind.keys() == self._loaders.keys()
+        return has_same_keys and all(loader.has_kind(kind[key]) for key, loader in self._loaders.items())
+
+    def changed_sizes(self, state: Any) -> Changes:
         """The sizes that the user has changed, in any of the loaders."""
         return {
             f"{name} of loader {key!r}": values
-            for key, stream in self.streams.items()
-            for name, values in stream.other_sizes(state[key]).items()
+            for key, loader in self._loaders.items()
+            for name, values in loader.changed_sizes(state[key]).items()
         }
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take back what `state_dict` returned, before `open`."""
-        for key, stream in self.streams.items():
-            stream.load_state_dict(state[key])
-
-
-def kind_of(stream: ResumableLoader) -> Any:
-    """What a stream's resume state depends on: its class, or its loaders' keys and kinds."""
-    if isinstance(stream, ZippedLoaders):
-        return {key: kind_of(part) for key, part in stream.streams.items()}
-    return type(stream).__name__
-
-
-def is_of_kind(stream: ResumableLoader, kind: Any) -> bool:
-    """Whether `kind_of` gave `kind` for such a stream. `None` stands for any single loader."""
-    if not isinstance(stream, ZippedLoaders):
-        return kind in (None, kind_of(stream))
-    has_same_keys = isinstance(kind, dict) and kind.keys() == stream.streams.keys()
-    return has_same_keys and all(is_of_kind(part, kind[key]) for key, part in stream.streams.items())

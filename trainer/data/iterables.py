@@ -1,58 +1,92 @@
-"""Streams over what can only be iterated: generators, iterable datasets, other libraries' loaders."""
+"""Runs loaders that can only be iterated: generators, iterable datasets and other libraries' loaders.
+
+A `StatefulLoader` resumes through the loader's own `state_dict`. A `ReplayedLoader` has none to use, so it
+runs the epoch again up to the saved position.
+"""
 
 import math
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from itertools import islice
 from operator import itemgetter
-from typing import Any
+from typing import Any, TypedDict
 
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from ..utils import rng
 from ..utils.copying import deep_copy
-from ..utils.torch_private import copy_loader
-from .batches import Counting, leading_size
-from .batching import EarlierSizes, Resized, add_size
+from ..utils.torch_private import LOADER_ITERATOR, copy_loader
+from .batches import CountingCollate, leading_size
 from .epoch_indices import (
-    Fresh,
+    EarlierSizes,
     RankBatches,
-    is_plain_batching,
+    ResizedBatches,
+    add_size,
+    is_map_style,
+    is_torch_batch_sampler,
     iterates_as_torch_does,
     samplers_of,
-    share_of,
 )
-from .huggingface import forget_loaded_positions, is_hf_stream
-from .lengths import UpToLength, ask_length, length_or_none
-from .loader_state import restore_generators
-from .loader_workers import LoaderWorkers
-from .replay import END, Replayable, rewound
-from .resumable import Changes, DataSharding, Fetched, ResumableLoader
-from .sampler_check import SamplerCheck
-from .search import has_state, is_model
-from .signature import contents_of, digest
+from .iterators import END, FromFunction, Replayable, ReplayPosition, UpToLength, rewound
+from .loader_state import (
+    LoaderState,
+    has_state,
+    is_hf_stream,
+    is_model,
+    is_same,
+    length_or_none,
+    restore_generators,
+    rewind_hf_streams,
+)
+from .resumable import DataSharding, Fetched, ResumableLoader, ResumableState
+from .signature import Changes, Signature, content_digests, digest
+from .workers import LoaderWorkers, WorkersState
 
-_DIGEST_EVERY = 256
+_DIGEST_EVERY = 256  # The most batches between two that `ReplayedLoader` digests.
+
+
+class _Carried(TypedDict):
+    workers: WorkersState
+    left_off: Any  # Where the previous epoch ended, if the next one goes on from there.
 
 
 class IteratedLoader(ResumableLoader):
-    """What streams share that leave the iteration to the loader: its length, and where its epochs end."""
+    """The base of the two classes below. It finds a loader's length, and ends each epoch there.
 
-    _source: Any
-    """What is iterated: the loader, or a copy of it."""
-    _passes: LoaderWorkers
+    Args:
+        iterated: What to iterate: the user's loader, or a copy of it.
+    """
+
+    def __init__(self, loader: Any, iterated: Any, sharding: DataSharding) -> None:
+        self._iterated = iterated
+        self._workers = LoaderWorkers(iterated)
+        self._is_fetching = False
+        known_samplers = [iterated]
+        if isinstance(loader, DataLoader):
+            known_samplers += samplers_of(loader) if is_map_style(loader) else [loader.dataset]
+        super().__init__(loader, known_samplers, sharding)
 
     def _measure(self) -> None:
         self.length = self._ask_length()
 
     def _ask_length(self) -> int | None:
-        source = self._source
-        if not hasattr(type(source), "__len__"):
+        loader = self._iterated
+        if not hasattr(type(loader), "__len__"):
             return None
-        # A DataLoader that was asked for its length warns of every batch beyond it, so ask a copy.
-        asked = copy_loader(source) if isinstance(source, DataLoader) else source
-        if isinstance(getattr(source, "dataset", None), IterableDataset):  # It has no sampler to disturb.
-            return length_or_none(asked) or None
-        return ask_length(asked, self._memory) or None
+        if isinstance(loader, DataLoader):  # Once asked for its length, it warns of every batch beyond that.
+            loader = copy_loader(loader)
+        if isinstance(getattr(loader, "dataset", None), IterableDataset):  # It has no sampler to disturb.
+            return length_or_none(loader) or None
+        return self._loader_state.ask_length(loader) or None
+
+    def _ask_num_samples(self) -> int | None:
+        """The samples that an iterable dataset states for an epoch, less those that `drop_last` drops."""
+        loader, size = self.user_loader, self._batch_size
+        if not isinstance(loader, DataLoader) or is_map_style(loader) or not size:
+            return None
+        if type(loader).__len__ is not DataLoader.__len__:
+            return None
+        samples = length_or_none(loader.dataset)
+        return samples - samples % size if samples and loader.drop_last else samples
 
     @property
     def _batch_size(self) -> int | None:
@@ -60,153 +94,175 @@ class IteratedLoader(ResumableLoader):
         size = getattr(batch_sampler, "batch_size", None) or getattr(self.user_loader, "batch_size", None)
         return size if isinstance(size, int) else None
 
-    def _read_signature(self) -> dict[str, Any]:
-        reading = {"batch size": self._batch_size, "length": self.length}
-        if isinstance(self.user_loader, DataLoader):
-            reading["dataset length"] = length_or_none(self.user_loader.dataset)
-        return reading | contents_of(self._memory.parts)
+    @property
+    def _has_workers(self) -> bool:
+        return isinstance(self.user_loader, DataLoader) and self.user_loader.num_workers > 0
 
-    def _ask_samples(self) -> int | None:
-        """The epoch's samples, if it ends by those: each worker may end on a short batch of its own."""
-        loader, size = self.user_loader, self._batch_size
-        if not (isinstance(loader, DataLoader) and isinstance(loader.dataset, IterableDataset) and size):
-            return None
-        if type(loader).__len__ is not DataLoader.__len__:
-            return None
-        samples = length_or_none(loader.dataset)
-        return samples and (samples - samples % size if loader.drop_last else samples)
+    def _read_signature(self) -> Signature:
+        signature = {"batch size": self._batch_size, "length": self.length}
+        if isinstance(self.user_loader, DataLoader):
+            signature["dataset length"] = length_or_none(self.user_loader.dataset)
+        return signature | content_digests(self._loader_state.components)
 
     def _up_to_length(
-        self, batches: Iterator[Any], count_items: Callable[[Any], int] | None
+        self, batches: Iterator[Any], count_samples: Callable[[Any], int] | None = None
     ) -> Iterator[Any]:
-        """`batches`, ended at the stated length. `count_items` gives a batch's samples, if they are known."""
+        """End `batches` at the stated length: in samples if possible, as each worker has a last batch."""
         if self.length is None:
             return batches
-        has_workers = isinstance(self.user_loader, DataLoader) and self.user_loader.num_workers > 0
-        if (count_items or has_workers) and (samples := self._ask_samples()):
-            weigh = count_items or self._estimate_items
-            return UpToLength(batches, samples, self._ask_samples, self._memory, weigh)
-        return UpToLength(batches, self.length, self._ask_length, self._memory)
+        if (count_samples or self._has_workers) and (samples := self._ask_num_samples()):
+            count_samples = count_samples or self._estimate_samples
+            return UpToLength(batches, samples, self._ask_num_samples, self._loader_state, count_samples)
+        return UpToLength(batches, self.length, self._ask_length, self._loader_state)
 
-    def _or_next_pass(self, batches: Iterator[Any], undo: Callable[[], None] | None = None) -> Iterator[Any]:
-        """`batches`, or a new pass if there are none because they were the end of the previous one."""
-        if (batch := next(batches, END)) is END:
-            if undo is not None:
-                undo()
-            batches = self._passes.begin(self.epoch)
+    def _estimate_samples(self, batch: Any) -> int:
+        """A number that is never more than the batch's samples, so that the epoch does not end early."""
+        return min(leading_size(batch) or 1, self._batch_size or 1)
+
+    def _restart_if_empty(
+        self, batches: Iterator[Any], before_restart: Callable[[], None] | None = None
+    ) -> Iterator[Any]:
+        """Yield `batches`. If there are none, they were the end of the previous epoch, so iterate again."""
+        batch = next(batches, END)
+        if batch is END:
+            if before_restart is not None:
+                before_restart()
+            batches = self._workers.begin(self.epoch)
             batch = next(batches, END)
         while batch is not END:
             yield batch
             batch = next(batches, END)
 
-    def _estimate_items(self, batch: Any) -> int:
-        """Never more than the batch's samples, so that the epoch does not end early."""
-        return min(leading_size(batch) or 1, self._batch_size or 1)
+
+class _ReplayProgress(ReplayPosition):
+    """How far a `ReplayedLoader` has come."""
+
+    put_back: bool  # The replay's last batch is the next to run.
+    has_ended: bool
+    first_generator_state: bytes | None
+    digests: dict[int, int]
+    num_items: int | None
+    earlier_sizes: EarlierSizes
 
 
 class ReplayedLoader(IteratedLoader):
-    """Any iterable. It is resumed by running it again up to its place."""
+    """Runs any iterable. A resume runs it again, and checks digests of a few batches on the way."""
 
-    def __init__(self, loader: Any, sharing: DataSharding) -> None:
-        is_loader = isinstance(loader, DataLoader)
-        self.user_loader, self._sharing = loader, sharing
-        self._counts = is_loader and loader.batch_sampler is not None and iterates_as_torch_does(loader)
-        self._source = copy_loader(loader) if is_loader else loader
-        self._settings: dict[str, Any] = {}  # The user's loader's attributes, as the copy last took them.
-        self._resized: Resized | None = None
+    kind = "replayed"
+
+    def __init__(self, loader: Any, sharding: DataSharding) -> None:
+        is_data_loader = isinstance(loader, DataLoader)
         self.is_one_shot = isinstance(loader, Iterator) and not isinstance(loader, Sized)
-        self._passes = LoaderWorkers(self._source)
+        # Whether the copy collates with `CountingCollate`.
+        self._is_counted = (
+            is_data_loader and loader.batch_sampler is not None and iterates_as_torch_does(loader)
+        )
+        self._copied_settings: dict[str, Any] = {}  # The user's loader's attributes, as the copy has them.
+        self._resized: ResizedBatches | None = None
         self._batches: Replayable | None = None
         self._latest: Any = END
-        self._put_back = self._is_fetching = False
-        self._may_be_unfinished = False  # An iterator that was left at its length has yet to see its own end.
-        self._digests: dict[int, int] = {}  # Of a few of the epoch's batches, by their numbers.
-        self._next_digest: int | float = 1
-        self._items = 0  # How many the epoch's batches were collated from, if they are counted.
-        super().__init__(loader, [self._source, *_orderers_within(loader)], sharing)
+        self._put_back = False  # Whether `next` gives `_latest` again.
+        self._may_be_unfinished = False  # An iterator that was left at its length has not seen its own end.
+        self._digests: dict[int, int] = {}  # Of a few of the epoch's batches, by number.
+        self._next_to_digest: int | float = 1
+        self._num_items = 0  # How many items the epoch's batches were collated from, if they are counted.
+        super().__init__(loader, copy_loader(loader) if is_data_loader else loader, sharding)
 
     def _measure(self) -> None:
-        self._follow_loader()
+        self._update_copy()
         super()._measure()
 
-    def _follow_loader(self) -> None:
-        """Give the copy what the user has set on the loader since, such as another `collate_fn`."""
+    def _update_copy(self) -> None:
+        """Give the DataLoader's copy what the user has set on the original since, such as a `collate_fn`."""
         loader = self.user_loader
-        if self._source is loader:
+        if self._iterated is loader:
             return
-        settings = {name: value for name, value in vars(loader).items() if name != "_iterator"}
+        settings = {name: value for name, value in vars(loader).items() if name != LOADER_ITERATOR}
         changes = {
-            name: value for name, value in settings.items() if value is not self._settings.get(name, END)
+            name: value
+            for name, value in settings.items()
+            if value is not self._copied_settings.get(name, END)
         }
-        self._settings = settings
-        if self._counts and "collate_fn" in changes:
-            changes["collate_fn"] = Counting(loader.collate_fn)
-        vars(self._source).update(changes)
-        if self._sharing.shared_rng or self._resized is not None:
+        self._copied_settings = settings
+        if self._is_counted and "collate_fn" in changes:
+            changes["collate_fn"] = CountingCollate(loader.collate_fn)
+        if self._sharding.shared_rng or self._resized is not None:
             batches: Any = samplers_of(loader)[0] if self._resized is None else self._resized
-            name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-            vars(self._source)[name] = (
-                RankBatches(batches, self._sharing) if self._sharing.shared_rng else batches
-            )
+            if self._sharding.shared_rng:
+                batches = RankBatches(batches, self._sharding)
+            changes["sampler" if loader.batch_sampler is None else "batch_sampler"] = batches
+        vars(self._iterated).update(changes)
 
-    def _open(self, saved: dict[str, Any] | None, changes: Changes) -> None:
+    def _open(self, progress: _ReplayProgress | None, changes: Changes) -> None:
         self._is_fetching = False
-        if self.is_one_shot and self._batches is not None:  # It cannot start again, and need not.
-            self._put_back = saved is not None and (saved["put_back"] or saved["count"] < self._batches.count)
+        if self.is_one_shot and self._batches is not None:  # It cannot start again, and simply goes on.
+            is_ahead = progress is not None and progress["count"] < self._batches.count
+            self._put_back = is_ahead or (progress is not None and progress["put_back"])
             return
-        self._passes.origin = saved["origin"] if saved else self._passes.origin
-        earlier_sizes = saved["earlier_sizes"] if saved else []
-        if saved and "batch size" in changes:
-            saved = rewound(saved, saved["count"] - saved["put_back"]) | {"put_back": False}
-            if self._can_resize():
-                ranks = self._sharing.size if self._sharing.shared_rng else 1
-                earlier_sizes = add_size(earlier_sizes, saved["count"] * ranks, changes["batch size"][0])
-            else:
-                saved = self._at_nearest_batch(saved, *changes["batch size"])
-        self._use_sizes(earlier_sizes)
-        self._replay(Fresh(self._begin), saved)
+        if progress is not None:
+            self._workers.first_generator_state = progress["first_generator_state"]
+            if "batch size" in changes:
+                progress = self._with_new_batch_size(progress, *changes["batch size"])
+        self._use_sizes(progress["earlier_sizes"] if progress else [])
+        self._replay(FromFunction(self._begin), progress)
 
-    def _can_resize(self) -> bool:
+    def _with_new_batch_size(self, saved: _ReplayProgress, old_size: Any, size: Any) -> _ReplayProgress:
+        """The progress that passes the same samples as `saved`, now that the batch size is another."""
+        saved = rewound(saved, saved["count"] - saved["put_back"])
+        saved["put_back"] = False
+        if self._can_resize_batches():
+            total_batches = saved["count"] * self._sharding.num_shards
+            return {**saved, "earlier_sizes": add_size(saved["earlier_sizes"], total_batches, old_size)}
+        # Otherwise the replay passes those of the new batches that hold only used samples.
+        count, repeated = (
+            divmod(saved["count"] * old_size, size) if old_size and size else (saved["count"], 1)
+        )
+        if repeated:
+            self.differences.append(
+                f"its batch size was {old_size} and is {size}, so some samples may come twice"
+            )
+        return {**rewound(saved, count), "digests": {}}
+
+    def _can_resize_batches(self) -> bool:
         if not isinstance(self.user_loader, DataLoader):
             return False
         batches = self.user_loader.batch_sampler
-        is_stream = isinstance(self.user_loader.dataset, IterableDataset)
-        return is_plain_batching(batches) or (is_stream and isinstance(batches, BatchSampler))
-
-    def _at_nearest_batch(self, saved: dict[str, Any], then: int | None, now: int | None) -> dict[str, Any]:
-        """Where Treadle cannot set the sizes of batches, it skips those that hold only used samples."""
-        count, repeated = divmod(saved["count"] * then, now) if then and now else (saved["count"], 1)
-        if repeated:
-            self.differences.append(f"its batch size was {then} and is {now}, so some samples may come twice")
-        return rewound(saved, count) | {"digests": {}}
+        is_streaming = isinstance(self.user_loader.dataset, IterableDataset)
+        return is_torch_batch_sampler(batches) or (is_streaming and isinstance(batches, BatchSampler))
 
     def _use_sizes(self, earlier_sizes: EarlierSizes) -> None:
-        if self._resized is None and not earlier_sizes:
+        """Have the epoch's first batches made at the sizes that they had before a resume."""
+        if self._resized is not None:  # It must stay the same object: persistent workers' iterator holds it.
+            self._resized.earlier_sizes = earlier_sizes
+        elif earlier_sizes:
+            self._resized = ResizedBatches(self.user_loader.batch_sampler, earlier_sizes)
+        else:
             return
-        if self._resized is None:
-            self._resized = Resized(self.user_loader.batch_sampler, earlier_sizes)
-        self._resized.earlier = earlier_sizes  # The same object, since persistent workers' iterator holds it.
         self._measure()
-        if isinstance(self.user_loader.dataset, IterableDataset) and self.length:
-            self.length = share_of(self._resized.count_batches(len(self.user_loader.dataset)), self._sharing)  # type: ignore[arg-type]
+        if self.length and not is_map_style(self.user_loader):
+            self.length = self._sharding.shard_length(
+                self._resized.count_batches(len(self.user_loader.dataset))
+            )
 
     def _begin(self) -> Iterator[Any]:
-        batches = self._passes.begin(self.epoch)
+        batches = self._workers.begin(self.epoch)
         if self._may_be_unfinished:
-            batches = self._or_next_pass(batches)
+            batches = self._restart_if_empty(batches)
         self._may_be_unfinished = isinstance(self.user_loader, Iterator) and self.length is not None
-        return self._up_to_length(batches, itemgetter(1) if self._counts else None)
+        return self._up_to_length(batches, itemgetter(1) if self._is_counted else None)
 
-    def _replay(self, batches: Any, saved: dict[str, Any] | None) -> None:
-        """Begin to iterate, and run up to the saved position. The batches must be those that were seen."""
-        self._batches = Replayable(batches, saved["start"] if saved else None)
-        self._digests, self._put_back, self._items = {}, False, 0
-        # What reads the model gives other batches in a replay, and yet the right ones after it.
-        is_independent = not (self.is_one_shot or any(map(is_model, self._memory.parts.values())))
-        self._next_digest = 1 if is_independent else math.inf
+    def _replay(self, batches: Iterable[Any], saved: _ReplayProgress | None) -> None:
+        """Begin to iterate, run up to the saved position, and note if the batches were not the same."""
+        self._batches = Replayable(batches, saved["rng_at_iter"] if saved else None)
+        self._put_back = False
+        self._digests = {}
+        self._num_items = 0
+        # A loader that calls the model gives other batches in a replay, and yet the right ones after it.
+        holds_model = any(map(is_model, self._loader_state.components.values()))
+        self._next_to_digest = math.inf if holds_model or self.is_one_shot else 1
         if saved is None:
             return
-        self._batches.catch_up(saved, self._see)
+        self._batches.catch_up(saved, self._note_batch)
         self._put_back = saved["put_back"]
         if self.differences:
             return
@@ -214,20 +270,22 @@ class ReplayedLoader(IteratedLoader):
             self.differences.append("it ends before the position at which the run stopped")
         elif any(self._digests.get(number, then) != then for number, then in saved["digests"].items()):
             self.differences.append("the order or the contents of its batches have changed")
-        elif saved["items"] not in (None, self._items) and self._resized is not None:
+        elif saved["num_items"] not in (None, self._num_items) and self._resized is not None:
             self.differences.append(
                 "a worker had run out at the old batch size, so other samples are skipped"
             )
 
-    def _see(self, number: int, batch: Any) -> None:
+    def _note_batch(self, number: int, batch: Any) -> None:
         self._latest = batch
-        if self._counts and batch is not END:
-            self._items += batch[1]
-        if number >= self._next_digest and batch is not END:
-            # Those of the batches 1, 2, 4, ... are kept, and the latest.
+        if batch is END:
+            return
+        if self._is_counted:
+            self._num_items += batch[1]
+        if number >= self._next_to_digest:
+            # The digests of the batches 1, 2, 4, ... are kept, and the latest one.
             self._digests = {at: value for at, value in self._digests.items() if at.bit_count() == 1}
             self._digests[number] = digest(batch)
-            self._next_digest = number + min(number, _DIGEST_EVERY)
+            self._next_to_digest = number + min(number, _DIGEST_EVERY)
 
     def next(self) -> Fetched | None:
         """The next batch, or `None` at the end of the epoch."""
@@ -235,177 +293,225 @@ class ReplayedLoader(IteratedLoader):
         if not self._put_back:
             self._is_fetching = True
             batch = self._batches.next()
-            self._see(self._batches.count, batch)
-        batch, self._put_back, self._is_fetching = self._latest, False, False
+            self._note_batch(self._batches.count, batch)
+        batch = self._latest
+        self._put_back = self._is_fetching = False
         if batch is END:
             return None
-        return (batch[0], batch[2]) if self._counts else (batch, None)
+        return (batch[0], batch[2]) if self._is_counted else (batch, None)
 
-    def close(self, for_good: bool = False) -> None:
-        """End the epoch and release its workers; persistent ones only `for_good`."""
+    def close(self, final: bool = False) -> None:
+        """End the epoch and release its workers. Persistent workers are released only if this is `final`."""
         super().close()
         if not self.is_one_shot:
-            self._batches, self._latest = None, END
-            self._passes.end(for_good)
+            self._batches = None  # First, so that `end` drops the last reference to the iterator.
+            self._latest = END
+            self._workers.end(final)
             if self._resized is not None:
-                self._resized.earlier = []
+                self._resized.earlier_sizes = []
 
-    def _is_ahead(self) -> bool:
+    def _is_ahead_of_position(self) -> bool:
         return self._is_fetching or self._is_rng_rewound
 
-    def _place(self, put_back: bool, is_brief: bool) -> dict[str, Any]:
+    def _progress(self, put_back: bool, is_brief: bool) -> _ReplayProgress:
         assert self._batches is not None
-        place, put_back = self._batches.position_state(), put_back or self._put_back
-        if put_back and self._is_rng_rewound:
-            place, put_back = rewound(place, place["count"] - 1), False
-        return place | {
-            "put_back": put_back,  # The replay's last batch is the next to run.
+        position = self._batches.position_state()
+        put_back = put_back or self._put_back
+        if put_back and self._is_rng_rewound:  # Then the batch is fetched anew, with its random draws.
+            position = rewound(position, position["count"] - 1)
+            put_back = False
+        return {
+            **position,
+            "put_back": put_back,
             "has_ended": self._latest is END,
-            "origin": self._passes.origin,
+            "first_generator_state": self._workers.first_generator_state,
             "digests": self._digests,
-            "items": None if put_back or self._is_rng_rewound else self._items,
-            "earlier_sizes": [] if self._resized is None else self._resized.earlier,
+            "num_items": None if put_back or self._is_rng_rewound else self._num_items,
+            "earlier_sizes": [] if self._resized is None else self._resized.earlier_sizes,
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take back what `state_dict` returned, before `open`."""
-        self._follow_loader()
+    def load_state_dict(self, state: ResumableState) -> None:
+        """Load what `state_dict` returned. Called before `open`."""
+        self._update_copy()
         super().load_state_dict(state)
 
-    def _carried(self) -> Any:
-        """For a generator that spans epochs, this includes how far it has come."""
-        spans_epochs = (
-            self.is_one_shot and self._batches is not None and not (self.is_open or self._is_opening)
-        )
-        return self._passes.state_dict(), self._place(False, True) if spans_epochs else None
+    def _carried_state(self) -> _Carried:
+        is_between_epochs = not (self.is_open or self._is_opening)
+        spans_epochs = self.is_one_shot and self._batches is not None and is_between_epochs
+        left_off = self._progress(put_back=False, is_brief=True) if spans_epochs else None
+        return _Carried(workers=self._workers.state_dict(), left_off=left_off)
 
-    def _load_carried(self, carried: Any) -> None:
-        passes, spent = carried
-        self._passes.load_state_dict(passes)
-        if spent and self.is_one_shot and self._batches is None:
-            self._replay(self.user_loader, spent)
+    def _load_carried_state(self, carried: _Carried) -> None:
+        self._workers.load_state_dict(carried["workers"])
+        if carried["left_off"] and self.is_one_shot and self._batches is None:
+            self._replay(self.user_loader, carried["left_off"])
+
+
+class _StatefulProgress(TypedDict):
+    """How far a `StatefulLoader` has come."""
+
+    loader: dict[str, Any] | None  # The loader's `state_dict`, or `None` for the epoch's start.
+    done: int  # `UpToLength.done` at that point.
+    skip: int  # The batches that have run since that point.
+    has_ended: bool
+    rng_at_start: rng.RNGState
 
 
 class StatefulLoader(IteratedLoader):
-    """A loader with `state_dict` and `load_state_dict`, such as torchdata's."""
+    """Runs a loader that has `state_dict` and `load_state_dict`, such as torchdata's."""
+
+    kind = "stateful"
 
     def __init__(self, loader: Any) -> None:
-        self._source, self._passes = loader, LoaderWorkers(loader)
         self._batches: Iterator[Any] = iter(())
-        self._streams_at_start: rng.RNGState = {}
-        self._has_ended = self._is_fetching = False
-        self._loaded: dict[str, Any] | None = None  # The state from which this pass began, after a resume.
-        self._count = 0  # The batches since then, or since the epoch began.
-        self._sampler_check: SamplerCheck | None = None
-        self._done_at_load = 0  # How much of the stated length had come.
-        self._left_off: dict[str, Any] | None = None  # The loader's state after the epoch before a resume.
-        super().__init__(loader, [loader, *_orderers_within(loader)])
+        self._rng_at_start: rng.RNGState = {}
+        self._has_ended = False
+        self._sampler_check: _SamplerCheck | None = None
+        self._loaded: dict[str, Any] | None = None  # The loader's state from which this epoch was resumed.
+        self._done_at_load = 0
+        self._count = 0  # The fetches since `_loaded`, or since the epoch began.
+        self._left_off: dict[str, Any] | None = None  # The loaded state from the previous epoch's end.
+        super().__init__(loader, loader, DataSharding())
 
-    def _open(self, saved: dict[str, Any] | None, changes: Changes) -> None:
-        self._has_ended = bool(saved and saved["has_ended"])
-        self._streams_at_start = saved["streams"] if saved else rng.capture(rng.HOST_RNGS)
-        self._loaded, self._count, self._is_fetching = saved and saved["loader"], 0, False
-        self._done_at_load = saved["done"] if saved else 0
-        self._sampler_check = None if self._loaded else SamplerCheck(self.user_loader, self._memory)
-        left_off, self._left_off = self._left_off, None
-        if saved is None:
-            self._batches = self._up_to_length(self._begin_epoch(left_off), None)
+    def _open(self, progress: _StatefulProgress | None, changes: Changes) -> None:
+        self._has_ended = progress["has_ended"] if progress else False
+        self._rng_at_start = progress["rng_at_start"] if progress else rng.capture(rng.HOST_RNGS)
+        self._loaded = progress["loader"] if progress else None
+        self._done_at_load = progress["done"] if progress else 0
+        self._count = 0
+        self._is_fetching = False
+        self._sampler_check = None if self._loaded else _SamplerCheck(self.user_loader, self._loader_state)
+        if progress is None:
+            self._batches = self._up_to_length(self._begin())
             return
-        with rng.preserved():  # A sampler without a state of its own draws its order again.
-            rng.restore(self._streams_at_start)
-            self._batches = self._up_to_length(self._begin_again(left_off), None)
+        with rng.preserved():
+            rng.restore(self._rng_at_start)  # A sampler without a state of its own draws its order again.
+            self._batches = self._up_to_length(self._begin())
             if "batch size" in changes:
-                self._follow_batch_size(saved, *changes["batch size"])
+                self._follow_batch_size(progress, *changes["batch size"])
             if isinstance(self._batches, UpToLength):
                 self._batches.done = self._done_at_load
-            self._count = sum(1 for _ in islice(self._batches, saved["skip"]))
+            self._count = sum(1 for _ in islice(self._batches, progress["skip"]))
 
-    def _begin_again(self, left_off: dict[str, Any] | None) -> Iterator[Any]:
-        if self._loaded is None:
-            return self._begin_epoch(left_off)
-        self.user_loader.load_state_dict(deep_copy(self._loaded))
-        return iter(()) if self._has_ended else self._passes.begin(self.epoch)
+    def _begin(self) -> Iterator[Any]:
+        left_off, self._left_off = self._left_off, None
+        if self._loaded is not None:
+            self.user_loader.load_state_dict(deep_copy(self._loaded))
+            return iter(()) if self._has_ended else self._workers.begin(self.epoch)
+        if left_off is not None:
+            self._state_owner.load_state_dict(left_off)
+        # Stand in for the stopped run's last epoch, which used up the loaded state and started the workers.
+        if left_off is not None or self._workers.lacks_persistent_workers:
+            self._workers.begin(self.epoch, is_counted=False)
+            self._undo_draws()
+        batches = self._workers.begin(self.epoch)
+        # Given the state of an epoch's end, some loaders begin the next epoch and others give nothing.
+        return batches if left_off is None else self._restart_if_empty(batches, self._undo_draws)
 
-    def _follow_batch_size(self, saved: dict[str, Any], then: int | None, now: int | None) -> None:
+    def _undo_draws(self) -> None:
+        rng.restore(self._rng_at_start)
+        restore_generators(self.generators, self._epoch_start["snapshot"]["generators"])
+
+    def _follow_batch_size(self, saved: _StatefulProgress, old_size: int | None, size: int | None) -> None:
         """torchdata counts samples, except that it skips batches of an iterable dataset without a state."""
         dataset = getattr(self.user_loader, "dataset", None)
         if saved["skip"] or (isinstance(dataset, IterableDataset) and not has_state(dataset)):
-            self.differences.append(f"its batch size was {then} and is {now}, and it counts in batches")
-        if then and now and isinstance(self._batches, UpToLength) and self._batches.counts_batches:
-            done, self._done_at_load = self._done_at_load, self._done_at_load * then // now
-            self.length = self.length and self.length + done - self._done_at_load
-
-    def _begin_epoch(self, left_off: dict[str, Any] | None) -> Iterator[Any]:
-        if left_off is not None:
-            self._keeper.load_state_dict(left_off)
-        # The epoch before the resume was a pass too: it took up a loaded state, and started the workers.
-        if left_off is not None or self._passes.lacks_warm_workers:
-            self._passes.begin(self.epoch, counts=False)
-            self._undo_draws()
-        batches = self._passes.begin(self.epoch)
-        # Given the state of an epoch's end, some loaders begin the next one and others give nothing.
-        return batches if left_off is None else self._or_next_pass(batches, self._undo_draws)
-
-    def _undo_draws(self) -> None:
-        rng.restore(self._streams_at_start)
-        restore_generators(self.generators, self._at_start["memory"]["generators"])
+            self.differences.append(f"its batch size was {old_size} and is {size}, and it counts in batches")
+        if old_size and size and isinstance(self._batches, UpToLength) and not self._batches.count_samples:
+            self._done_at_load = saved["done"] * old_size // size
+            if self.length:
+                self.length += saved["done"] - self._done_at_load
 
     def next(self) -> Fetched | None:
         """The next batch, or `None` at the end of the epoch."""
         self._is_fetching = True
         batch = next(self._batches, END)
-        self._has_ended, self._is_fetching, self._count = batch is END, False, self._count + 1
+        self._has_ended = batch is END
+        self._is_fetching = False
+        self._count += 1
         if self._sampler_check is not None:
             self._sampler_check.note_fetch()
         return None if self._has_ended else (batch, None)
 
-    def close(self, for_good: bool = False) -> None:
-        """End the epoch and release its workers; persistent ones only `for_good`."""
+    def close(self, final: bool = False) -> None:
+        """End the epoch and release its workers. Persistent workers are released only if this is `final`."""
         super().close()
-        self._batches = iter(())
-        self._passes.end(for_good)
+        self._batches = iter(())  # First, so that `end` drops the last reference to the iterator.
+        self._workers.end(final)
         if self._loaded is not None:
-            forget_loaded_positions(self._memory.parts.values())
+            rewind_hf_streams(self._loader_state.components)
 
-    def _is_ahead(self) -> bool:
-        return True  # The loader's own state stands for that of its parts.
+    def _is_ahead_of_position(self) -> bool:
+        return True  # The loader's own state covers its samplers, so they need no snapshot.
 
-    def _place(self, put_back: bool, is_brief: bool) -> dict[str, Any]:
-        place = {"streams": self._streams_at_start, "has_ended": self._has_ended}
-        waits_for_workers = isinstance(self.user_loader, DataLoader) and self.user_loader.num_workers > 0
-        is_too_far = put_back or (self._is_fetching and not waits_for_workers)
+    def _progress(self, put_back: bool, is_brief: bool) -> _StatefulProgress:
+        is_too_far = put_back or (self._is_fetching and not self._has_workers)
         if is_too_far or (self._sampler_check is not None and self._sampler_check.needs_replay()):
-            # The loader's own state will not do, so a resume starts from an earlier one and skips batches.
-            return place | {
-                "loader": self._loaded,
-                "skip": self._count - put_back,
-                "done": self._done_at_load,
-            }
-        done = self._batches.done if isinstance(self._batches, UpToLength) else 0
-        return place | {"loader": deep_copy(self.user_loader.state_dict()), "skip": 0, "done": done}
+            # The present state is of no use, so a resume starts from an earlier one and skips batches.
+            state = self._loaded
+            done = self._done_at_load
+            skip = self._count - put_back
+        else:
+            state = deep_copy(self.user_loader.state_dict())
+            done = self._batches.done if isinstance(self._batches, UpToLength) else 0
+            skip = 0
+        return _StatefulProgress(
+            loader=state, done=done, skip=skip, has_ended=self._has_ended, rng_at_start=self._rng_at_start
+        )
 
     @property
-    def _keeper(self) -> Any:
-        """What holds state between epochs. That of torchdata's loader is only a place within one."""
+    def _state_owner(self) -> Any:
+        """What holds state between epochs. The state of torchdata's loader is only a position within one."""
         return self.user_loader.dataset if isinstance(self.user_loader, DataLoader) else self.user_loader
 
-    def _carried(self) -> Any:
-        keeper = self._keeper
-        is_between_passes = self._has_ended or (self.length is None and keeper is self.user_loader)
-        is_here = keeper is self.user_loader or not self.user_loader.num_workers
-        is_kept = has_state(keeper) and not is_hf_stream(keeper)
-        if self._left_off is None and is_between_passes and is_here and is_kept:
-            return self._passes.state_dict(), deep_copy(keeper.state_dict())
-        return self._passes.state_dict(), self._left_off
+    def _carried_state(self) -> _Carried:
+        owner, left_off = self._state_owner, self._left_off
+        goes_on_from_here = self._has_ended or (self.length is None and owner is self.user_loader)
+        # With workers, it is their copies of the dataset that have advanced.
+        has_usable_state = has_state(owner) and not is_hf_stream(owner) and not self._has_workers
+        if left_off is None and goes_on_from_here and has_usable_state:
+            left_off = deep_copy(owner.state_dict())
+        return _Carried(workers=self._workers.state_dict(), left_off=left_off)
 
-    def _load_carried(self, carried: Any) -> None:
-        passes, left_off = carried
-        self._left_off = None if is_hf_stream(self._keeper) else left_off
-        self._passes.load_state_dict(passes)
+    def _load_carried_state(self, carried: _Carried) -> None:
+        self._left_off = None if is_hf_stream(self._state_owner) else carried["left_off"]
+        self._workers.load_state_dict(carried["workers"])
 
 
-def _orderers_within(loader: Any) -> list[Any]:
-    """A DataLoader's iterable dataset, or else its samplers."""
-    if not isinstance(loader, DataLoader):
-        return []
-    return [loader.dataset] if isinstance(loader.dataset, IterableDataset) else samplers_of(loader)
+class _SamplerCheck:
+    """Finds out, during one epoch, whether torchdata's loader could resume its custom samplers.
+
+    To resume, that loader loads a sampler's state and calls `iter` on it once more. This gives another order
+    if `iter` itself shuffles or counts, unless the sampler's state holds its position.
+    """
+
+    def __init__(self, loader: Any, loader_state: LoaderState) -> None:
+        samplers = samplers_of(loader) if is_map_style(loader) else []
+        libraries = ("torch.", "torchdata.", "builtins")
+        custom = [sampler for sampler in samplers if not type(sampler).__module__.startswith(libraries)]
+        self._loader_state = loader_state
+        self._is_stateful = any(map(has_state, custom))
+        self._states_after_first_fetch: Any = None
+        self._iter_has_effects = bool(custom) and not self._is_stateful and self._try_iter(custom[0])
+
+    def _try_iter(self, sampler: Any) -> bool:
+        """Call `iter` and undo it. Return whether it changed any state that its iterator does not save."""
+        snapshot, rng_state = self._loader_state.capture(), rng.capture()
+        saves_position = has_state(iter(sampler))
+        is_unchanged = rng.capture() == rng_state and is_same(snapshot, self._loader_state.capture())
+        self._loader_state.restore(snapshot)
+        rng.restore(rng_state)
+        return not (saves_position or is_unchanged)
+
+    def note_fetch(self) -> None:
+        """Called after each fetch."""
+        if self._is_stateful and self._states_after_first_fetch is None:
+            self._states_after_first_fetch = self._loader_state.sampler_states()
+
+    def needs_replay(self) -> bool:
+        """Whether a resume must run the epoch's batches again, instead of loading the loader's state."""
+        if not self._is_stateful:
+            return self._iter_has_effects
+        # A state that has not changed since the first batch cannot hold the position.
+        first = self._states_after_first_fetch
+        return first is None or is_same(first, self._loader_state.sampler_states())

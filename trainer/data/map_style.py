@@ -1,178 +1,225 @@
-"""The stream of a map-style DataLoader, which resumes without reading any sample twice."""
+"""Runs a map-style DataLoader, and resumes it without reading any sample twice."""
 
 import math
-from collections.abc import Iterable, Iterator
+from array import array
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
+from ..accelerator import can_pin_memory
 from ..utils import rng
-from ..utils.torch_private import copy_loader, stop_workers
-from .batches import Counting, batch_size
-from .batching import EarlierSizes, Recorded, Resized, add_size
-from .epoch_indices import EpochIndices, Fresh, is_plain_batching, is_torchs_own, samplers_of, share_of
-from .epochs import InEpoch, epochs_for_workers
-from .fetching import as_sampled, make_fetch, needs_counting
-from .lengths import UpToLength, ask_length, length_or_none
-from .replay import END, rewound
-from .resumable import Changes, DataSharding, Fetched, ResumableLoader
-from .signature import CONTENTS, contents_of, digest, is_in_memory
-from .workers import Seeded, WorkerStart, generator_state, share_temporary_folder, stop_signals_held
+from ..utils.signals import stop_signals_blocked
+from ..utils.torch_private import copy_loader, is_collate_plain, pin, stop_workers
+from .batches import CountingCollate, batch_size
+from .epoch_indices import (
+    EarlierSizes,
+    EpochIndices,
+    IndexArray,
+    IndicesPosition,
+    RecordedBatches,
+    ResizedBatches,
+    add_size,
+    are_torch_samplers,
+    as_sampled,
+    is_torch_batch_sampler,
+    is_unpatched,
+    samplers_of,
+)
+from .iterators import END, FromFunction, UpToLength, rewound
+from .loader_state import length_or_none
+from .resumable import DataSharding, Fetched, ResumableLoader
+from .signature import CONTENTS, IN_MEMORY, Changes, Signature, content_digests, digest
+from .workers import WorkerInit, WorkerTask, base_generator_state, epochs_for_workers, share_temporary_folder
+
+_Fetch = Callable[[Any], Any]
+
+
+class _Progress(IndicesPosition):
+    """How far a `MapStyleLoader` has come. Most keys hold the attribute of the same name."""
+
+    consumed: int
+    seed: int  # That of the next batch.
+    earlier_sizes: EarlierSizes
+    batches_before_restart: int
+    excluded: NDArray[Any] | None  # This and `used` come from `RecordedBatches`.
+    used: NDArray[Any] | None
 
 
 class MapStyleLoader(ResumableLoader):
-    """Draws the batches' indices itself, so it knows which were consumed and which only prefetched."""
+    """Draws the batches' indices itself, so it knows which were consumed and which only prefetched.
 
-    _order: EpochIndices
+    Without workers it reads the samples itself too. With workers, it hands the indices to a copy of the
+    user's loader, each batch with a seed of its own. Either way it draws from the RNG exactly where
+    `iter(loader)` would. A resume draws the indices again, up to the saved position.
+    """
 
-    def __init__(self, loader: DataLoader[Any], sharing: DataSharding) -> None:
+    kind = "map_style"
+
+    def __init__(self, loader: DataLoader[Any], sharding: DataSharding) -> None:
         self._samplers = samplers_of(loader)
         self._is_batched = loader.batch_sampler is not None
+        self._epoch_indices: EpochIndices
         self._batches: Iterator[Fetched] = iter(())
         self._consumed = 0
-        self._stated: int | None = None  # The batches of all ranks together.
+        self._seed_offset = 0  # A batch's seed in a worker is this plus the batch's number.
+
+        # For an epoch that goes on with another batch size, or in another order.
         self._earlier_sizes: EarlierSizes = []
-        self._record: Recorded | None = None
-        self._batches_before = 0  # Those that the epoch had run when its order was drawn anew.
-        self._workers: DataLoader[Any] | None = None
-        self._workers_length: int | None = None  # That of the dataset which the workers copied.
-        self._pool: Any = None
-        self._is_warm = False  # Persistent workers have been started, by this run or the one that it resumes.
-        self._worker_epochs: list[int] = []
-        self._seed_offset = 0  # A worker's seed for a batch is this plus the batch's number.
-        super().__init__(loader, self._samplers, sharing)
+        self._recorded: RecordedBatches | None = None
+        self._batches_before_restart = 0  # Those that had run when `_restart_without` drew a new order.
+
+        self._worker_loader: DataLoader[Any] | None = None
+        self._worker_iterator: Any = None
+        self._workers_dataset_length: int | None = None  # When the workers copied the dataset.
+        self._workers_epochs: list[int] = []
+        self._had_persistent_workers = False  # In this run, or in the one that it resumes.
+        super().__init__(loader, self._samplers, sharding)
 
     def _measure(self) -> None:
-        self.is_length_exact = is_torchs_own(self._samplers)
-        self._stated = self._ask_length()
-        self.is_length_exact &= self._stated is not None
-        self.length = share_of(self._stated, self._sharing)
+        self._has_torch_samplers = are_torch_samplers(self._samplers)
+        self._total_length = self._ask_length()  # The batches of all ranks together.
+        self.is_length_exact = self._has_torch_samplers and self._total_length is not None
+        self.length = self._sharding.shard_length(self._total_length)
 
     def _ask_length(self) -> int | None:
-        if is_torchs_own(self._samplers):
+        if self._has_torch_samplers:
             return length_or_none(self._samplers[0])
-        return ask_length(self._samplers[0], self._memory) or None
+        return self._loader_state.ask_length(self._samplers[0]) or None
 
-    def _read_signature(self) -> dict[str, Any]:
+    def _read_signature(self) -> Signature:
         dataset = self.user_loader.dataset
         size = getattr(self._samplers[0], "batch_size", None)
-        reading = {
+        signature = {
             "batch size": size if isinstance(size, int) else None,
             "dataset length": length_or_none(dataset),
         }
-        if is_in_memory(dataset):
-            reading[f"{CONTENTS} of dataset"] = digest(dataset, with_text=False)
-        return reading | contents_of(self._memory.parts)
+        if isinstance(dataset, IN_MEMORY):
+            signature[f"{CONTENTS} of dataset"] = digest(dataset, with_text=False)
+        return signature | content_digests(self._loader_state.components)
 
-    def _keeps_orders(self, changes: Changes) -> bool:
-        return not changes or (set(changes) == {"batch size"} and is_plain_batching(self._samplers[0]))
+    def _saved_indices_fit(self, changes: Changes) -> bool:
+        return not changes or (set(changes) == {"batch size"} and is_torch_batch_sampler(self._samplers[0]))
 
-    def _open(self, saved: dict[str, Any] | None, changes: Changes) -> None:
+    def _open(self, progress: _Progress | None, changes: Changes) -> None:
         loader = self.user_loader
-        self._earlier_sizes = saved["earlier_sizes"] if saved else []
-        self._batches_before = saved["batches_before"] if saved else 0
-        self._consumed = saved["consumed"] if saved else 0
-        if saved:
-            self._seed_offset = saved["seed"] - self._consumed
-            generator = self._resume_order(saved, changes)
+        generator = loader.generator
+        if progress is None:
+            self._begin_indices()
         else:
-            self._seed_offset = self._first_seed() if loader.num_workers else 0
-            self._order, generator = self._new_order(None, None), loader.generator
-            self._draw_as_loader_does()
+            if generator is not None:  # The workers' base seed comes from its state before the replay.
+                generator = generator.clone_state()
+            self._resume_indices(progress, changes)
         if loader.num_workers:
-            with stop_signals_held(), rng.preserved() if saved else nullcontext():
+            with stop_signals_blocked(), rng.preserved() if progress else nullcontext():
                 self._start_workers(generator)
-            self._batches = self._from_workers()
+            self._batches = self._fetch_from_workers()
         else:
-            self._batches = self._from_here(self._order.rest())
+            self._batches = self._fetch_here(self._epoch_indices.remaining())
 
-    def _draw_as_loader_does(self, is_replay: bool = False) -> None:
-        """`iter(loader)` draws a seed for the workers, even without any, and the order follows from the next
-        draw. Workers that are about to be started draw it themselves, unless the ranks share an RNG.
-        """
-        has_workers, is_shared = self.user_loader.num_workers > 0, self._sharing.shared_rng is not None
-        if has_workers and (self._is_warm or not (is_shared or is_replay)):
-            return
-        if not (has_workers and is_shared):
-            self._order.start()
-        with rng.preserved() if is_replay else nullcontext(), self._sharing.shared_rng or nullcontext():
-            torch.empty((), dtype=torch.int64).random_(generator=self.user_loader.generator)
+    def _begin_indices(self) -> None:
+        self._consumed = self._batches_before_restart = self._seed_offset = 0
+        self._earlier_sizes = []
+        if self.user_loader.num_workers:
+            generator_state = base_generator_state(self.user_loader)
+            self._seed_offset = rng.derive_seed(generator_state, self.epoch, self._sharding.rank)
+        self._make_indices(None, None)
+        self._draw_base_seed(is_replay=False)
 
-    def _first_seed(self) -> int:
-        return rng.derive_seed(generator_state(self.user_loader), self.epoch, self._sharing.rank)
-
-    def _new_order(self, saved: dict[str, Any] | None, excluded: np.ndarray[Any, Any] | None) -> EpochIndices:
-        outer = self._samplers[0]
-        batches: Iterable[Any] = outer
-        stated = self._stated
-        if self._earlier_sizes:
-            batches = Resized(outer, self._earlier_sizes)
-            stated = stated and length_or_none(batches)
-        if stated and not self.is_length_exact:
-            whole, most = batches, stated
-            batches = Fresh(lambda: UpToLength(iter(whole), most, self._ask_length, self._memory))
-        self._record = None
-        if self._is_batched and not is_plain_batching(outer):
-            batches = self._record = Recorded(batches, excluded)
-        self.length = share_of(stated, self._sharing)
-        if excluded is not None and self.length:  # Only an estimate: batches keep their unused samples.
-            share_left = max(0, 1 - len(excluded) / (length_or_none(self.user_loader.dataset) or math.inf))
-            self.length = self._batches_before + math.ceil(self.length * share_left)
-        starts = 2 if self.user_loader.num_workers and not self._is_warm else 1
-        return EpochIndices(self._samplers, batches, self._sharing, starts, saved)
-
-    def _resume_order(self, saved: dict[str, Any], changes: Changes) -> torch.Generator | None:
-        """Replay the order up to the saved position, or else find another way to the unused samples.
-
-        Returns a copy of the loader's generator from before the replay, for the workers' seed.
-        """
-        own = self.user_loader.generator
-        generator = None if own is None else own.clone_state()
+    def _resume_indices(self, saved: _Progress, changes: Changes) -> None:
+        """Replay the sampler up to the saved position, or else find another way to the unused samples."""
+        self._consumed = saved["consumed"]
+        self._seed_offset = saved["seed"] - self._consumed
+        self._earlier_sizes = saved["earlier_sizes"]
+        self._batches_before_restart = saved["batches_before_restart"]
         is_resized = "batch size" in changes
-        if is_resized or "dataset length" in changes:  # What was only prefetched is drawn again.
-            saved = rewound(saved, self._consumed) | {"unused": [], "latest": None}
-        if is_resized and is_plain_batching(self._samplers[0]):
+        if is_resized or "dataset length" in changes:
+            saved = _without_prefetched(saved)
+        if is_resized and is_torch_batch_sampler(self._samplers[0]):
             old_size, _ = changes["batch size"]
-            self._earlier_sizes = add_size(self._earlier_sizes, self._consumed * self._ranks, old_size)
-        self._order = self._new_order(saved, saved["excluded"])
-        self._draw_as_loader_does(is_replay=True)
-        self._order.rest()
-        used = saved["used"] if self._record else None
-        differs = self._order.differs or (used is not None and not np.array_equal(used, self._used(False)))
-        if is_resized and self._record and used is None:
+            total_batches = self._consumed * self._sharding.num_shards
+            self._earlier_sizes = add_size(self._earlier_sizes, total_batches, old_size)
+        self._make_indices(saved, saved["excluded"])
+        self._draw_base_seed(is_replay=True)
+        self._epoch_indices.remaining()
+
+        used = saved["used"] if self._recorded else None
+        replayed = self._used_indices(self._consumed)
+        has_used_others = used is not None and (replayed is None or not np.array_equal(used, replayed))
+        differs = self._epoch_indices.differs or has_used_others
+        if is_resized and self._recorded and used is None:
             self.differences.append("its batch size has changed, and the used samples are not known")
         elif differs and not is_resized and not self.differences:
             self.differences.append("the order of its samples has changed")
         if differs and used is not None:
-            self._start_again_without(used)
-        return generator
+            self._restart_without(used)
 
-    def _start_again_without(self, used: np.ndarray[Any, Any]) -> None:
-        self._memory.restore(self._at_start["memory"])
+    def _restart_without(self, used: NDArray[Any]) -> None:
+        """Run a custom batch sampler from its beginning, and leave out the samples that were used."""
+        self._loader_state.restore(self._epoch_start["snapshot"])
         self._seed_offset += self._consumed
-        self._batches_before, self._consumed = self._batches_before + self._consumed, 0
-        self._order = self._new_order(None, used)
+        self._batches_before_restart += self._consumed
+        self._consumed = 0
+        self._make_indices(None, used)
         self._is_replay_exact = False
 
-    @property
-    def _ranks(self) -> int:
-        return self._sharing.size if self._sharing.shared_rng else 1
+    def _make_indices(self, saved: _Progress | None, excluded: NDArray[Any] | None) -> None:
+        """Wrap the sampler as this epoch needs it, and set `length` to match."""
+        sampler, length = self._samplers[0], self._total_length
+        batches: Iterable[Any] = sampler
+        if self._earlier_sizes:
+            batches = ResizedBatches(sampler, self._earlier_sizes)
+            length = length_or_none(batches) if length else length
+        if length and not self.is_length_exact:
+            unlimited, limit = batches, length
+            batches = FromFunction(
+                lambda: UpToLength(iter(unlimited), limit, self._ask_length, self._loader_state)
+            )
+        self._recorded = None
+        if self._is_batched and not is_torch_batch_sampler(sampler):
+            batches = self._recorded = RecordedBatches(batches, excluded)
+        self.length = self._sharding.shard_length(length)
+        if excluded is not None and self.length:  # Only an estimate: batches keep their unused samples.
+            fraction_used = len(excluded) / (length_or_none(self.user_loader.dataset) or math.inf)
+            self.length = self._batches_before_restart + math.ceil(self.length * max(0, 1 - fraction_used))
+        starts_workers = self.user_loader.num_workers > 0 and not self._had_persistent_workers
+        num_iter_calls = 2 if starts_workers else 1  # torch calls `iter` once more when it starts workers.
+        self._epoch_indices = EpochIndices(
+            batches, self._has_torch_samplers, self._sharding, num_iter_calls, saved
+        )
 
-    def _used(self, put_back: bool) -> Any:
-        return self._record.used((self._consumed - put_back) * self._ranks) if self._record else None
+    def _draw_base_seed(self, is_replay: bool) -> None:
+        """Draw the seed that `iter(loader)` draws even without workers, since the shuffle comes after it.
 
-    def _from_here(self, rest: Iterator[Any]) -> Iterator[Fetched]:
-        """Being a generator, this turns a dataset's StopIteration into an error, not a short epoch."""
-        fetch, is_batched, unused = make_fetch(self.user_loader), self._is_batched, self._order.unused
-        is_counted = needs_counting(self.user_loader)
+        Workers that are about to start draw it themselves, except in a replay or from the ranks' shared RNG.
+        Persistent workers draw it only in their first epoch.
+        """
+        has_workers, shared_rng = self.user_loader.num_workers > 0, self._sharding.shared_rng
+        if has_workers and (self._had_persistent_workers or not (shared_rng or is_replay)):
+            return
+        if not (has_workers and shared_rng):
+            self._epoch_indices.call_iter()
+        with rng.preserved() if is_replay else nullcontext(), shared_rng or nullcontext():
+            torch.empty((), dtype=torch.int64).random_(generator=self.user_loader.generator)
+
+    def _used_indices(self, consumed: int) -> NDArray[Any] | None:
+        return self._recorded.used(consumed * self._sharding.num_shards) if self._recorded else None
+
+    def _fetch_here(self, remaining: Iterator[Any]) -> Iterator[Fetched]:
+        """Being a generator, this turns a dataset's StopIteration into an error, not into a short epoch."""
+        fetch, is_counted = _make_fetch(self.user_loader), _needs_counting(self.user_loader)
+        unused, is_batched = self._epoch_indices.unused, self._is_batched
         while True:
             if not unused:
-                if (indices := next(rest, END)) is END:
+                indices = next(remaining, END)
+                if indices is END:
                     return
-                unused.append(indices)  # Until its fetch has returned.
+                unused.append(indices)  # It stays there until it is fetched, in case a signal saves the run.
             batch = fetch(unused[0])
             self.indices = indices = unused.popleft()
             self._consumed += 1
@@ -184,46 +231,49 @@ class MapStyleLoader(ResumableLoader):
     def _start_workers(self, generator: torch.Generator | None) -> None:
         loader = self.user_loader
         length = length_or_none(loader.dataset)
-        if length != self._workers_length:  # Persistent workers would read their old copy with new indices.
+        if length != self._workers_dataset_length:  # Persistent workers would index a stale copy.
             self._stop_workers()
-        self._worker_epochs = [] if self._workers is None else epochs_for_workers(loader.dataset, self.epoch)
-        if self._workers is None:
+        if self._worker_loader is None:
             share_temporary_folder()
-            changes: dict[str, Any] = {
-                "batch_sampler" if self._is_batched else "sampler": Fresh(self._start_tasks)
-            }
-            if needs_counting(loader):
-                changes["collate_fn"] = Counting(loader.collate_fn)
-            start = WorkerStart(loader.worker_init_fn)
-            self._workers = copy_loader(loader, worker_init_fn=start, in_order=True, **changes)
-            self._workers_length = length
-        # Persistent workers take a seed from the RNG only in their first epoch, so those that replace them
-        # must not take another.
-        draws = not (self._is_warm or self._sharing.shared_rng)
-        seed = self._seed_offset + self._consumed
-        self._workers.generator = generator if draws else torch.Generator().manual_seed(seed)
-        self._pool = iter(self._workers)
-        self._is_warm = loader.persistent_workers
+            sampler_name = "batch_sampler" if self._is_batched else "sampler"
+            changes: dict[str, Any] = {sampler_name: FromFunction(self._iter_tasks), "in_order": True}
+            if _needs_counting(loader):
+                changes["collate_fn"] = CountingCollate(loader.collate_fn)
+            changes["worker_init_fn"] = WorkerInit(loader.worker_init_fn)
+            self._worker_loader = copy_loader(loader, **changes)
+            self._workers_dataset_length = length
+            self._workers_epochs = []  # New workers copy the dataset after its `set_epoch`.
+        else:
+            self._workers_epochs = epochs_for_workers(loader.dataset, self.epoch)
+        # Persistent workers take a base seed from the RNG only in their first epoch. Workers that replace
+        # them must not take another, or the RNG would differ from an unbroken run's.
+        if self._had_persistent_workers or self._sharding.shared_rng:
+            generator = torch.Generator().manual_seed(self._seed_offset + self._consumed)
+        self._worker_loader.generator = generator
+        self._worker_iterator = iter(self._worker_loader)
+        self._had_persistent_workers = loader.persistent_workers
 
-    def _start_tasks(self) -> Iterator[Seeded]:
-        self._order.start()
+    def _iter_tasks(self) -> Iterator[WorkerTask]:
+        """What the workers' loader gets from `iter(sampler)`."""
+        self._epoch_indices.call_iter()
         return self._tasks(self._seed_offset + self._consumed)
 
-    def _tasks(self, first_seed: int) -> Iterator[Seeded]:
-        unused, rest = self._order.unused, self._order.rest()
-        again = list(unused)
-        yield from (self._task(seed, indices) for seed, indices in enumerate(again, first_seed))
-        for seed, indices in enumerate(map(as_sampled, rest), first_seed + len(again)):
+    def _tasks(self, first_seed: int) -> Iterator[WorkerTask]:
+        unused, remaining = self._epoch_indices.unused, self._epoch_indices.remaining()
+        prefetched_before_resume = list(unused)
+        for seed, indices in enumerate(prefetched_before_resume, first_seed):
+            yield WorkerTask(indices, seed, self._workers_epochs)
+        for seed, indices in enumerate(
+            map(as_sampled, remaining), first_seed + len(prefetched_before_resume)
+        ):
             unused.append(indices)
-            yield self._task(seed, indices)
+            yield WorkerTask(indices, seed, self._workers_epochs)
 
-    def _task(self, seed: int, indices: Any) -> Seeded:
-        return Seeded(seed, InEpoch(self._worker_epochs, indices) if self._worker_epochs else indices)
-
-    def _from_workers(self) -> Iterator[Fetched]:
-        assert self._workers is not None
-        unused, is_counted = self._order.unused, isinstance(self._workers.collate_fn, Counting)
-        for batch in self._pool:
+    def _fetch_from_workers(self) -> Iterator[Fetched]:
+        assert self._worker_loader is not None
+        unused = self._epoch_indices.unused
+        is_counted = isinstance(self._worker_loader.collate_fn, CountingCollate)
+        for batch in self._worker_iterator:
             self.indices = indices = unused.popleft()
             self._consumed += 1
             if is_counted:
@@ -240,42 +290,129 @@ class MapStyleLoader(ResumableLoader):
         """The next batch, or `None` at the end of the epoch."""
         return next(self._batches, None)
 
-    def close(self, for_good: bool = False) -> None:
-        """End the epoch and release its workers; persistent ones only `for_good`."""
+    def close(self, final: bool = False) -> None:
+        """End the epoch and release its workers. Persistent workers are released only if this is `final`."""
         super().close()
-        if for_good or not self.user_loader.persistent_workers:
+        if final or not self.user_loader.persistent_workers:
             self._stop_workers()
         self._batches = iter(())
 
     def _stop_workers(self) -> None:
-        if self._pool is not None:
-            stop_workers(self._pool)
-        self._pool = self._workers = None
+        stop_workers(self._worker_iterator)
+        self._worker_iterator = self._worker_loader = None
 
-    def _place(self, put_back: bool, is_brief: bool) -> dict[str, Any]:
+    def _progress(self, put_back: bool, is_brief: bool) -> _Progress:
         consumed = self._consumed - put_back
-        place: dict[str, Any] = self._order.position_state(is_brief) | {
+        progress: _Progress = {
+            **self._epoch_indices.position_state(is_brief),
             "consumed": consumed,
             "seed": self._seed_offset + consumed,
             "earlier_sizes": self._earlier_sizes,
-            "batches_before": self._batches_before,
-            "excluded": self._record.excluded if self._record else None,
-            "used": None if is_brief else self._used(put_back),
+            "batches_before_restart": self._batches_before_restart,
+            "excluded": self._recorded.excluded if self._recorded else None,
+            "used": None if is_brief else self._used_indices(consumed),
         }
         if self._is_rng_rewound and not self.user_loader.num_workers:
-            return rewound(place, consumed) | {"unused": [], "latest": None}
+            return _without_prefetched(progress)
         if put_back:
-            place["unused"].insert(0, as_sampled(self.indices))
-        return place
+            progress["unused"].insert(0, as_sampled(self.indices))
+        return progress
 
-    def _carried(self) -> Any:
-        return self._is_warm
+    def _carried_state(self) -> bool:
+        return self._had_persistent_workers
 
-    def _load_carried(self, carried: Any) -> None:
-        self._is_warm = carried and self.user_loader.persistent_workers
+    def _load_carried_state(self, carried: bool) -> None:
+        self._had_persistent_workers = carried and self.user_loader.persistent_workers
+
+
+def _without_prefetched(progress: _Progress) -> _Progress:
+    """The progress as if only the consumed batches had been drawn, so that a resume draws the rest anew."""
+    return {**rewound(progress, progress["consumed"]), "unused": [], "latest_digest": None}
 
 
 def _with_size(counted: Any, indices: Any) -> Fetched:
-    """What `Counting` returned, as a batch and its size. `__getitems__` may not give an item per index."""
-    batch, items, size = counted
-    return batch, size if items == len(indices) else batch_size(batch, len(indices))
+    """What `CountingCollate` returned, as a batch and its size."""
+    batch, num_items, size = counted
+    if num_items != len(indices):  # `__getitems__` did not give a list with an item for each index.
+        size = batch_size(batch, len(indices))
+    return batch, size
+
+
+# From a batch's indices to the batch, as a DataLoader without workers would do it.
+
+
+def _needs_counting(loader: DataLoader[Any]) -> bool:
+    """Whether a batch may have another number of samples than it has indices."""
+    dataset = loader.dataset
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    is_one_for_one = loader.collate_fn is default_collate and not hasattr(dataset, "__getitems__")
+    return loader.batch_sampler is not None and not is_one_for_one
+
+
+def _make_fetch(loader: DataLoader[Any]) -> _Fetch:
+    """The quickest function that gives the loader's batches, counted if the loader `_needs_counting`."""
+    fetch = _fetch_by_indexing(loader) or _fetch_by_collating(loader)
+    if loader.pin_memory and can_pin_memory():
+        return lambda indices: pin(fetch(indices))
+    return fetch
+
+
+def _fetch_by_collating(loader: DataLoader[Any]) -> _Fetch:
+    dataset = loader.dataset
+    collate = CountingCollate(loader.collate_fn) if _needs_counting(loader) else loader.collate_fn
+    if loader.batch_sampler is None:
+        return lambda index: collate(dataset[index])
+    if get_items := getattr(dataset, "__getitems__", None):
+        return lambda indices: collate(get_items(as_sampled(indices)))
+    return lambda indices: collate([dataset[index] for index in as_sampled(indices)])
+
+
+def _fetch_by_indexing(loader: DataLoader[Any]) -> _Fetch | None:
+    """For a TensorDataset, one `index_select` per tensor, if that is sure to equal collating the samples."""
+    dataset = loader.dataset
+    subsets = []
+    while type(dataset) is Subset and "__getitems__" not in vars(dataset):
+        subsets.append((dataset, dataset.dataset))
+        dataset = dataset.dataset
+    if type(dataset) is not TensorDataset or loader.batch_sampler is None or _needs_counting(loader):
+        return None
+    tensors = dataset.tensors
+    is_as_in_torch = (
+        is_collate_plain()
+        and is_unpatched(TensorDataset, "__getitem__")
+        and is_unpatched(Subset, "__getitem__", "__getitems__")
+    )
+    if not is_as_in_torch or type(tensors) is not tuple or not all(map(_is_plain_tensor, tensors)):
+        return None
+    collate = _fetch_by_collating(loader)
+    is_on_cpu = all(tensor.is_cpu for tensor in tensors)
+
+    def checked_rows(indices: Any) -> Tensor | None:
+        for subset, parent in subsets:
+            if subset.dataset is not parent:
+                return None
+            within = subset.indices
+            indices = [within[index] for index in indices]
+        if type(indices) is not list or set(map(type, indices)) != {int} or min(indices) < 0:
+            return None
+        return torch.frombuffer(array("q", indices), dtype=torch.int64)
+
+    def fetch(indices: Any) -> Any:
+        needs_no_check = type(indices) is IndexArray and not subsets
+        rows = torch.from_numpy(indices) if needs_no_check else checked_rows(as_sampled(indices))
+        if rows is None or dataset.tensors is not tensors:  # A hook may replace them within the epoch.
+            return collate(indices)
+        batch = []
+        for tensor in tensors:  # A comprehension would cost a call for each batch.
+            on_device = rows if is_on_cpu else rows.to(tensor.device, non_blocking=True)
+            batch.append(tensor.index_select(0, on_device))
+        return batch
+
+    return fetch
+
+
+def _is_plain_tensor(tensor: object) -> bool:
+    if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.is_nested:
+        return False
+    return tensor.is_contiguous() and not tensor.requires_grad and not tensor.is_quantized

@@ -1,240 +1,319 @@
-"""One loader's batches, epoch after epoch, with a place that can be saved."""
+"""The base class of the wrappers that run one loader and can resume it, and its simplest subclass."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, TypedDict
 
-from ..utils.rng import ForkedRNG
-from . import epochs
-from .loader_state import LoaderState, generator_states
-from .signature import CONTENTS, Signature, describe_changes, digest
+from ..utils.rng import ForkedRNG, RNGState
+from .loader_state import LoaderState, Snapshot, generator_states
+from .set_epoch import EpochState, call_set_epoch, epoch_states, load_epoch_states, note_users_calls
+from .signature import (
+    CONTENTS,
+    Changes,
+    Signature,
+    SignatureState,
+    SignatureTracker,
+    describe_changes,
+    digest,
+)
 
-# A batch, and the loader's own count of its samples if it has one.
 Fetched = tuple[Any, int | None]
-# What a resume finds changed in a loader, such as "batch size", with its saved and its present value.
-Changes = dict[str, tuple[Any, Any]]
+"""A batch, and its number of samples if the loader knows that."""
 
 
 @dataclass(frozen=True)
 class DataSharding:
-    """How the processes divide a loader between them."""
+    """How the ranks divide a loader between them."""
 
     rank: int = 0
-    size: int = 1
-    shared_rng: ForkedRNG | None = None  # The random streams that they share, if they divide by index.
-    divide: bool = True  # If not, the user has.
+    world_size: int = 1
+    shared_rng: ForkedRNG | None = None
+    """Set if Treadle shards the loader by index. All ranks shuffle with it, and so draw the same order."""
+    divide: bool = True
+    """False if the user has given each rank its own data."""
+
+    @property
+    def num_shards(self) -> int:
+        """Into how many shards Treadle divides the loader's batches of indices."""
+        return self.world_size if self.shared_rng else 1
+
+    def shard_length(self, batches: int | None) -> int | None:
+        """How many of this many batches of indices go to this rank."""
+        return len(range(self.rank, batches, self.world_size)) if batches and self.shared_rng else batches
 
 
-ALONE = DataSharding()
+UNSHARDED = DataSharding()
+
+
+class EpochStart(TypedDict):
+    """Everything that decides the batches of an epoch, as it was when the epoch began."""
+
+    snapshot: Snapshot
+    epochs: dict[str, EpochState] | None  # `None` if the datasets' `set_epoch` must not be called.
+    shared_rng: RNGState | None
+    carried: Any  # What the subclass's `_carried_state` returned.
+
+
+class ResumableState(EpochStart):
+    """What `ResumableLoader.state_dict` returns."""
+
+    datasets: dict[str, Any]
+    signature: SignatureState
+
+
+class Position(TypedDict):
+    """What `ResumableLoader.position_state` returns."""
+
+    progress: Any  # What the subclass's `_progress` returned.
+    generators: dict[str, Any]
+    snapshot: Snapshot | None  # `None` if the samplers are ahead of the position, or there was no time.
 
 
 class ResumableLoader(ABC):
-    """The batches of one loader.
+    """Runs one of the user's loaders epoch after epoch, and can go on from the middle of an epoch.
 
-    Its resume state has two parts. `state_dict` holds what the loader's parts were like when the epoch
-    began, and `place` says how far the epoch has come since.
+    An epoch is `set_epoch`, the user's start hooks, `open`, `next` for each batch, and `close`.
+
+    A resume needs two things. `state_dict` holds the loader's state at the start of the epoch, and
+    `position_state` says how far the epoch has come. The first goes to `load_state_dict` and the second to
+    `open`, which begins the same epoch again and moves to that position, in a way that the subclass chooses.
+
+    Args:
+        known_samplers: See `LoaderState`.
     """
 
+    kind: Any
+    """Names the layout of the subclass's state. It is stored in checkpoints, so it must never change."""
     length: int | None = None
-    """This process's batches per epoch, if the loader says."""
+    """This rank's batches per epoch, if the loader states that."""
     is_length_exact = False
     is_one_shot = False
+    """Whether the loader is an iterator, such as a generator, which cannot start again."""
+    may_draw = True
+    """Whether opening the loader or fetching from it may draw random numbers."""
     indices: Any = None
     """The dataset's indices of the latest batch, if it has any."""
 
-    def __init__(self, loader: Any, orderers: Sequence[object] = (), sharing: DataSharding = ALONE) -> None:
-        self.user_loader, self._sharing = loader, sharing
+    def __init__(
+        self, loader: Any, known_samplers: Sequence[object] = (), sharding: DataSharding = UNSHARDED
+    ) -> None:
+        self.user_loader = loader
         self.epoch = 0
-        self.is_open = self._is_opening = False
+        self.is_open = False
         self.differences: list[str] = []
         """Why the latest `open` could not go on exactly as the stopped run would have, in words."""
-        self._memory = LoaderState(loader, orderers)
-        self._at_start: dict[str, Any] = {}
-        self._loaded_datasets: dict[str, Any] = {}
-        self._sets_epoch_of_datasets = True
-        self._is_replay_exact, self._is_rng_rewound = True, False
+        self._sharding = sharding
+        self._loader_state = LoaderState(loader, known_samplers)
+        self._epoch_start: EpochStart
+        self._is_opening = False
+        self._is_replay_exact = True
+        self._is_rng_rewound = False
+        self._sets_epoch_of_datasets = True  # False only for the rest of an epoch from a format 1 checkpoint.
+        self._loaded_dataset_states: dict[str, Any] = {}
         self._measure()
-        self._signature = Signature(self._read_signature())
+        self._signatures = SignatureTracker(self._read_signature())
 
     @property
     def generators(self) -> dict[str, Any]:
-        """The random generators within the loader, by their paths."""
-        return self._memory.generators
+        """The generators within the loader, by path."""
+        return self._loader_state.generators
 
     def measure(self) -> None:
-        """Ask the loader for its length again. An open epoch keeps the one that it has."""
+        """Ask the loader for its length again. An open epoch keeps the length that it has."""
         if not self.is_open:
             self._measure()
 
-    @abstractmethod
-    def _measure(self) -> None: ...
-
-    @abstractmethod
-    def _read_signature(self) -> dict[str, Any]:
-        """The sizes and contents that must stay the same for a saved place to mean the same samples."""
-
     def set_epoch(self, epoch: int) -> None:
         """Tell the samplers and datasets which epoch comes. Called before the epoch's start hooks."""
-        self._memory.search()
-        targets = self._epoch_targets()
+        self._loader_state.search()
+        targets = self._set_epoch_targets()
         if not self._sets_epoch_of_datasets:
             targets = {path: target for path, target in targets.items() if path.endswith("sampler")}
-        epochs.set_epoch(targets, epoch)
-        self._signature.note_before_hooks(self._read_signature())
+        if targets:
+            call_set_epoch(targets, epoch)
+        self._signatures.note_before_hooks(self._read_signature())
 
-    def _epoch_targets(self) -> dict[str, Any]:
-        targets = epochs.epoch_targets(self._memory.parts)
-        for name in ("batch_sampler", "sampler"):  # A wrapper may offer these as properties.
+    def _set_epoch_targets(self) -> dict[str, Any]:
+        targets = self._loader_state.set_epoch_targets
+        for name in ("batch_sampler", "sampler"):  # The search misses these if a wrapper has properties.
             sampler = getattr(self.user_loader, name, None)
             if hasattr(sampler, "set_epoch") and all(sampler is not found for found in targets.values()):
-                targets[f".{name}"] = sampler
+                targets = targets | {f".{name}": sampler}
         return targets
 
-    def open(self, epoch: int, saved: dict[str, Any] | None = None) -> None:
-        """Begin an epoch, or go on from what `place` returned."""
-        self.epoch, self.is_open, self._sets_epoch_of_datasets = epoch, False, True
-        self._memory.search()
-        epochs.note_users_calls(self._epoch_targets(), epoch)
+    def open(self, epoch: int, saved: Position | None = None) -> None:
+        """Begin an epoch, or go on from what `position_state` returned. Called after the start hooks."""
+        self.epoch = epoch
+        self.is_open = False
+        self._sets_epoch_of_datasets = True
+        self._loader_state.search()
+        note_users_calls(self._set_epoch_targets(), epoch)
         self._measure()
-        changes = self._signature.note_open(self._read_signature(), is_mid_epoch=saved is not None)
-        self.differences, self._is_replay_exact = describe_changes(changes), not changes
-        self._is_opening, self._is_rng_rewound = True, False
-        self._at_start = self._remembered()
-        self._open(saved, changes if saved else {})
-        if saved is not None:
-            self._restore_after_replay(saved)
-        elif not self.is_length_exact:  # `__iter__` may have made generators.
-            self._memory.search()
-        self.is_open, self._is_opening, self._loaded_datasets = True, False, {}
-
-    def _restore_after_replay(self, saved: dict[str, Any]) -> None:
-        """A replay has no steps, and these may have changed a sampler, such as by giving it their losses."""
-        if saved["memory"] and self._is_replay_exact:
-            self._memory.restore(saved["memory"])
-        self._memory.load_dataset_states(self._loaded_datasets)
-        self._memory.restore_generators(saved["generators"])
-
-    @abstractmethod
-    def _open(self, saved: dict[str, Any] | None, changes: Changes) -> None: ...
+        changes = self._signatures.note_open(self._read_signature(), is_mid_epoch=saved is not None)
+        self.differences = describe_changes(changes) if changes else []
+        self._is_replay_exact = not changes
+        self._is_rng_rewound = False
+        self._is_opening = True
+        self._epoch_start = self._capture_epoch_start()
+        if saved is None:
+            self._open(None, {})
+            if not self.is_length_exact:  # A custom `__iter__` may have made generators.
+                self._loader_state.search()
+        else:
+            self._open(saved["progress"], changes)
+            # A replay runs no steps, and those may have changed a sampler, for example with their losses.
+            if saved["snapshot"] and self._is_replay_exact:
+                self._loader_state.restore(saved["snapshot"])
+            self._loader_state.load_dataset_states(self._loaded_dataset_states)
+            self._loader_state.restore_generators(saved["generators"])
+        self.is_open = True
+        self._is_opening = False
+        self._loaded_dataset_states = {}
 
     @abstractmethod
     def next(self) -> Fetched | None:
         """The next batch, or `None` at the end of the epoch."""
 
-    def close(self, for_good: bool = False) -> None:
-        """End the epoch and release its workers; persistent ones only `for_good`."""
+    def close(self, final: bool = False) -> None:
+        """End the epoch and release its workers. Persistent workers are released only if this is `final`."""
         self.is_open = self._is_opening = False
 
-    def position_state(self, put_back: bool = False, is_brief: bool = False) -> dict[str, Any]:
+    def note_rng_rewound(self) -> None:
+        """Note that the latest fetch's random draws were undone, so that a resume must make them again."""
+        self._is_rng_rewound = True
+
+    def position_state(self, put_back: bool = False, is_brief: bool = False) -> Position:
         """The position in the open epoch. A fetch that has not returned does not count.
 
         Args:
-            put_back: Nor does the latest fetch that has returned.
-            is_brief: Leave out what is too costly to take before every batch.
+            put_back: The latest batch that was returned does not count either, so a resume gives it again.
+            is_brief: Leave out what is too costly to capture before every batch.
         """
+        state = self._loader_state
+        snapshot = None
         if not is_brief:
-            self._memory.search()
-        is_settled = not (put_back or is_brief or self._is_ahead())
-        memory = self._memory.without_constants(self._memory.capture()) if is_settled else None
+            state.search()
+            if not put_back and not self._is_ahead_of_position():
+                snapshot = state.without_constants(state.capture())
+                snapshot["generators"] = {}
+        generators = generator_states(state.generators)
         return {
-            "generators": generator_states(self.generators),
-            "memory": memory and memory | {"generators": {}},
-            **self._place(put_back, is_brief),
+            "generators": generators,
+            "snapshot": snapshot,
+            "progress": self._progress(put_back, is_brief),
         }
 
-    def _is_ahead(self) -> bool:
-        """Whether the loader's parts have gone further than a replay up to the position would take them."""
-        return self._is_rng_rewound
-
-    def note_rng_rewound(self) -> None:
-        """The RNG state is back to what it was before the latest fetch, so a resume must draw that anew."""
-        self._is_rng_rewound = True
-
-    @abstractmethod
-    def _place(self, put_back: bool, is_brief: bool) -> dict[str, Any]: ...
-
-    def state_dict(self, is_brief: bool = False) -> dict[str, Any]:
-        """What the loader remembers: as of the open epoch's start, or else as of now."""
+    def state_dict(self, is_brief: bool = False) -> ResumableState:
+        """The loader's state at the start of the open epoch, or its present state between epochs."""
         is_mid_epoch = self.is_open or self._is_opening
         if not is_mid_epoch:
-            self._memory.search()
-        state = self._at_start if is_mid_epoch else self._remembered()
-        return state | {
-            "memory": self._memory.without_constants(state["memory"]),
-            "datasets": {} if is_brief else self._memory.dataset_states(),
-            "signature": self._signature.state_dict(
-                None if is_brief else self._read_signature(), is_mid_epoch
-            ),
+            self._loader_state.search()
+        start = self._epoch_start if is_mid_epoch else self._capture_epoch_start()
+        signature = None if is_brief else self._read_signature()
+        return {
+            **start,
+            "snapshot": self._loader_state.without_constants(start["snapshot"]),
+            "datasets": {} if is_brief else self._loader_state.dataset_states(),
+            "signature": self._signatures.state_dict(signature, is_mid_epoch),
         }
 
-    def other_sizes(self, state: dict[str, Any]) -> Changes:
-        """The sizes in which the user has made this loader differ from the one whose state this is."""
-        return self._signature.other_sizes(state["signature"], self._read_signature())
+    def _capture_epoch_start(self) -> EpochStart:
+        shared_rng = self._sharding.shared_rng
+        return EpochStart(
+            snapshot=self._loader_state.capture(),
+            epochs=epoch_states(self._set_epoch_targets()) if self._sets_epoch_of_datasets else None,
+            shared_rng=shared_rng.state if shared_rng else None,
+            carried=self._carried_state(),
+        )
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take back what `state_dict` returned, before `open`."""
-        self._memory.search()
-        self._loaded_datasets = state["datasets"] or self._loaded_datasets
-        self._memory.load_dataset_states(state["datasets"])
-        self._memory.restore(state["memory"], only_scalars=not self._keeps_orders(self.other_sizes(state)))
+    def load_state_dict(self, state: ResumableState) -> None:
+        """Load what `state_dict` returned. Called before `open`."""
+        self._loader_state.search()
+        self._loaded_dataset_states = state["datasets"] or self._loaded_dataset_states
+        self._loader_state.load_dataset_states(state["datasets"])
+        keeps_indices = self._saved_indices_fit(self.changed_sizes(state))
+        self._loader_state.restore(state["snapshot"], only_scalars=not keeps_indices)
         self._sets_epoch_of_datasets = state["epochs"] is not None
-        epochs.load_epoch_states(self._epoch_targets(), state["epochs"] or {})
-        if self._sharing.shared_rng and state["streams"]:
-            self._sharing.shared_rng.state = state["streams"]
-        self._load_carried(state["carried"])
-        self._signature.load_state_dict(state["signature"], self._read_signature())
+        load_epoch_states(self._set_epoch_targets(), state["epochs"] or {})
+        if self._sharding.shared_rng and state["shared_rng"]:
+            self._sharding.shared_rng.state = state["shared_rng"]
+        self._load_carried_state(state["carried"])
+        self._signatures.load_state_dict(state["signature"], self._read_signature())
 
-    def _keeps_orders(self, changes: Changes) -> bool:
-        """Whether the samplers' saved lists of indices still fit a loader with these changes."""
+    def has_kind(self, kind: Any) -> bool:
+        """Whether this loader can load the state of one with this `kind`. `None` means any single loader."""
+        return kind in (None, self.kind)
+
+    def changed_sizes(self, state: ResumableState) -> Changes:
+        """The sizes in which the user has made this loader differ from the one that saved `state`."""
+        return self._signatures.changed_sizes(state["signature"], self._read_signature())
+
+    # What a subclass provides. The first two are called by `__init__` too.
+
+    @abstractmethod
+    def _measure(self) -> None:
+        """Set `length`, and `is_length_exact` if that can change."""
+
+    @abstractmethod
+    def _read_signature(self) -> Signature:
+        """The sizes and contents that must stay the same for a saved position to mean the same samples."""
+
+    @abstractmethod
+    def _open(self, progress: Any, changes: Changes) -> None:
+        """Begin to iterate. If `progress` is not `None`, go to it, although the signature has `changes`."""
+
+    @abstractmethod
+    def _progress(self, put_back: bool, is_brief: bool) -> Any:
+        """What `_open` needs to come this far again. The arguments are those of `position_state`."""
+
+    def _is_ahead_of_position(self) -> bool:
+        """Whether the samplers have gone further than a replay up to the position would take them."""
+        return self._is_rng_rewound
+
+    def _saved_indices_fit(self, changes: Changes) -> bool:
+        """Whether the lists of indices that the samplers saved still fit a loader with these changes."""
         return not changes or "batch size" in changes
 
-    def _remembered(self) -> dict[str, Any]:
-        return {
-            "memory": self._memory.capture(),
-            "epochs": epochs.epoch_states(self._epoch_targets()) if self._sets_epoch_of_datasets else None,
-            "streams": self._sharing.shared_rng and self._sharing.shared_rng.state,
-            "carried": self._carried(),
-        }
+    def _carried_state(self) -> Any:
+        """The subclass's own state that lasts from one epoch to the next."""
 
-    def _carried(self) -> Any:
-        """What a kind of stream carries from one epoch to the next."""
-
-    def _load_carried(self, carried: Any) -> None:
-        """Take back what `_carried` returned."""
+    def _load_carried_state(self, carried: Any) -> None:
+        """Load what `_carried_state` returned."""
 
 
 class SequenceLoader(ResumableLoader):
-    """A list, tuple or range of ready batches."""
+    """Runs a list, tuple or range of ready batches. Its progress is the number of batches that it gave."""
 
+    kind = "sequence"
     is_length_exact = True
 
-    def __init__(self, loader: Sequence[Any], sharing: DataSharding) -> None:
-        self._batches = loader
-        self._rank, self._ranks = (sharing.rank, sharing.size) if sharing.divide else (0, 1)
+    def __init__(self, batches: Sequence[Any], sharding: DataSharding) -> None:
+        self.may_draw = type(batches) not in (list, tuple, range)  # A subclass's `__getitem__` might.
+        self._batches = batches
         self._consumed = 0
         self._remaining: Iterator[int] = iter(())
-        super().__init__(())
+        super().__init__((), (), replace(sharding, shared_rng=None) if sharding.divide else UNSHARDED)
 
     def _measure(self) -> None:
-        self._positions = range(self._rank, len(self._batches), self._ranks)
-        self.length = len(self._positions)
+        self._own_indices = range(self._sharding.rank, len(self._batches), self._sharding.world_size)
+        self.length = len(self._own_indices)
 
-    def _read_signature(self) -> dict[str, Any]:
+    def _read_signature(self) -> Signature:
         ends = [self._batches[0], self._batches[-1]] if self._batches else []
         return {"length": self.length, f"{CONTENTS} of the list": digest(ends, with_text=False)}
 
-    def _open(self, saved: dict[str, Any] | None, changes: Changes) -> None:
-        self._consumed = saved["consumed"] if saved else 0
-        self._remaining = iter(self._positions[self._consumed :])
+    def _open(self, progress: int | None, changes: Changes) -> None:
+        self._consumed = progress or 0
+        self._remaining = iter(self._own_indices[self._consumed :])
 
     def next(self) -> Fetched | None:
         """The next batch, or `None` at the end of the epoch."""
-        position = next(self._remaining, None)
-        if position is None or position >= len(self._batches):  # A hook may have shortened the list.
+        index = next(self._remaining, None)
+        if index is None or index >= len(self._batches):  # A hook may have shortened the list.
             return None
         self._consumed += 1
-        return self._batches[position], None
+        return self._batches[index], None
 
-    def _place(self, put_back: bool, is_brief: bool) -> dict[str, Any]:
-        return {"consumed": self._consumed - put_back}
+    def _progress(self, put_back: bool, is_brief: bool) -> int:
+        return self._consumed - put_back

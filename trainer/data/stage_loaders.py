@@ -1,39 +1,53 @@
-"""A stage's loaders: asked for when they are needed, and turned into feeds."""
+"""Asks the user for a stage's loaders when they are needed, and chooses how to run and shard each."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
-from itertools import count
-from typing import Any
+from itertools import count, islice
+from typing import Any, TypedDict
 
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
 
 from ..distributed.strategy import Strategy
 from ..settings import DataSettings
 from ..state import Progress
 from ..utils import rng
+from ..utils.errors import bad_input
 from ..utils.messages import describe, notice
 from ..utils.rng import ForkedRNG
 from ..utils.torch_private import copy_loader
 from .combined import CombinedLoader, ZippedLoaders, flatten_loaders, holds_loaders
-from .epoch_indices import is_divided, iterates_as_torch_does
-from .huggingface import has_shuffle_buffer
+from .epoch_indices import has_distributed_sampler, is_map_style, iterates_as_torch_does
 from .iterables import ReplayedLoader, StatefulLoader
 from .limited import LimitedLoader
+from .loader_state import find_components, has_state, length_or_none
 from .map_style import MapStyleLoader
-from .overfitting import with_fixed_order
 from .resumable import DataSharding, ResumableLoader, SequenceLoader
-from .search import find_parts, has_state
+
+
+class _Creation(TypedDict):
+    """When the user's hook made the loaders. It may split the data at random, or depend on the epoch."""
+
+    epoch: int
+    rng: rng.RNGState
 
 
 class StageLoaders:
-    """The feeds of one stage: one in training, and one for each loader in evaluation.
+    """The `LimitedLoader`s of one stage: one in training, and in evaluation one for each `dataloader_idx`.
 
     Args:
         name: `"train"`, `"val"`, `"test"` or `"predict"`.
         get: Returns the user's loaders.
-        earlier: The same stage's source in the run that this one continues.
-        is_optional: Whether `get` may return `None` or an empty list, for no feeds.
+        earlier: The same stage's loaders in the run that this one continues.
+        is_optional: Whether `get` may return `None` or an empty list, for no loaders.
     """
 
     def __init__(
@@ -46,107 +60,127 @@ class StageLoaders:
         earlier: "StageLoaders | None" = None,
         is_optional: bool = False,
     ) -> None:
-        self._name, self._get, self._settings, self._is_optional = name, get, settings, is_optional
-        self._progress, self._strategy = progress, strategy
-        self._one_shots: dict[int, ResumableLoader] = earlier._one_shots if earlier else {}
         self.user_loaders: Any = None
         self.loaders: list[LimitedLoader] = []
         self.names: list[str] = []
-        self._origin: tuple[int, rng.RNGState] | None = None  # When and how the loaders were made.
-        self._salts = count()
+        """Each loader's name in metrics."""
+        self._name = name
+        self._get = get
+        self._settings = settings
+        self._progress = progress
+        self._strategy = strategy
+        self._is_optional = is_optional
+        self._creation: _Creation | None = None
+        self._loader_numbers = count()  # Each loader's shared RNG is derived from its number.
+        # An iterator cannot start again, so it keeps its wrapper through reloads and later runs.
+        self._one_shots: dict[int, ResumableLoader] = earlier._one_shots if earlier else {}
 
     def load(self, epoch: int | None = None) -> list[LimitedLoader]:
-        """The feeds, made now if there are none or, given the epoch that begins, if a reload is due."""
-        every = self._settings.reload_every
-        if self.loaders and self._origin and every and epoch is not None and epoch - self._origin[0] >= every:
+        """Return the loaders, and make them first if needed. All ranks must call it.
+
+        Args:
+            epoch: The epoch that begins, if one does. The loaders are then measured again, or made again if
+                `reload_dataloaders_every_n_epochs` says so.
+        """
+        if self.loaders and epoch is not None and self._is_reload_due(epoch):
             self.close()
-            self.loaders, self._origin = [], None
+            self.loaders = []
+            self._creation = None
         if not self.loaders:
-            self._make_feeds()
+            self._make_loaders()
         elif epoch is not None:
-            for feed in self.loaders:
-                feed.measure()
+            for loader in self.loaders:
+                loader.measure()
         return self.loaders
 
-    def _make_feeds(self) -> None:
-        """A resumed run asks for its loaders as the first did: in that epoch, with those random streams."""
-        is_fresh, now = self._origin is None, self._progress.epoch
-        is_alone = self._strategy.world_size == 1
-        if self._origin is None:
-            self._origin = now, self._strategy.broadcast(rng.capture(rng.HOST_RNGS))
-        self._progress.epoch, state = self._origin
-        streams = ForkedRNG(state)
-        moves_training = is_fresh and is_alone and self._name != "val"
+    def _is_reload_due(self, epoch: int) -> bool:
+        every = self._settings.reload_every
+        return bool(every) and self._creation is not None and epoch - self._creation["epoch"] >= every
+
+    def _make_loaders(self) -> None:
+        """Call the user's hook. After a resume it sees the epoch and the RNG state that it saw before."""
+        strategy, present_epoch = self._strategy, self._progress.epoch
+        is_distributed = strategy.world_size > 1
+        uses_global_rng = self._creation is None and not is_distributed and self._name != "val"
+        if self._creation is None:
+            self._creation = _Creation(
+                epoch=present_epoch, rng=strategy.broadcast(rng.capture(rng.HOST_RNGS))
+            )
+        forked_rng = ForkedRNG(self._creation["rng"])
+        self._progress.epoch = self._creation["epoch"]
         try:
-            with nullcontext() if moves_training else streams:
+            with nullcontext() if uses_global_rng else forked_rng:
                 self.user_loaders = self._get()
         finally:
-            self._progress.epoch = now
-        rank, size = self._strategy.global_rank, self._strategy.world_size
-        sharing = DataSharding(rank, size, None if is_alone else streams, self._settings.divide)
-        self._salts = count(self._name != "train")
-        context = self._context(self.user_loaders)
-        self.names = list(context)
+            self._progress.epoch = present_epoch
+        shared_rng = forked_rng if is_distributed else None
+        sharding = DataSharding(strategy.global_rank, strategy.world_size, shared_rng, self._settings.divide)
+        self._loader_numbers = count(0 if self._name == "train" else 1)
+        by_name = self._split(self.user_loaders)
+        self.names = list(by_name)
         limit = self._settings.limits[self._name]
         self.loaders = [
-            LimitedLoader(self._stream(part, sharing), limit, self._name, self._strategy)
-            for part in context.values()
+            LimitedLoader(self._wrap(loader, sharding), limit, self._name, strategy)
+            for loader in by_name.values()
         ]
 
-    def _context(self, loaders: Any) -> dict[str, Any]:
-        """What becomes a feed, by its name in metrics: in evaluation, each loader that runs in turn."""
-        is_sequential = _is_sequential(loaders)
-        if self._name == "train" and is_sequential:
-            raise ValueError('Training cannot use mode="sequential". Join the datasets with ConcatDataset.')
-        loaders = loaders.iterables if is_sequential else loaders
+    def _split(self, loaders: Any) -> dict[str, Any]:
+        """Split what the user gave into the loaders that run one after another, by their names in metrics."""
+        if _is_sequential(loaders):
+            if self._name == "train":
+                raise ValueError(
+                    'Training cannot use mode="sequential". Join the datasets with ConcatDataset.'
+                )
+            loaders = loaders.iterables
         if self._is_optional and (loaders is None or (isinstance(loaders, list | dict) and not loaders)):
             return {}
         if self._name == "train" or not holds_loaders(loaders):
             return {"": loaders}
-        found = list(_in_turn(loaders))
+        found = list(_flatten_sequential(loaders))
         if isinstance(loaders, Mapping):
             return {".".join(map(str, path)): loader for path, loader in found}
         return {f"dataloader_idx_{index}": loader for index, (_, loader) in enumerate(found)}
 
-    def _stream(self, loader: Any, sharing: DataSharding) -> ResumableLoader:
+    def _wrap(self, loader: Any, sharding: DataSharding) -> ResumableLoader:
+        """Choose the `ResumableLoader` for one of the user's loaders."""
         if holds_loaders(loader):
             loader = CombinedLoader(loader, "max_size_cycle")
         if isinstance(loader, CombinedLoader):
-            return self._combined_stream(loader, sharing)
+            return self._wrap_combined(loader, sharding)
         if getattr(type(loader), "__iter__", None) in (list.__iter__, tuple.__iter__, range.__iter__):
-            return SequenceLoader(loader, sharing)
-        self._check(loader)
-        is_map_style = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
-        if is_map_style and self._settings.unshuffle and self._name in ("train", "val"):
-            loader = with_fixed_order(loader, self._settings.limits[self._name], self._strategy.world_size)
-        sharing = self._sharing_of(loader, sharing, is_map_style)
-        # Its state would describe the undivided order, or leave out the samples in a buffer.
-        if has_state(loader) and (sharing.shared_rng or has_shuffle_buffer(find_parts(loader).values())):
-            loader = _without_torchdata(loader)
-        elif has_state(loader):
-            return StatefulLoader(loader)
-        if is_map_style and iterates_as_torch_does(loader):
-            return MapStyleLoader(loader, sharing)
-        stream = self._one_shots.get(id(loader)) or ReplayedLoader(loader, sharing)
-        if stream.is_one_shot:
-            self._one_shots[id(loader)] = stream
-        return stream
+            return SequenceLoader(loader, sharding)
+        self._check_is_iterable(loader)
+        if is_map_style(loader) and self._settings.unshuffle and self._name in ("train", "val"):
+            loader = _with_fixed_order(loader, self._settings.limits[self._name], self._strategy.world_size)
+        sharding = self._sharding_of(loader, sharding)
+        if has_state(loader):
+            # The loader's state would describe the unsharded order, or leave out the samples in a buffer.
+            if not sharding.shared_rng and not _has_hf_shuffle_buffer(loader):
+                return StatefulLoader(loader)
+            loader = _as_plain_data_loader(loader)
+        if is_map_style(loader) and iterates_as_torch_does(loader):
+            return MapStyleLoader(loader, sharding)
+        replayed = self._one_shots.get(id(loader)) or ReplayedLoader(loader, sharding)
+        if replayed.is_one_shot:
+            self._one_shots[id(loader)] = replayed
+        return replayed
 
-    def _combined_stream(self, loader: CombinedLoader, sharing: DataSharding) -> ResumableLoader:
-        children = dict(flatten_loaders(loader.iterables))
-        if _is_sequential(loader) or not children:
+    def _wrap_combined(self, combined: CombinedLoader, sharding: DataSharding) -> ResumableLoader:
+        children = dict(flatten_loaders(combined.iterables))
+        if _is_sequential(combined) or not children:
             raise ValueError(
                 'A CombinedLoader needs at least one loader, and cannot have mode="sequential" within '
                 "loaders that run together. Join those datasets with ConcatDataset."
             )
-        streams = {path: self._stream(child, sharing) for path, child in children.items()}
-        empty = [path for path, stream in streams.items() if stream.length == 0]
-        if loader.mode == "max_size_cycle" and len(empty) < len(streams):  # Too short to go round.
-            whole = replace(sharing, shared_rng=None, divide=False)
-            streams |= {path: self._stream(children[path], whole) for path in empty}
-        return ZippedLoaders(loader, streams)
+        wrapped = {path: self._wrap(child, sharding) for path, child in children.items()}
+        empty = [path for path, loader in wrapped.items() if loader.length == 0]
+        # A loader that is too short to give this rank a batch could not cycle, so the rank reads all of it.
+        if combined.mode == "max_size_cycle" and len(empty) < len(wrapped):
+            unsharded = replace(sharding, shared_rng=None, divide=False)
+            wrapped |= {path: self._wrap(children[path], unsharded) for path in empty}
+        return ZippedLoaders(combined, wrapped)
 
-    def _check(self, loader: Any) -> None:
+    def _check_is_iterable(self, loader: Any) -> None:
         name = self._name
         if isinstance(loader, Dataset) and not isinstance(loader, IterableDataset):
             raise TypeError(
@@ -159,73 +193,88 @@ class StageLoaders:
                 f"{describe(loader)}. If it comes from {name}_dataloader, return the loader from there."
             )
 
-    def _sharing_of(self, loader: Any, sharing: DataSharding, is_map_style: bool) -> DataSharding:
-        """A loader that is divided by index gets common random streams that no other loader has."""
-        if sharing.shared_rng is None:
-            return sharing
-        salt = next(self._salts)
-        if sharing.divide and is_map_style and not is_divided(loader):
-            own = sharing.shared_rng.fork(salt) if salt else ForkedRNG(sharing.shared_rng.state)
-            return replace(sharing, shared_rng=own)
-        if sharing.divide and not is_map_style:
-            notice(
-                f"The {self._name} data cannot be divided by index, "
-                "so each process must read its own part of it."
-            )
-        return replace(sharing, shared_rng=None)
+    def _sharding_of(self, loader: Any, sharding: DataSharding) -> DataSharding:
+        """Give a loader that Treadle shards by index a shared RNG of its own, and any other loader none."""
+        if sharding.shared_rng is None:
+            return sharding
+        number = next(self._loader_numbers)
+        if sharding.divide and not is_map_style(loader):
+            notice(f"The {self._name} data cannot be divided by index, so each rank must read its own shard.")
+        elif sharding.divide and not has_distributed_sampler(loader):
+            own_rng = sharding.shared_rng.fork(number) if number else ForkedRNG(sharding.shared_rng.state)
+            return replace(sharding, shared_rng=own_rng)
+        return replace(sharding, shared_rng=None)
 
     @property
     def generators(self) -> dict[str, Any]:
-        """The random generators within the loaders."""
+        """The generators within the loaders, by path."""
         return {
             f"{index or ''}{path}": generator
-            for index, feed in enumerate(self.loaders)
-            for path, generator in feed.resumable.generators.items()
+            for index, loader in enumerate(self.loaders)
+            for path, generator in loader.resumable.generators.items()
         }
 
     def close(self) -> None:
-        """Release all workers."""
-        for feed in self.loaders:
-            feed.close(for_good=True)
+        """Release all workers, persistent ones included."""
+        for loader in self.loaders:
+            loader.close(final=True)
 
     def state_dict(self) -> dict[str, Any]:
-        """How the loaders were made, and where each stands."""
-        return {"origin": self._origin, "feeds": [feed.state_dict() for feed in self.loaders]}
+        """When the loaders were made, and each one's state."""
+        return {"creation": self._creation, "loaders": [loader.state_dict() for loader in self.loaders]}
 
     def load_origin(self, state: dict[str, Any]) -> None:
-        """Have the loaders made as those were whose state this is."""
-        self._origin = state["origin"]
+        """Have `load` make the loaders as the run that saved `state` did. Called before the first `load`."""
+        self._creation = state["creation"]
 
-    def load_state_dict(self, state: dict[str, Any], same_processes: bool) -> list[str]:
-        """Go to the saved places, or return the reasons why they mean nothing now."""
-        saved = state["feeds"]
-        feeds = self.load() if saved else []
-        if len(feeds) != len(saved):
-            return [f"there were {len(saved)} {self._name} loaders and are {len(feeds)}"]
-        changes = [
-            change for feed, part in zip(feeds, saved, strict=True) for change in feed.changes_since(part)
-        ]
-        changes = max(self._strategy.gather_objects(changes), key=len)
-        for feed, part in zip(feeds, saved, strict=True):
-            if not changes:
-                feed.load_state_dict(part if same_processes else part | {"place": None})
-        return changes
+    def changes_since(self, state: dict[str, Any]) -> list[str]:
+        """The reasons, if any, why `state` cannot be loaded. It makes the loaders; all ranks must call it."""
+        saved = state["loaders"]
+        loaders = self.load() if saved else []
+        if len(loaders) != len(saved):
+            return [f"there were {len(saved)} {self._name} loaders and are {len(loaders)}"]
+        changes = []
+        for loader, loader_state in zip(loaders, saved, strict=True):
+            changes += loader.changes_since(loader_state)
+        return max(self._strategy.gather_objects(changes), key=len)
+
+    def load_state_dict(self, state: dict[str, Any], keep_positions: bool) -> None:
+        """Load what `state_dict` returned, once `changes_since` has found nothing against it.
+
+        Args:
+            keep_positions: False to start the open epochs again, as when the world size has changed.
+        """
+        if state["loaders"]:
+            for loader, saved in zip(self.load(), state["loaders"], strict=True):
+                loader.load_state_dict(saved if keep_positions else saved | {"position": None})
+
+
+def was_mid_epoch(state: dict[str, Any]) -> bool:
+    """Whether the stage's first loader had an epoch open when `StageLoaders.state_dict` returned this."""
+    return state["loaders"][0]["position"] is not None
 
 
 def _is_sequential(loaders: Any) -> bool:
     return isinstance(loaders, CombinedLoader) and loaders.mode == "sequential"
 
 
-def _in_turn(loaders: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
+def _flatten_sequential(loaders: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """As `flatten_loaders`, but it also opens each `CombinedLoader` whose mode is "sequential"."""
     for path, loader in flatten_loaders(loaders):
         if _is_sequential(loader):
-            yield from (((*path, *inner), part) for inner, part in _in_turn(loader.iterables))
+            yield from (((*path, *inner), child) for inner, child in _flatten_sequential(loader.iterables))
         else:
             yield path, loader
 
 
-def _without_torchdata(loader: Any) -> Any:
-    """torch's own DataLoader in the place of torchdata's. A subclass with its own `__iter__` is kept."""
+def _has_hf_shuffle_buffer(loader: Any) -> bool:
+    """Whether the loader reads a shuffled Hugging Face stream, whose `state_dict` leaves out its buffer."""
+    components = find_components(loader).values()
+    return any(type(component).__name__ == "BufferShuffledExamplesIterable" for component in components)
+
+
+def _as_plain_data_loader(loader: Any) -> Any:
+    """Replace torchdata's loader with torch's DataLoader. A subclass with its own `__iter__` is kept."""
     if not isinstance(loader, DataLoader) or not type(loader).__iter__.__module__.startswith("torch"):
         return loader
     plain = copy_loader(loader)
@@ -233,11 +282,37 @@ def _without_torchdata(loader: Any) -> Any:
     return plain
 
 
-def had_loaders(state: dict[str, Any]) -> bool:
-    """Whether the stage had made its loaders when `StageLoaders.state_dict` returned this."""
-    return bool(state["feeds"])
+def _with_fixed_order(loader: DataLoader[Any], limit: int | float, world_size: int) -> DataLoader[Any]:
+    """For `overfit_batches`: a copy of a map-style loader that gives the same batches in every epoch.
+
+    Plain shuffling is turned off. Any other sampler may choose some of the samples or form the batches,
+    so one epoch of it is drawn and kept. `limit` is the batches that each rank takes, or a fraction.
+    """
+    in_order = SequentialSampler(loader.dataset)  # type: ignore[arg-type]
+    takes_every_sample = type(loader.sampler) in (SequentialSampler, RandomSampler, DistributedSampler)
+    if takes_every_sample and loader.batch_size is not None:
+        batches = BatchSampler(in_order, loader.batch_size, loader.drop_last)
+        return copy_loader(loader, sampler=in_order, batch_sampler=batches)
+    if takes_every_sample and loader.batch_sampler is None:
+        return copy_loader(loader, sampler=in_order)
+    if has_distributed_sampler(loader):  # A list of its batches would be sharded a second time.
+        return loader
+    max_batches = limit * world_size if isinstance(limit, int) else None
+    if loader.batch_sampler is None:
+        return copy_loader(loader, sampler=_first_epoch(loader.sampler, max_batches))
+    first_epoch = _first_epoch(loader.batch_sampler, max_batches)
+    return copy_loader(loader, sampler=in_order, batch_sampler=first_epoch, batch_size=None)
 
 
-def was_mid_epoch(state: dict[str, Any]) -> bool:
-    """Whether the stage's first loader had an epoch open when `StageLoaders.state_dict` returned this."""
-    return state["feeds"][0]["place"] is not None
+def _first_epoch(sampler: Iterable[Any], max_batches: int | None) -> list[Any]:
+    """What the sampler yields in epoch 0. The seed is fixed, so that all ranks and resumes get the same."""
+    length = max_batches or length_or_none(sampler)
+    if length is None:
+        problem = "overfit_batches is a fraction, but the loader's sampler has no length."
+        raise bad_input(ValueError(f"{problem} Give a number of batches."))
+    for target in (sampler, getattr(sampler, "sampler", None)):
+        if callable(set_epoch := getattr(target, "set_epoch", None)):
+            set_epoch(0)
+    with ForkedRNG(rng.capture(rng.HOST_RNGS)):
+        rng.seed_host(0)
+        return [list(item) if isinstance(item, list) else item for item in islice(sampler, length)]

@@ -100,7 +100,7 @@ class RankState:
         if has_new_settings:
             saved["rng_and_flags"] = _without_start_flags(saved["rng_and_flags"])
 
-        changes = _changes_since(self._loop.train_loaders, saved["train_data"])
+        changes = self._loop.train_loaders.changes_since(saved["train_data"])
         if changes:
             saved["train_data"] = None
         self._has_same_ranks = world_size == strategy.world_size
@@ -148,7 +148,7 @@ class RankState:
                 fit_state = fit_state | {"phase": phase}
             return {"fit_state": fit_state, "val_data": None, "validation": None, "last_validation": None}
         self._keeps_val_position = saved["validation"] is not None
-        changes = _changes_since(validation.loaders, saved["val_data"]) if saved["val_data"] else []
+        changes = validation.loaders.changes_since(saved["val_data"]) if saved["val_data"] else []
         if changes and self._keeps_val_position:
             notice(f"The validation that was under way starts again, since {' and '.join(changes)}.")
         return {"val_data": None, "validation": None} if changes else {}
@@ -292,11 +292,6 @@ class RankState:
         epoch.load_state_dict(summary["epoch"])
         epoch.metrics.metrics |= summary["metrics"]
         return epoch
-
-
-def _changes_since(loaders: StageLoaders, state: State) -> list[str]:
-    """Why the saved positions do not fit these loaders. If they do, this loads all but the positions."""
-    return loaders.load_state_dict(state, False)
 
 
 def _summarize(epoch: Epoch | None, result: EpochResult[Any] | None) -> State | None:
