@@ -37,9 +37,9 @@ class _Part(NamedTuple):
 class RankState:
     """What an exact resume needs beyond the weights, optimizers, schedulers and callbacks.
 
-    Each part is an attribute with `state_dict` and `load_state_dict`, and is stored under its own name. A state
-    of `None` means that there is nothing to restore. Some parts use collectives, so all ranks go together.
-    A resume calls `adapt`, loads the parts, runs the start hooks again, and ends with `finish_resume`.
+    Each part is an attribute with `state_dict` and `load_state_dict`, and is stored under its own name. A
+    state of `None` means that there is nothing to restore. Some parts use collectives, so all ranks go
+    together. A resume calls `adapt`, loads the parts, reruns the start hooks, and calls `finish_resume`.
 
     Args:
         around_replay: Gives a context that undoes the side effects of iterating a loader up to its position.
