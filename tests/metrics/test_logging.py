@@ -229,3 +229,22 @@ def test_a_monitored_values_stamp_is_its_version():
 
     training(log, [torch.ones(1)] * 2, max_epochs=1)
     assert seen[0].stamp == seen[0].version < seen[1].stamp
+
+
+def test_a_users_reduction_goes_on_after_a_resume(tmp_path):
+    path = tmp_path / "middle.ckpt"
+
+    def log(self, batch, batch_idx):
+        self.log("median", batch_idx, on_step=False, on_epoch=True, reduce_fx=torch.median)
+
+    def save(self, outputs, batch, batch_idx):
+        if batch_idx == 4:
+            self.trainer.save_checkpoint(path)
+
+    def step(self, batch, batch_idx):
+        raise AssertionError("No batch is left, so the function is never given again.")
+
+    data = [torch.ones(1)] * 5
+    run, _ = training(log, data, {"on_train_batch_end": save}, max_epochs=1)
+    resumed = trainer(max_epochs=1).fit(net(training_step=step), data, ckpt_path=path)
+    assert resumed.metrics["median"] == run.metrics["median"] == 2

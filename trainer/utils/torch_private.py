@@ -6,7 +6,6 @@ that needs the name then takes the public way, so a new torch can make Treadle s
 """
 
 import copy
-import gc
 import inspect
 import logging
 import pkgutil
@@ -285,24 +284,6 @@ def pin(batch: Any) -> Any:
     if hasattr(batch, "pin_memory"):
         return batch.pin_memory()
     return nested.map_leaves(batch, lambda leaf: leaf.pin_memory() if hasattr(leaf, "pin_memory") else leaf)
-
-
-def find_worker_pools(iterator: object, depth: int = 5) -> list[Any]:
-    """The DataLoader iterators with workers that `iterator` is, or holds within a few references."""
-    level, seen, pools = [iterator], {id(iterator)}, []
-    for _ in range(depth):
-        pools += [found for found in level if _is_pool(found)]
-        small = [found for found in level if not isinstance(found, list | tuple | dict) or len(found) < 64]
-        holders = [found for found in small if not (callable(found) or _is_pool(found))]
-        level = list(
-            {id(found): found for found in gc.get_referents(*holders) if id(found) not in seen}.values()
-        )
-        seen.update(map(id, level))
-    return pools
-
-
-def _is_pool(value: object) -> bool:
-    return hasattr(type(value), "_shutdown_workers")
 
 
 def keep_sigterm_handler() -> None:
