@@ -172,7 +172,7 @@ class Buckets:
 
 
 class Shards(IterableDataset):
-    """It has a length, shuffles by `set_epoch`, and gives each worker its part."""
+    """It has a length, shuffles by `set_epoch`, and gives each worker its shard."""
 
     epoch = 0
 

@@ -1,4 +1,4 @@
-"""The batches, and every random stream, are those of a plain loop over the same DataLoader."""
+"""The batches, and the RNG state, are those of a plain loop over the same DataLoader."""
 
 import random
 

@@ -10,6 +10,7 @@ from data.reading import BARE, Reader, batches_of
 from torch.utils.data import DataLoader, IterableDataset, Sampler, Subset, TensorDataset, get_worker_info
 
 import treadle
+from treadle.data.map_style import MapStyleLoader
 from treadle.utils.messages import TreadleWarning
 
 pytestmark = pytest.mark.filterwarnings("ignore", "error::treadle.utils.messages.TreadleWarning")
@@ -233,3 +234,12 @@ def test_another_batch_size_after_a_worker_has_run_out_says_that_it_is_not_exact
     batches_of(DataLoader(Uneven(), 3, num_workers=2), max_steps=3, **SAVED)
     with pytest.warns(TreadleWarning, match="not exact"):
         batches_of(DataLoader(Uneven(), 2, num_workers=2), **SAVED)
+
+
+def test_a_checkpoint_does_not_depend_on_the_names_of_treadles_loader_classes(monkeypatch):
+    def make():
+        return DataLoader(range(8), 2, shuffle=True)
+
+    first = job(make, max_epochs=1, max_steps=2, **SAVED)
+    monkeypatch.setattr("treadle.data.stage_loaders.MapStyleLoader", type("Renamed", (MapStyleLoader,), {}))
+    assert first + job(make, max_epochs=1, **SAVED) == job(make, max_epochs=1)

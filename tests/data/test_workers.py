@@ -96,6 +96,32 @@ def test_a_wrapper_that_keeps_its_workers_for_the_next_epoch_may():
     del loader.batches
 
 
+class KeepsItsIterator:
+    """Starts its loader's workers in the first epoch, and goes on with them in the second."""
+
+    def __init__(self, loader):
+        self.loader, self.batches = loader, None
+
+    def __iter__(self):
+        self.batches = self.batches or iter(self.loader)
+        yield from (next(self.batches) for _ in range(2))
+
+
+@pytest.mark.parametrize(
+    ("wrap", "persistent", "processes"),
+    [(Wrapper, False, 2), (Wrapper, True, 1), (KeepsItsIterator, False, 1)],
+)
+def test_workers_behind_a_wrapper_outlive_the_epoch_only_if_they_are_kept(wrap, persistent, processes):
+    loader = DataLoader(
+        range(9), num_workers=1, persistent_workers=persistent, collate_fn=lambda _: os.getpid()
+    )
+    wrapper = wrap(loader)
+    pids = batches_of(wrapper, max_epochs=2, limit_train_batches=2)
+    assert (len(pids), len(set(pids))) == (4, processes)
+    vars(wrapper).clear()
+    vars(loader).clear()
+
+
 def draws():
     assert isinstance(get_worker_info().dataset, Noise | NoiseStream)
     own = get_worker_info().dataset.rng.random()
@@ -134,7 +160,7 @@ def seed_python_alike(worker_id):
     random.seed(0)
 
 
-def test_streams_that_an_iterables_workers_share_stay_shared():
+def test_rngs_that_an_iterables_workers_share_stay_shared():
     treadle.seed_everything(0, verbose=False)
     loader = DataLoader(
         NoiseStream(), num_workers=2, persistent_workers=True, worker_init_fn=seed_python_alike

@@ -4,6 +4,7 @@ import math
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,7 @@ from .epoch_indices import (
     is_unpatched,
     samplers_of,
 )
-from .iterators import END, FromFunction, UpToLength, rewound
+from .iterators import FromFunction, UpToLength, rewound
 from .loader_state import length_or_none
 from .resumable import DataSharding, Fetched, ResumableLoader
 from .signature import CONTENTS, IN_MEMORY, Changes, Signature, content_digests, digest
@@ -214,14 +215,11 @@ class MapStyleLoader(ResumableLoader):
         """Being a generator, this turns a dataset's StopIteration into an error, not into a short epoch."""
         fetch, is_counted = _make_fetch(self.user_loader), _needs_counting(self.user_loader)
         unused, is_batched = self._epoch_indices.unused, self._is_batched
-        while True:
+        for indices in chain(list(unused), remaining):
             if not unused:
-                indices = next(remaining, END)
-                if indices is END:
-                    return
                 unused.append(indices)  # It stays there until it is fetched, in case a signal saves the run.
-            batch = fetch(unused[0])
-            self.indices = indices = unused.popleft()
+            batch = fetch(indices)
+            self.indices = unused.popleft()
             self._consumed += 1
             if is_counted:
                 yield _with_size(batch, indices)
@@ -387,6 +385,7 @@ def _fetch_by_indexing(loader: DataLoader[Any]) -> _Fetch | None:
         return None
     collate = _fetch_by_collating(loader)
     is_on_cpu = all(tensor.is_cpu for tensor in tensors)
+    from_numpy, index_select = torch.from_numpy, torch.index_select  # Looked up once, for speed.
 
     def checked_rows(indices: Any) -> Tensor | None:
         for subset, parent in subsets:
@@ -400,13 +399,13 @@ def _fetch_by_indexing(loader: DataLoader[Any]) -> _Fetch | None:
 
     def fetch(indices: Any) -> Any:
         needs_no_check = type(indices) is IndexArray and not subsets
-        rows = torch.from_numpy(indices) if needs_no_check else checked_rows(as_sampled(indices))
+        rows = from_numpy(indices) if needs_no_check else checked_rows(as_sampled(indices))
         if rows is None or dataset.tensors is not tensors:  # A hook may replace them within the epoch.
             return collate(indices)
         batch = []
         for tensor in tensors:  # A comprehension would cost a call for each batch.
             on_device = rows if is_on_cpu else rows.to(tensor.device, non_blocking=True)
-            batch.append(tensor.index_select(0, on_device))
+            batch.append(index_select(tensor, 0, on_device))
         return batch
 
     return fetch
