@@ -14,8 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor
 
-from treadle.checkpoint.storage.folder import CheckpointFolder
-from treadle.checkpoint.storage.ranking import Ranking
+from treadle.checkpoint.storage.folder import CheckpointFolder, Ranking
 from treadle.utils import files
 from treadle.utils.messages import did_you_mean, notice, printable, warn
 
@@ -161,7 +160,7 @@ class CheckpointFiles(MonitoringCallback):
 
     def file_exists(self, filepath: str, trainer: Trainer) -> bool:
         """Whether a name is taken, as rank 0 sees it. All processes must ask together."""
-        is_taken = trainer.is_global_zero and self._claimed_folder.holds(os.fspath(filepath))
+        is_taken = trainer.is_global_zero and self._claimed_folder.has_file(os.fspath(filepath))
         return trainer.strategy.broadcast(is_taken)
 
     def _file_name(self, stem: str, version: int | None, prefix: str | None = None) -> str:
@@ -190,7 +189,7 @@ class CheckpointFiles(MonitoringCallback):
 
     def check_monitor_top_k(self, trainer: Trainer, current: Tensor | None = None) -> bool:
         """Whether a file with this value of the monitor would be kept."""
-        return current is not None and self._ranking.admits(float(current))
+        return current is not None and self._ranking.would_keep(float(current))
 
     def _should_remove_checkpoint(self, trainer: Trainer, previous: str, current: str) -> bool:
         """Only this run's own files are deleted, and never the one that it was resumed from."""
@@ -207,7 +206,7 @@ class CheckpointFiles(MonitoringCallback):
         stem = os.path.basename(best).removesuffix(self.FILE_EXTENSION)
         versions = itertools.chain([None], itertools.count(self.STARTING_VERSION))
         paths = (os.path.join(folder.path, self._file_name(stem, version)) for version in versions)
-        path = next(path for path in paths if not folder.holds(path))
+        path = next(path for path in paths if not folder.has_file(path))
         folder.add_copy(best, path)
         self._ranking.rename(best, path)
         self._ranking.inherited.remove(best)
@@ -259,7 +258,7 @@ class CheckpointFiles(MonitoringCallback):
 
     def _after_write(self, trainer: Trainer, written: list[str], removed: list[str]) -> None:
         folder = self._claimed_folder
-        folder.note_write(written, removed)
+        folder.record_write(written, removed)
         if folder.last_path in written:
             self._last_path = folder.last_path
         if trainer.is_global_zero:

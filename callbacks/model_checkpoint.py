@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor
 
-from treadle.checkpoint.storage.folder import CheckpointFolder
-from treadle.checkpoint.storage.ranking import Ranking, Start
+from treadle.checkpoint.storage.folder import CheckpointFolder, Ranking, RunStart
 from treadle.core.callback import called_by_overrides
 from treadle.core.hooks import overrides
 from treadle.state import StopReason, TrainerFn
@@ -180,7 +179,9 @@ class ModelCheckpoint(CheckpointFiles):
         self._folder, self._finite = None, FiniteCheck()
         self._finite.excuse(pl_module, only_buffers=True)  # As built, before a checkpoint is loaded.
 
-    def begin_fit(self, trainer: Trainer, pl_module: Module, folder: CheckpointFolder, start: Start) -> None:
+    def begin_fit(
+        self, trainer: Trainer, pl_module: Module, folder: CheckpointFolder, start: RunStart
+    ) -> None:
         """Called by the Trainer before `on_fit_start`, with the folder that it has locked for this run.
 
         On a resume, this adapts the loaded ranking to that folder and to whether the run is a fork.
@@ -189,11 +190,13 @@ class ModelCheckpoint(CheckpointFiles):
         self._resumed = files.resolve(trainer.ckpt_path) if trainer.ckpt_path else None
         self._choose_dirpath(folder.path)
         if trainer.is_global_zero and self._resumed:
-            self._ranking.carry_over(start, self._loaded_from or "", folder, self._resumed)
+            self._ranking.update_for_resume(start, self._loaded_from or "", folder, self._resumed)
             if self.monitor and self._ranking.best in self._ranking.inherited:
                 self._copy_inherited_best()
         self._ranking = trainer.strategy.broadcast(self._ranking)
-        has_last = start is Start.CONTINUED and self.save_last is not False and folder.holds(folder.last_path)
+        has_last = (
+            start is RunStart.CONTINUED and self.save_last is not False and folder.has_file(folder.last_path)
+        )
         self._last_path = trainer.strategy.broadcast(folder.last_path if has_last else "")
         self._is_batch_end_overridden = overrides(self, "on_train_batch_end")
         self._timed_save_at = self._next_age_check = time.monotonic()

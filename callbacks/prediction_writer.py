@@ -15,7 +15,7 @@ import torch
 
 from treadle.core.callback import Callback
 from treadle.state import TrainerFn
-from treadle.utils import atomic, files, nested
+from treadle.utils import files, nested
 from treadle.utils.errors import bad_input
 from treadle.utils.messages import describe
 
@@ -194,7 +194,7 @@ class PredictionWriter(BasePredictionWriter):
         record |= {"batch_idx": batch_idx, "dataloader_idx": dataloader_idx}
         path = f"{self.output_dir}/loader{dataloader_idx}-batch{batch_idx:08d}-rank{trainer.global_rank}.pt"
         if files.is_url(path):
-            atomic.publish(partial(torch.save, record), [path])
+            files.write_atomically(partial(torch.save, record), [path])
             return
         # On a disk, `publish` would also wait for an fsync after each batch.
         with files.open_file(f"{path}.part", "wb") as file:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from treadle.utils import rng
+from treadle import rng
 from treadle.utils.nested import map_tensors
 
 if TYPE_CHECKING:

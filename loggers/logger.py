@@ -140,6 +140,3 @@ class NoOpExperiment:
 
     def __iter__(self) -> Any:
         return iter(())
-
-
-Silent = NoOpExperiment

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
-from treadle.utils import rng
+from treadle import rng
 from treadle.utils.messages import describe, notice
 
 from . import sender

@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-from treadle import accelerator
+from treadle import accelerator, rng
 from treadle.accelerator import ACCELERATORS, Accelerator, choose_device_type
-from treadle.utils import rng
 
 
 class Imaginary(Accelerator):

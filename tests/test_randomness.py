@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from treadle.utils import rng
+from treadle import rng
 
 MOVES = {
     "uniform": lambda: (np.random.rand(), random.random()),

@@ -10,11 +10,11 @@ from .data import CombinedLoader
 from .metrics.tracker import MonitorError
 from .porting import missing_import
 from .results import BatchResult, EpochResult, FitResult, StepResult
+from .rng import seed_everything
 from .state import Stage, StopReason
 from .trainer import Trainer
 from .tuner import LearningRateSweep, Tuner
 from .utils.messages import TreadleWarning
-from .utils.rng import seed_everything
 
 if TYPE_CHECKING:
     from .config import CLI, Experiment, load_config

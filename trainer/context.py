@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from treadle.loggers import Logger
 
-from .checkpoint.storage.writer import Writer
+from .checkpoint.storage.writer import CheckpointWriter
 from .core.callback import Callback
 from .core.datamodule import DataModule
 from .core.hooks import Hooks
@@ -26,10 +26,10 @@ if TYPE_CHECKING:
     from .loops.rank_state import RankState
     from .loops.steps import Call
     from .optimization.base import Optimization, Updates
-    from .optimization.configuration import OptimizerConfig
+    from .optimization.config import OptimizerConfig
     from .optimization.precision import Precision
+    from .rng import RNGState
     from .trainer import Trainer
-    from .utils.rng import RNGState
 
     CompileStep = Callable[[Call, Updates, Stage, "RunContext"], tuple[Call, Updates]]
 
@@ -57,7 +57,7 @@ class RunContext:
     strategy: Strategy
     precision: Precision
     profiler: Profiler
-    writer: Writer
+    writer: CheckpointWriter
     root_dir: str
     fast_dev_run: bool
     """Whether the run only tries a few batches, so that loggers and checkpoints write nothing."""

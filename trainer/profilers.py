@@ -17,7 +17,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 
 from .accelerator import initialized_gpus
-from .utils import atomic, files
+from .utils import files
 from .utils.messages import notice, printable
 
 P = ParamSpec("P")
@@ -62,7 +62,7 @@ class Profiler:
         """Called when the run is over, however it ended. It writes or prints the summary."""
         summary = self.summary()
         if summary and self.filename:
-            atomic.publish(lambda file: file.write(f"{summary}\n".encode()), [self.path(".txt")])
+            files.write_atomically(lambda file: file.write(f"{summary}\n".encode()), [self.path(".txt")])
         elif summary and self.rank == 0:
             notice(summary)
 
@@ -224,5 +224,5 @@ class PyTorchProfiler(Profiler):
             local = os.path.join(folder, "trace.json")
             profiler.export_chrome_trace(local)
             with open(local, "rb") as trace:
-                atomic.publish(lambda file: shutil.copyfileobj(trace, file), [path])
+                files.write_atomically(lambda file: shutil.copyfileobj(trace, file), [path])
         self.traces.append(path)

@@ -128,7 +128,7 @@ class ValidationSchedule:
             )
         return max(1, int(epoch_length * self.interval)) if self.interval < 1 else None
 
-    def covers(self, epoch: int) -> bool:
+    def validates_in_epoch(self, epoch: int) -> bool:
         """Whether there is validation in this epoch."""
         return self.every_n_epochs is None or (epoch + 1) % self.every_n_epochs == 0
 
@@ -159,13 +159,13 @@ class UpdateSettings:
 class OutputSettings:
     """How much of the steps' outputs is kept, and how often logged values are written."""
 
-    memory: int
-    keep: bool | None
+    output_memory: int
+    keep_outputs: bool | None
     log_every_n_steps: int
 
     def __post_init__(self) -> None:
-        check_count("output_memory", self.memory, 0)
-        check_flag("keep_outputs", self.keep, None)
+        check_count("output_memory", self.output_memory, 0)
+        check_flag("keep_outputs", self.keep_outputs, None)
         check_count("log_every_n_steps", self.log_every_n_steps, 0)
 
 
@@ -200,11 +200,11 @@ class DataSettings:
     """The `limit_*_batches` arguments, under the keys `train`, `val`, `test` and `predict`."""
     reload_every: int
     overfit: int | float
-    divide: bool
+    use_distributed_sampler: bool
 
     def __post_init__(self) -> None:
         check_count("reload_dataloaders_every_n_epochs", self.reload_every, 0)
-        check_flag("use_distributed_sampler", self.divide)
+        check_flag("use_distributed_sampler", self.use_distributed_sampler)
 
     @property
     def unshuffle(self) -> bool:

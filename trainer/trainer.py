@@ -19,8 +19,8 @@ from treadle.callbacks import EarlyStopping, ModelCheckpoint, ProgressBar
 from treadle.loggers import Logger
 
 from . import arguments
-from .checkpoint.identity import RunRecord
-from .checkpoint.storage.writer import Writer
+from .checkpoint.runs.identity import RunRecord
+from .checkpoint.storage.writer import CheckpointWriter
 from .context import RunContext, log_dir_of
 from .core.callback import Callback
 from .core.datamodule import DataModule
@@ -34,7 +34,7 @@ from .loops.interruption import stopping_on_signals
 from .loops.run import Run
 from .metrics.tracker import MonitoredValue
 from .optimization.base import Optimization
-from .optimization.configuration import SchedulerConfig
+from .optimization.config import SchedulerConfig
 from .optimization.precision import Precision
 from .porting import check_arguments, check_base_class, check_hooks, missing_attribute
 from .profilers import Profiler
@@ -246,7 +246,7 @@ class Trainer:
         self._logs_hyperparameters = enable_autolog_hparams
         self._fast_dev_run = bool(fast_dev_run)
         self._progress = Progress()
-        self._writer = Writer()
+        self._writer = CheckpointWriter()
         self._compile_step: CompileStep | None = None
         self._run: Run | None = None  # The latest run, which may still be under way.
         self._fit: FitRun | None = None  # The latest fit, which another call of `fit` continues.

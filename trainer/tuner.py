@@ -15,11 +15,11 @@ import torch
 
 from treadle.loggers.logger import Logger, NoOpExperiment, Params
 
-from .checkpoint.storage import omega
+from . import rng
 from .core.callback import Callback
 from .data.loader_state import find_generators, generator_states, restore_generators
-from .optimization.configuration import read_optimizer_config
-from .utils import nested, rng
+from .optimization.config import read_optimizer_config
+from .utils import nested, omega
 from .utils.copying import deep_copy
 from .utils.messages import notice, warn
 from .utils.torch_private import uncompiled

@@ -11,7 +11,7 @@ from torch import nn
 
 import treadle
 from treadle.callbacks import ModelCheckpoint
-from treadle.checkpoint import lineage
+from treadle.checkpoint.runs import lineage
 from treadle.loggers import CSVLogger
 
 OTHERS = {"target": 2.0, "seed": 1, "activation": nn.GELU}
@@ -116,7 +116,7 @@ def test_a_hyperparameter_is_a_limit_only_if_the_trainer_has_it_too(limits, is_s
 
 def test_an_evaluation_without_a_seed_takes_the_only_run_and_refuses_to_choose(monkeypatch):
     def evaluate():
-        monkeypatch.setattr(treadle.utils.rng, "_last_seed", None)
+        monkeypatch.setattr(treadle.rng, "_last_seed", None)
         make_trainer().test(module := Fit(), ckpt_path="last", verbose=False)
         return weights(module)
 

@@ -16,9 +16,9 @@ from toys import Net, assert_equal, by_hand, listener, loader, trainer
 
 from treadle.callbacks import ModelCheckpoint
 from treadle.checkpoint.storage import writer
-from treadle.checkpoint.storage.writer import Writer
+from treadle.checkpoint.storage.writer import CheckpointWriter
 from treadle.utils import files, outage
-from treadle.utils.files import ensure_writable, publish, write_once
+from treadle.utils.files import ensure_writable, write_atomically, write_once
 
 pytest_plugins = ["servers"]
 
@@ -48,7 +48,7 @@ def refuse(s3, count, wanted=lambda request: True):
 
 
 def test_a_save_is_one_upload_and_one_copy(s3):
-    saves = Writer()
+    saves = CheckpointWriter()
     saves.write(state(1), [f"{s3.url}/a[1].ckpt", f"{s3.url}/last.ckpt"])
     s3.requests.clear()
     saves.write(state(2), [f"{s3.url}/b.ckpt", f"{s3.url}/last.ckpt"], [f"{s3.url}/a[1].ckpt"])
@@ -63,7 +63,7 @@ def test_a_save_is_one_upload_and_one_copy(s3):
 
 
 def test_a_cache_before_the_url_hides_no_newer_checkpoint(s3):
-    folder, saves = f"simplecache::{s3.url}/run", Writer()
+    folder, saves = f"simplecache::{s3.url}/run", CheckpointWriter()
     ensure_writable(folder)
     for step in (1, 2):
         saves.write(state(step), [f"{folder}/a.ckpt", f"{folder}/last.ckpt"])
@@ -72,7 +72,7 @@ def test_a_cache_before_the_url_hides_no_newer_checkpoint(s3):
 
 
 def test_one_save_may_go_to_a_disk_and_a_bucket(s3):
-    Writer().write(state(1), ["a.ckpt", f"{s3.url}/a.ckpt"])
+    CheckpointWriter().write(state(1), ["a.ckpt", f"{s3.url}/a.ckpt"])
     assert files.read_bytes("a.ckpt") == s3.read("a.ckpt")
 
 
@@ -129,14 +129,14 @@ def test_a_refused_part_of_a_large_upload_is_retried(s3):
     fsspec.config.conf["s3"]["default_block_size"] = 5 * 2**20
     weight = torch.arange(2 * 2**20, dtype=torch.float32)
     refuse(s3, 1, lambda request: request.method == "PUT")
-    Writer().write({"state_dict": {"w": weight}}, [f"{s3.url}/a.ckpt"])
+    CheckpointWriter().write({"state_dict": {"w": weight}}, [f"{s3.url}/a.ckpt"])
     assert load(s3.read("a.ckpt"))["state_dict"]["w"].equal(weight)
 
 
 def test_small_files_and_reads_outlast_an_outage(s3):
     source = io.BytesIO(b"profile")
     refuse(s3, 2)
-    publish(lambda file: shutil.copyfileobj(source, file), [f"{s3.url}/profile.txt"])
+    write_atomically(lambda file: shutil.copyfileobj(source, file), [f"{s3.url}/profile.txt"])
     refuse(s3, 2)
     assert files.read_bytes(f"{s3.url}/profile.txt") == b"profile"
 
@@ -200,14 +200,14 @@ def test_an_outage_leaves_pythons_rng_alone(s3):
     del fsspec.config.conf["s3"]["config_kwargs"]["retries"]  # As users have it.
     before = random.getstate()
     refuse(s3, 2)
-    Writer().write(state(1), [f"{s3.url}/a.ckpt"])
+    CheckpointWriter().write(state(1), [f"{s3.url}/a.ckpt"])
     assert random.getstate() == before and values(s3) == {"a.ckpt": 1}
 
 
 def test_an_outage_holds_two_snapshots_at_most(s3, monkeypatch):
     made, empty_like = [], writer._empty_like
     monkeypatch.setattr(writer, "_empty_like", lambda tensor: made.append(0) or empty_like(tensor))
-    saves = Writer()
+    saves = CheckpointWriter()
     with s3.outage():
         for step in range(10):
             saves.write(state(step), [f"{s3.url}/{step}.ckpt"], background=True)
@@ -223,7 +223,7 @@ def test_training_waits_if_there_is_no_room_for_queued_saves(s3, monkeypatch, ca
         return SimpleNamespace(free=0)
 
     monkeypatch.setattr(shutil, "disk_usage", full)
-    saves, s3.status = Writer(), 503
+    saves, s3.status = CheckpointWriter(), 503
     for step in range(3):
         saves.write(state(step), [f"{s3.url}/{step}.ckpt"], background=True)
     saves.close()
@@ -233,7 +233,7 @@ def test_training_waits_if_there_is_no_room_for_queued_saves(s3, monkeypatch, ca
 
 def test_training_waits_for_a_store_that_works_but_has_fallen_behind(s3, monkeypatch):
     monkeypatch.setattr(writer, "LONGEST_LAG", 0)
-    saves = Writer()
+    saves = CheckpointWriter()
     for step in range(3):
         saves.write(state(step), [f"{s3.url}/{step}.ckpt"], background=True)
         assert set(range(step)) <= set(values(s3).values())
@@ -241,7 +241,7 @@ def test_training_waits_for_a_store_that_works_but_has_fallen_behind(s3, monkeyp
 
 
 def test_an_old_file_stays_until_its_replacement_is_safe(s3):
-    saves, last = Writer(), f"{s3.url}/last.ckpt"
+    saves, last = CheckpointWriter(), f"{s3.url}/last.ckpt"
     saves.write(state(0), [f"{s3.url}/0.ckpt", last])
     s3.status, s3.refuses = 503, lambda request: request.method != "DELETE"
     for step in (1, 2, 3):
@@ -258,7 +258,7 @@ names = st.sampled_from("abcd")
 
 @given(st.lists(st.tuples(st.sets(names, min_size=1), st.sets(names), st.booleans()), max_size=8))
 def test_queued_saves_end_as_if_each_had_been_written_in_turn(saves):
-    stored, is_down, expected, queue = {}, threading.Event(), {}, Writer()
+    stored, is_down, expected, queue = {}, threading.Event(), {}, CheckpointWriter()
 
     def upload(write, paths):
         if is_down.is_set():
@@ -282,7 +282,7 @@ def test_queued_saves_end_as_if_each_had_been_written_in_turn(saves):
 
 def test_a_save_fails_once_none_has_succeeded_for_long(s3, monkeypatch):
     monkeypatch.setattr(outage, "LIMIT", 0.1)
-    saves = Writer()
+    saves = CheckpointWriter()
     with s3.outage(), pytest.raises(OSError, match=r"a\.ckpt.*Every attempt has failed"):
         saves.write(state(1), [f"{s3.url}/a.ckpt"])
     assert len(s3.requests) > 1
@@ -292,7 +292,7 @@ def test_a_save_fails_once_none_has_succeeded_for_long(s3, monkeypatch):
 
 def test_ctrl_c_ends_the_wait_for_a_store_that_is_down(s3, monkeypatch):
     monkeypatch.setattr(writer, "notice", lambda text: signal.default_int_handler(signal.SIGINT, None))
-    saves = Writer()
+    saves = CheckpointWriter()
     with s3.outage():
         with pytest.raises(KeyboardInterrupt):
             saves.write(state(1), [f"{s3.url}/a.ckpt"])
@@ -313,7 +313,7 @@ def test_no_permission_and_no_bucket_fail_at_once(s3):
         with pytest.raises(OSError, match=r"cannot be written to s3://.*AccessDenied"):
             ensure_writable(f"{s3.url}/run")
         with pytest.raises(OSError, match=r"a\.ckpt.*AccessDenied"):
-            Writer().write(state(1), [f"{s3.url}/a.ckpt"])
+            CheckpointWriter().write(state(1), [f"{s3.url}/a.ckpt"])
     assert len(s3.requests) == 2
     with pytest.raises(OSError, match=r"cannot be written to .*bucket does not exist"):
         ensure_writable(f"{s3.url}-misspelt/run")

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from treadle.checkpoint.storage.reading import read_checkpoint
-from treadle.checkpoint.storage.writer import Writer
+from treadle.checkpoint.storage.writer import CheckpointWriter
 from treadle.utils import files
-from treadle.utils.files import ensure_writable, publish, remove_abandoned
+from treadle.utils.files import ensure_writable, remove_abandoned, write_atomically
 
 
 def state(value, size=4):
@@ -32,7 +32,7 @@ def names(folder):
 
 
 def test_copies_are_written_and_older_files_deleted(folder):
-    writer = Writer()
+    writer = CheckpointWriter()
     writer.write(state(1), [f"{folder}/a[1].ckpt", f"{folder}/last.ckpt"], background=True)
     writer.write(state(2), [f"{folder}/b[2].ckpt", f"{folder}/last.ckpt"], [f"{folder}/a[1].ckpt"], True)
     writer.write(state(3), [f"{folder}/last.ckpt"], [f"{folder}/last.ckpt", f"{folder}/gone.ckpt"])
@@ -41,16 +41,18 @@ def test_copies_are_written_and_older_files_deleted(folder):
 
 
 def test_a_link_is_replaced_and_its_target_kept():
-    Writer().write(state(1), ["best.ckpt"])
+    CheckpointWriter().write(state(1), ["best.ckpt"])
     os.symlink("best.ckpt", "last.ckpt")
-    Writer().write(state(2), ["last.ckpt"])
+    CheckpointWriter().write(state(2), ["last.ckpt"])
     assert (value_in("best.ckpt"), value_in("last.ckpt")) == (1, 2)
 
 
 def test_the_newest_last_is_found(folder):
     assert not list(files.find(folder, "last.ckpt"))
     for run in ("b", "c", "a"):
-        Writer().write(state(0), [f"{folder}/{run}/checkpoints/last.ckpt", f"{folder}/{run}/other.ckpt"])
+        CheckpointWriter().write(
+            state(0), [f"{folder}/{run}/checkpoints/last.ckpt", f"{folder}/{run}/other.ckpt"]
+        )
         if "://" not in folder:
             os.utime(f"{folder}/{run}/checkpoints/last.ckpt", (0, "bca".index(run)))
     assert max(files.find(folder, "last.ckpt"))[1] == f"{folder}/a/checkpoints/last.ckpt"
@@ -63,7 +65,7 @@ def test_a_background_write_holds_the_state_at_the_time_of_the_call(monkeypatch,
     weight = torch.ones(2, 3, 4, 5, device=device).to(memory_format=torch.channels_last)
     row, history = torch.ones(1000, 1000, device=device)[0], [1]
     tensors = {"a": weight, "tied": weight.detach(), "row": row, "sparse": torch.eye(2).to_sparse()}
-    writer = Writer()
+    writer = CheckpointWriter()
     writer.write({"state_dict": tensors, "history": history}, ["a.ckpt"], background=True)
     weight.zero_(), history.append(2)
     assert not os.path.exists("a.ckpt")
@@ -80,14 +82,14 @@ def test_a_background_write_holds_the_state_at_the_time_of_the_call(monkeypatch,
 def test_buffers_are_used_again(monkeypatch):
     written = []
     monkeypatch.setattr(torch, "save", lambda content, file: written.append(content["state_dict"]["w"]))
-    writer = Writer()
+    writer = CheckpointWriter()
     for value in range(2):
         writer.write(state(value), ["a.ckpt"])
     assert written[0] is written[1]
 
 
 def test_a_full_disk_fails_once_and_leaves_the_older_file():
-    writer = Writer()
+    writer = CheckpointWriter()
     writer.write(state(1), ["run/old.ckpt", "run/last.ckpt"])
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**22, limits[1]))
@@ -109,7 +111,7 @@ def test_a_network_file_system_that_was_away_is_tried_again(monkeypatch):
 
     fsync = os.fsync
     monkeypatch.setattr(os, "fsync", stale_once)
-    Writer().write(state(1), ["run/a.ckpt"])
+    CheckpointWriter().write(state(1), ["run/a.ckpt"])
     assert names("run") == ["a.ckpt"] and value_in("run/a.ckpt") == 1
 
 
@@ -118,14 +120,14 @@ def test_copies_are_made_where_there_are_no_hard_links(monkeypatch):
         raise OSError(errno.EPERM, "Operation not permitted")
 
     monkeypatch.setattr(os, "link", refuse)
-    Writer().write(state(1), ["run/a.ckpt", "run/last.ckpt"])
+    CheckpointWriter().write(state(1), ["run/a.ckpt", "run/last.ckpt"])
     assert names("run") == ["a.ckpt", "last.ckpt"] and value_in("run/last.ckpt") == 1
 
 
 def test_abandoned_temporary_files_go_and_a_live_writers_stay(tmp_path):
     for name in (".treadle-0123.tmp", "notes.tmp"):
         (tmp_path / name).touch()
-    publish(lambda file: remove_abandoned(str(tmp_path)), [str(tmp_path / "a.ckpt")])
+    write_atomically(lambda file: remove_abandoned(str(tmp_path)), [str(tmp_path / "a.ckpt")])
     assert names(str(tmp_path)) == ["a.ckpt", "notes.tmp"]
 
 

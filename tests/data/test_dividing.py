@@ -6,10 +6,10 @@ from checkpoints.resumable import Subclass
 from data.loaders import INDICES, LOADERS
 from torch.utils.data import DataLoader
 
+from treadle import rng
 from treadle.data.iterables import ReplayedLoader
 from treadle.data.map_style import MapStyleLoader
 from treadle.data.resumable import DataSharding
-from treadle.utils import rng
 
 KINDS = {
     "plain": (MapStyleLoader, lambda: DataLoader(range(301), 2, shuffle=True)),

@@ -11,7 +11,7 @@ from toys import Net, assert_equal, batches, trainer
 
 from treadle.checkpoint.storage.reading import CheckpointError, read_checkpoint
 from treadle.optimization.checkpointing.changes import changed_settings
-from treadle.optimization.configuration import read_optimizer_config
+from treadle.optimization.config import read_optimizer_config
 from treadle.utils.messages import log
 
 DATA = batches(*[2] * 20)

@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 from toys import Net, assert_close, assert_equal, by_hand, listener, loader, net, trainer
 
-from treadle.optimization.stepping import FastOptimizerStep
+from treadle.optimization.step import FastOptimizerStep
 from treadle.utils import torch_private
 
 

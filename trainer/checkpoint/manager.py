@@ -12,13 +12,13 @@ from typing import Any
 
 from ..context import RunContext
 from ..core.hyperparameters import checkpoint_entries
-from ..optimization.options_snapshot import OptionsSnapshot
+from ..optimization.checkpointing.options import OptionsSnapshot
 from ..utils.files import PathLike
 from . import parts
-from .lineage import Lineage
 from .parts import AfterHooks, Load, LoopState
 from .resume.snapshot import Undoable
 from .resume.state import Checkpoint, ResumeState
+from .runs.lineage import Lineage
 from .storage import attachments, serialize
 from .storage.reading import FORMAT, FORMAT_KEY, RUN_KEY
 
@@ -134,7 +134,7 @@ class CheckpointManager:
         if rank_state is None:
             context.hooks.on_save_checkpoint(checkpoint)
             return checkpoint
-        rank_state, own_attachments = attachments.take_out(rank_state)
+        rank_state, own_attachments = attachments.extract(rank_state)
         checkpoint["loop"] = self._from_all_ranks(rank_state)
         context.hooks.on_save_checkpoint(checkpoint)
         checkpoint[attachments.KEY] = context.writer.relay.gather(own_attachments, context.strategy)
@@ -174,7 +174,7 @@ class CheckpointManager:
 
         folder = strategy.broadcast(shards.new_folder(paths))
         assert strategy.communicator.host_group is not None
-        checkpoint = shards.take_out(checkpoint, folder, strategy.communicator.host_group)
+        checkpoint = shards.save(checkpoint, folder, strategy.communicator.host_group)
         if strategy.is_global_zero:
             with shards.removing_unused(folder, [*paths, *replaces]):
                 writer.write(checkpoint, paths, replaces, background=False)

@@ -15,9 +15,7 @@ from ..context import RunContext
 from ..core.callback import Callback
 from ..core.hooks import overrides
 from ..core.hyperparameters import checkpoint_entries
-from ..optimization.loading import load_optimizers
-from ..optimization.optimizer_state import save_optimizer
-from ..optimization.saving import optimizer_entries
+from ..optimization.checkpointing.optimizers import load_optimizers, optimizer_entries, save_optimizer
 from ..state import TrainerFn
 from ..utils.messages import notice
 from .resume.snapshot import DATAMODULE, USER_ENTRIES, WEIGHTS, Undoable, is_dense, is_user_defined

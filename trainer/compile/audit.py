@@ -18,8 +18,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from .. import rng
 from ..core.module import Module
-from ..utils import nested, rng
+from ..utils import nested
 from . import private
 from .refusal import Line, is_users, refusal, users_line
 from .surroundings import Surroundings

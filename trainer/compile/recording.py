@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import rng
 from ..context import RunContext
-from ..utils import nested, rng
+from ..utils import nested
 from ..utils.messages import describe
 from . import engines, private
 from .audit import Audit, Changing, without_value_checks

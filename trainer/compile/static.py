@@ -17,7 +17,7 @@ from ..core.hooks import overrides
 from ..loops.steps import Arguments, Call
 from ..optimization.automatic import AutomaticOptimization
 from ..optimization.base import Updates
-from ..optimization.stepping import FastOptimizerStep
+from ..optimization.step import FastOptimizerStep
 from ..optimization.wrappers import parameters_of
 from ..utils import nested
 from ..utils.messages import notice

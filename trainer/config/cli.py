@@ -18,7 +18,7 @@ import torch
 
 from treadle.callbacks.prediction_writer import plain_data
 
-from ..checkpoint.ownership import FolderInUseError
+from ..checkpoint.runs.ownership import FolderInUseError
 from ..checkpoint.storage.reading import CheckpointError
 from ..core.datamodule import DataModule
 from ..core.module import Module
@@ -27,8 +27,8 @@ from ..results import EpochResult, FitResult
 from ..state import TrainerFn
 from ..trainer import Trainer
 from ..utils import files
-from ..utils.atomic import publish
 from ..utils.errors import is_bad_input
+from ..utils.files import write_atomically
 from ..utils.messages import did_you_mean, notice, printable
 from .classes import add_import_paths, find_class
 from .experiment import Experiment
@@ -271,7 +271,7 @@ def _write_predictions(result: EpochResult, output: str | None, trainer: Trainer
     ]
     unused = (path for path in numbered_paths(trainer.log_dir, "predictions.pt") if not files.exists(path))
     path = next(unused) if output is None else files.resolve(output)
-    publish(partial(torch.save, loaders[0] if len(loaders) == 1 else loaders), [path])
+    write_atomically(partial(torch.save, loaders[0] if len(loaders) == 1 else loaders), [path])
     notice(f"Wrote the predictions to {printable(path)}")
 
 

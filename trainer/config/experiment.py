@@ -11,10 +11,10 @@ import torch
 from ..core.datamodule import DataModule
 from ..core.module import Module
 from ..results import EpochResult, FitResult
+from ..rng import seed_everything
 from ..state import TrainerFn
 from ..trainer import Trainer
 from ..utils.messages import notice
-from ..utils.rng import seed_everything
 from .layers import Defaults, gather_config, settings_from
 from .object_spec import ObjectSpec, is_from_library
 from .record import ConfigRecord

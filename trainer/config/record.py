@@ -6,14 +6,14 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..checkpoint.identity import LOADER_OPTIONS, TRAINER_OPTIONS, Settings
+from ..checkpoint.runs.identity import LOADER_OPTIONS, TRAINER_OPTIONS, Settings
 from ..core.callback import Callback
 from ..core.module import Module
+from ..rng import derive_seed
 from ..state import TrainerFn
 from ..trainer import Trainer
 from ..utils import files
-from ..utils.atomic import publish
-from ..utils.rng import derive_seed
+from ..utils.files import write_atomically
 from .tree import KeyPath, Tree, dotted, scalars
 from .yaml_io import read_yaml
 
@@ -76,7 +76,7 @@ class ConfigRecord(Callback):
                 return
             is_this_runs = trainer.continues_last and self._replaces and found == self._replaces.encode()
             if found is None or is_this_runs:
-                publish(lambda file: file.write(content), [path])
+                write_atomically(lambda file: file.write(content), [path])
                 return
 
     on_test_start = on_predict_start = on_fit_start

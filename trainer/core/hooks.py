@@ -97,13 +97,13 @@ class Hooks:
             owners.insert(0, self._datamodule)
         return [owner for owner in owners if overrides(owner, name)]
 
-    def of_stage(self, stage: Stage) -> StageHooks:
+    def for_stage(self, stage: Stage) -> StageHooks:
         """A stage's hooks. One that the stage does not have, such as training's `model_eval`, is empty."""
         names = {event: f"on_{stage.hook_name}_{event}" for event in StageHooks._fields}
         names["reader"] = stage.step_name.replace("step", "epoch_end")
         return StageHooks(**{event: getattr(self, name, Hook()) for event, name in names.items()})
 
-    def last_of_epoch_end(self) -> Hook:
+    def late_train_epoch_end(self) -> Hook:
         """The `on_train_epoch_end` of callbacks that monitor a metric, such as `EarlyStopping`.
 
         They run after the module's hook, because that may log the metric.
@@ -112,7 +112,7 @@ class Hooks:
         owners = [one for one in self._callbacks if _runs_after_module(one) and overrides(one, name)]
         return Hook(self._bind(owner, name) for owner in owners)
 
-    def of_data(self, name: str) -> Hook:
+    def data_hook(self, name: str) -> Hook:
         """A loader or batch transfer hook: the DataModule's if it overrides it, or else the module's."""
         owners = [owner for owner in (self._datamodule, self._module) if overrides(owner, name)]
         return Hook(self._bind(owner, name) for owner in owners[:1])

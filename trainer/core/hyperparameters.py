@@ -11,12 +11,12 @@ from typing import IO, Any, Self
 
 from torch import Tensor, nn
 
-from ..checkpoint.storage import omega, placeholders
-from ..checkpoint.storage.fingerprint import fingerprints
+from ..checkpoint.storage import placeholders
 from ..checkpoint.storage.reading import CheckpointError, read_checkpoint
 from ..checkpoint.storage.serialize import AttributeDict, is_plain, unavailable
-from ..utils import files, nested
+from ..utils import files, nested, omega
 from ..utils.copying import deep_copy
+from ..utils.fingerprint import fingerprints
 from ..utils.messages import describe, did_you_mean, warn
 
 _GIVEN_TWICE = re.compile(r"got multiple values for (?:keyword )?argument '(\w+)'")

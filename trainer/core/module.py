@@ -221,7 +221,7 @@ class Module(Hyperparameters, DataHooks, EventHooks, nn.Module):
             name,
             value,
             batch_size,
-            (  # The fields of `LogOptions`: a bare tuple is several times cheaper to build.
+            (  # The fields of `LogArguments`: a bare tuple is several times cheaper to build.
                 prog_bar, logger, on_step, on_epoch, reduce_fx, enable_graph, sync_dist_group,
                 add_dataloader_idx, metric_attribute, rank_zero_only, tbptt_reduce_fx, window,
             ),

@@ -23,7 +23,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from ..utils.rng import RNGState
+from ..rng import RNGState
 from ..utils.torch_private import LOADER_ITERATION_METHODS
 from .iterators import FromFunction, Replayable, ReplayPosition
 from .loader_state import length_or_none

@@ -12,7 +12,7 @@ from typing import Any, TypedDict
 
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
-from ..utils import rng
+from .. import rng
 from ..utils.copying import deep_copy
 from ..utils.torch_private import LOADER_ITERATOR, copy_loader
 from .batches import CountingCollate, leading_size

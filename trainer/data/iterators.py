@@ -7,9 +7,10 @@ from functools import partial
 from multiprocessing import queues
 from typing import Any, TypedDict, TypeVar
 
-from ..utils import nested, rng
+from .. import rng
+from ..rng import HOST_RNGS, RNGState
+from ..utils import nested
 from ..utils.messages import notice, warn
-from ..utils.rng import HOST_RNGS, RNGState
 from ..utils.torch_private import LOADER_ITERATOR
 from .loader_state import LoaderState, is_data
 

@@ -3,8 +3,8 @@
 import math
 from typing import Any, NamedTuple, TypedDict
 
+from .. import rng
 from ..distributed.strategy import Strategy
-from ..utils import rng
 from ..utils.errors import bad_input
 from ..utils.messages import warn
 from .loader_state import generator_states, is_same, restore_generators
@@ -50,7 +50,7 @@ class LimitedLoader:
         """The batches in an epoch of the longest rank's loader, within the limit. Infinite if unknown."""
         self.last_position: int | float = math.inf
         """The position of the batch that is certain to be the epoch's last. Infinite if there is none."""
-        self.is_fresh = False
+        self.needs_rank_comparison = False
         """Whether the ranks have yet to compare their first batches since `open`."""
         self.is_waiting = False
         """Whether `open` or `next` is waiting for the user's loader. A signal may then save the run."""
@@ -100,7 +100,7 @@ class LimitedLoader:
         saved, may_draw = self._loaded_position, self.resumable.may_draw
         self.position = saved["batches_run"] if saved else 0
         self.skipped = 0
-        self.is_fresh = self._strategy.world_size > 1
+        self.needs_rank_comparison = self._strategy.world_size > 1
         self._fetched_at = -1
         self._fetches_to_watch = 2 if may_draw else 0
         self._rng_before_wait = self._random_state() if may_draw and not saved else None

@@ -21,7 +21,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, Subset
 
-from ..utils import nested, rng
+from .. import rng
+from ..utils import nested
 from ..utils.copying import deep_copy
 from ..utils.torch_private import LOADER_ITERATOR
 

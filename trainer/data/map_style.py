@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
+from .. import rng
 from ..accelerator import can_pin_memory
-from ..utils import rng
 from ..utils.signals import stop_signals_blocked
 from ..utils.torch_private import copy_loader, is_collate_plain, pin, stop_workers
 from .batches import CountingCollate, batch_size

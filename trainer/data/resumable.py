@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypedDict
 
-from ..utils.rng import ForkedRNG, RNGState
+from ..rng import ForkedRNG, RNGState
 from .loader_state import LoaderState, Snapshot, generator_states
 from .set_epoch import EpochState, call_set_epoch, epoch_states, load_epoch_states, note_users_calls
 from .signature import (

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
+from ..rng import derive_seed
 from ..utils import nested
-from ..utils.rng import derive_seed
 from .loader_state import length_or_none
 
 Signature = dict[str, Any]

@@ -16,13 +16,13 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
+from .. import rng
 from ..distributed.strategy import Strategy
+from ..rng import ForkedRNG
 from ..settings import DataSettings
 from ..state import Progress
-from ..utils import rng
 from ..utils.errors import bad_input
 from ..utils.messages import describe, notice
-from ..utils.rng import ForkedRNG
 from ..utils.torch_private import copy_loader
 from .combined import CombinedLoader, ZippedLoaders, flatten_loaders, holds_loaders
 from .epoch_indices import has_distributed_sampler, is_map_style, iterates_as_torch_does
@@ -114,7 +114,9 @@ class StageLoaders:
         finally:
             self._progress.epoch = present_epoch
         shared_rng = forked_rng if is_distributed else None
-        sharding = DataSharding(strategy.global_rank, strategy.world_size, shared_rng, self._settings.divide)
+        sharding = DataSharding(
+            strategy.global_rank, strategy.world_size, shared_rng, self._settings.use_distributed_sampler
+        )
         self._loader_numbers = count(0 if self._name == "train" else 1)
         by_name = self._split(self.user_loaders)
         self.names = list(by_name)
@@ -223,7 +225,7 @@ class StageLoaders:
         """When the loaders were made, and each one's state."""
         return {"creation": self._creation, "loaders": [loader.state_dict() for loader in self.loaders]}
 
-    def load_origin(self, state: dict[str, Any]) -> None:
+    def load_creation_state(self, state: dict[str, Any]) -> None:
         """Have `load` make the loaders as the run that saved `state` did. Called before the first `load`."""
         self._creation = state["creation"]
 

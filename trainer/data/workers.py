@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataPipe, get_worker_info
 
-from ..utils import rng
+from .. import rng
 from ..utils.signals import ignore_stop_signals_in_worker, stop_signals_blocked
 from ..utils.torch_private import LOADER_ITERATOR, quick_worker_shutdown, stop_workers
 from .loader_state import (

@@ -9,7 +9,7 @@ from ..settings import check_count
 from ..utils.messages import describe, did_you_mean, notice
 from .communicator import DistributedCommunicator
 from .ddp import DDPStrategy
-from .environment import SINGLE_PROCESS, RankInfo, given_rank_info, started_by_srun
+from .environment import SINGLE_PROCESS, RankInfo, rank_info_from_env, started_by_srun
 from .strategy import Strategy
 
 Devices = int | str | list[int]
@@ -33,7 +33,7 @@ def choose_strategy(
     name = _strategy_name(strategy)
     check_count("num_nodes", num_nodes, 1)
     indices = _device_indices(devices, kind.is_gpu)
-    rank_info = given_rank_info()
+    rank_info = rank_info_from_env()
     if rank_info is None:  # This process will launch the ranks, and stands for the first on its node.
         indices = indices or list(range(kind.device_count()))
         node = int(os.environ.get("NODE_RANK", 0)) if num_nodes > 1 else 0

@@ -148,7 +148,7 @@ class DDPStrategy(Strategy):
             self._backward_has_collectives = True
         return super()._gather_tensor(tensor, group)
 
-    def runs_backward(self, has_loss: bool) -> bool:
+    def should_run_backward(self, has_loss: bool) -> bool:
         """A backward pass with collectives in it runs on all ranks or on none."""
         self._batch_has_trained = True
         if self._backward_has_collectives:

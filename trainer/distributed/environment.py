@@ -27,7 +27,7 @@ class RankInfo(NamedTuple):
 SINGLE_PROCESS = RankInfo(rank=0, world_size=1, local_rank=0, local_world_size=1)
 
 
-def given_rank_info() -> RankInfo | None:
+def rank_info_from_env() -> RankInfo | None:
     """Return this process's rank, or `None` if it was not started as a rank of a job."""
     env = os.environ
     if "RANK" in env and "WORLD_SIZE" in env:
@@ -79,7 +79,7 @@ def is_requeued() -> bool:
 
 def is_rank_zero() -> bool:
     """Whether this is rank 0, or the only process."""
-    rank_info = given_rank_info()
+    rank_info = rank_info_from_env()
     return rank_info is None or rank_info.rank == 0
 
 

@@ -113,7 +113,7 @@ class FSDPStrategy(DDPStrategy):
     # Gradients. Every backward pass leaves the unweighted mean over the ranks in the shards.
 
     @contextmanager
-    def confined_to(self, parameters: list[Tensor]) -> Iterator[list[Tensor]]:
+    def confine_backward_to(self, parameters: list[Tensor]) -> Iterator[list[Tensor]]:
         """Shards are not in the graph and cannot be `inputs`, so restore the other gradients afterwards."""
         own = set(parameters)
         others = {parameter: parameter.grad for parameter in self._parameters if parameter not in own}

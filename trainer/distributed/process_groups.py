@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from ..accelerator import accelerator_for
-from .environment import RankInfo, given_rank_info, slurm_rendezvous, started_by_srun
+from .environment import RankInfo, rank_info_from_env, slurm_rendezvous, started_by_srun
 from .watchdog import name_ranks, stall_seconds
 
 _LENGTH_BYTES = 8
@@ -65,7 +65,7 @@ def _byte_tensor(data: bytes | int) -> torch.Tensor:
 
 def join_job(rank_info: RankInfo, device: torch.device, backend: str) -> ProcessGroups:
     """Connect to the other ranks. If none was started yet, this process launches them and never returns."""
-    if given_rank_info() is None and rank_info.world_size > 1:
+    if rank_info_from_env() is None and rank_info.world_size > 1:
         from .launcher import launch
 
         launch(rank_info)

@@ -108,7 +108,7 @@ class Strategy:
         """Free the accelerator's memory when a run ends, by moving the model and optimizers to the CPU."""
         if self.root_device.type != "cpu":
             module.cpu()
-            move_state(optimizers, torch.device("cpu"))
+            move_optimizer_state(optimizers, torch.device("cpu"))
 
     def model_state(self, module: nn.Module) -> dict[str, Any]:
         """Return the model's `state_dict`. All ranks call this, and only rank 0's result need be whole."""
@@ -129,7 +129,7 @@ class Strategy:
     # Gradients. Within an accumulation window, `.grad` holds sum(weight * gradient) / unit. The unit is a
     # guess at the window's total weight, which `finish_gradients` corrects once the true `total` is known.
 
-    def runs_backward(self, has_loss: bool) -> bool:
+    def should_run_backward(self, has_loss: bool) -> bool:
         """Return whether a backward pass follows the training step that has just run."""
         return has_loss
 
@@ -141,7 +141,7 @@ class Strategy:
         """Called before the last backward pass that changes the gradients ahead of `finish_gradients`."""
 
     @contextmanager
-    def confined_to(self, parameters: list[Tensor]) -> Iterator[list[Tensor]]:
+    def confine_backward_to(self, parameters: list[Tensor]) -> Iterator[list[Tensor]]:
         """Yield the `inputs` with which a backward pass inside changes only the gradients of `parameters`."""
         yield parameters
 
@@ -179,7 +179,7 @@ class Strategy:
         return unscale(optimizer)
 
 
-def move_state(optimizers: Sequence[Optimizer], device: torch.device) -> None:
+def move_optimizer_state(optimizers: Sequence[Optimizer], device: torch.device) -> None:
     """Move the optimizers' tensors. Step counts stay on the CPU unless `fused` or `capturable` is set."""
 
     def move(value: Any) -> Any:
@@ -187,7 +187,9 @@ def move_state(optimizers: Sequence[Optimizer], device: torch.device) -> None:
 
     for optimizer in optimizers:
         # A wrapper, such as SAM or Lookahead, keeps state in an inner optimizer and may have none itself.
-        move_state([inner for inner in vars(optimizer).values() if isinstance(inner, Optimizer)], device)
+        move_optimizer_state(
+            [inner for inner in vars(optimizer).values() if isinstance(inner, Optimizer)], device
+        )
         groups = [group for group in optimizer.param_groups if group.get("fused") or group.get("capturable")]
         counted_on_device = {parameter for group in groups for parameter in group["params"]}
         for key, state in getattr(optimizer, "state", {}).items():

@@ -10,9 +10,14 @@ from ..accelerator import kernel_benchmarking
 from ..context import RunContext
 from ..core.callback import Callback
 from ..core.module import Module
-from ..metrics.finding import find_metrics, is_metric, is_tracker
-from ..metrics.stateful import note_initial_state
-from ..metrics.values import keep_batch_value, keeps_batch_value
+from ..metrics.metric_objects import (
+    find_metrics,
+    is_metric,
+    is_tracker,
+    keep_batch_value,
+    keeps_batch_value,
+    note_initial_state,
+)
 from ..settings import TorchSettings
 
 

@@ -10,23 +10,21 @@ from typing import Any, Literal
 
 from torch import Tensor
 
+from .. import rng
 from ..context import RunContext
 from ..data.batches import leading_size
 from ..data.limited import LimitedLoader
 from ..data.resumable import Fetched
-from ..metrics import stateful
+from ..metrics import metric_objects
 from ..optimization.base import Updates
 from ..state import Request, Stage, TrainerFn
-from ..utils import rng
-from .epoch import Epoch
-from .last_batch import LastBatch
+from .epoch import Epoch, LastBatch
 from .requests import Requests
-from .steps import Arguments, Call
+from .steps import Arguments, Call, transfers_of
 from .tbptt import Split, cut, size_across_time, take_hiddens
-from .transfer import transfers_of
 
 # What became of the next batch. It is put back if its start hook asks to stop, and skipped if it is `None`.
-Outcome = Literal["ran", "put back", "skipped", "no more"]
+BatchOutcome = Literal["ran", "put back", "skipped", "no more"]
 _STOPS = Request.TERMINATE | Request.END_EPOCH
 
 
@@ -53,17 +51,17 @@ class BatchRunner:
         self._fetch: Callable[[LimitedLoader], Fetched | None] = context.profiled("data", LimitedLoader.next)
         self._transfers = transfers_of(context)
         self._log_buffer = context.metric_tracker.buffer
-        self._hooks = context.hooks.of_stage(stage)
+        self._hooks = context.hooks.for_stage(stage)
         self._has_start_hook = bool(self._hooks.batch_start)
         self._has_end_hook = bool(self._hooks.batch_end)
         self._is_training = stage is Stage.TRAINING
         self._may_put_back = self._has_start_hook and context.state.fn is TrainerFn.FITTING
         self._size_of = size_across_time if context.module.tbptt_time_dim == 0 else leading_size
         self._end_hook_arguments: tuple[Any, ...] | None = None
-        self.random_before_batch: rng.RNGState | None = None
+        self.rng_before_batch: rng.RNGState | None = None
         """The RNG state from before the present batch was fetched, if a start hook may put it back."""
 
-    def run(self, epoch: Epoch, loader: LimitedLoader, closes_window: bool = False) -> Outcome:
+    def run(self, epoch: Epoch, loader: LimitedLoader, closes_window: bool = False) -> BatchOutcome:
         """Run the loader's next batch, but not its end hook. It may close an accumulation window."""
         if self._may_put_back:
             self._bookmark(loader, True)
@@ -127,7 +125,7 @@ class BatchRunner:
             self._log_buffer.set_split(0)
         return output
 
-    def announce_end(self) -> None:
+    def call_end_hook(self) -> None:
         """Call the end hook of the batch that ran last. The loop calls this once it has counted the batch."""
         if (arguments := self._end_hook_arguments) is not None:
             self._end_hook_arguments = None
@@ -146,10 +144,10 @@ class BatchRunner:
             return True
         agreed = self._requests.sync(everyone_asks=False, hold_signals=True)
         if agreed & Request.END_EPOCH:
-            self.random_before_batch = None
+            self.rng_before_batch = None
         elif agreed & Request.TERMINATE:  # The batch comes again on resume, so undo what it has done.
             self._log_buffer.discard_batch()
-            rng.restore(self.random_before_batch or {})
+            rng.restore(self.rng_before_batch or {})
         return not agreed & _STOPS
 
     def _call_start_hook(self, batch: Any, hook_indices: tuple[int, ...]) -> object:
@@ -166,17 +164,17 @@ class BatchRunner:
     def _run_closure(self, arguments: Arguments, weight: int | None) -> None:
         """Run a step again for an optimizer such as LBFGS. Only its first run is collected and logged."""
         _, _, optimizer_idx, *_ = arguments
-        with self._log_buffer.muted(), stateful.preserved(self._context.module):
+        with self._log_buffer.muted(), metric_objects.preserved(self._context.module):
             self._updates.backward(optimizer_idx, self._call(arguments), weight, 1, True)
 
-    def _count_batch(self, epoch: Epoch, loader: LimitedLoader) -> Outcome:
+    def _count_batch(self, epoch: Epoch, loader: LimitedLoader) -> BatchOutcome:
         loader.position += 1
         epoch.batches_done += 1
         if self._may_put_back:
             self._bookmark(loader, False)
         return "ran"
 
-    def _run_without_batch(self, epoch: Epoch, loader: LimitedLoader, closes_window: bool) -> Outcome:
+    def _run_without_batch(self, epoch: Epoch, loader: LimitedLoader, closes_window: bool) -> BatchOutcome:
         self._bookmark(loader, False)
         if loader.position in (0, loader.skipped):
             raise loader.empty_error(epoch.number)
@@ -184,7 +182,7 @@ class BatchRunner:
 
     def _bookmark(self, loader: LimitedLoader, on: bool) -> None:
         """While this is on, a checkpoint holds the RNG state and the position from before the fetch."""
-        self.random_before_batch = rng.capture() if on else None
+        self.rng_before_batch = rng.capture() if on else None
         loader.bookmark(on)
 
 

@@ -5,12 +5,12 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, cast
 
+from .. import rng
 from ..data.limited import LimitedLoader
 from ..data.resumable import Fetched
 from ..distributed.ddp import DDPStrategy
-from ..metrics import stateful
-from ..utils import rng
-from .batches import BatchRunner, Outcome
+from ..metrics import metric_objects
+from .batches import BatchOutcome, BatchRunner
 from .epoch import Epoch
 from .tbptt import Split
 
@@ -29,10 +29,10 @@ class DistributedBatchRunner(BatchRunner):
         self._fetch = partial(self._fetch_in_step, self._fetch)
         self._filler_batch: Any = None
 
-    def announce_end(self) -> None:
+    def call_end_hook(self) -> None:
         """After a filler batch there is no hook to call, but this rank stands by for the others' hooks."""
         with self._communicator.batch_hook(is_start=False) if self._has_end_hook else nullcontext():
-            super().announce_end()
+            super().call_end_hook()
 
     def _fetch_in_step(
         self, fetch: Callable[[LimitedLoader], Fetched | None], loader: LimitedLoader
@@ -41,8 +41,8 @@ class DistributedBatchRunner(BatchRunner):
         while fetched is not None and fetched[0] is None:  # The other ranks do not skip, so take the next.
             fetched = fetch(loader)
         filler = fetched
-        if loader.is_fresh:  # A rank that has no first batch gets another rank's as its filler.
-            loader.is_fresh = False
+        if loader.needs_rank_comparison:  # A rank that has no first batch gets another rank's as its filler.
+            loader.needs_rank_comparison = False
             has_batch = self._strategy.gather_objects(fetched is not None)
             if any(has_batch) and not all(has_batch):
                 filler = self._strategy.broadcast(fetched, has_batch.index(True))
@@ -76,12 +76,12 @@ class DistributedBatchRunner(BatchRunner):
                 super()._run_steps(scratch, [splits[-1]] * missing, 0, batch_idx, closes_window)
         return output
 
-    def _count_batch(self, epoch: Epoch, loader: LimitedLoader) -> Outcome:
+    def _count_batch(self, epoch: Epoch, loader: LimitedLoader) -> BatchOutcome:
         outcome = super()._count_batch(epoch, loader)
         self._end_batch()
         return outcome
 
-    def _run_without_batch(self, epoch: Epoch, loader: LimitedLoader, closes_window: bool) -> Outcome:
+    def _run_without_batch(self, epoch: Epoch, loader: LimitedLoader, closes_window: bool) -> BatchOutcome:
         if not self._communicator.begin_filler_batch():
             self._end_batch()
             return super()._run_without_batch(epoch, loader, closes_window)
@@ -109,7 +109,7 @@ class DistributedBatchRunner(BatchRunner):
         with (
             self._log_buffer.muted(),
             rng.preserved(),
-            stateful.preserved(module),
+            metric_objects.preserved(module),
             self._strategy.filler_step(module),
         ):
             yield scratch

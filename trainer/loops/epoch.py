@@ -6,7 +6,7 @@ import torch
 
 from ..context import RunContext
 from ..core.hooks import Hook
-from ..data.fetching import as_sampled
+from ..data.epoch_indices import as_sampled
 from ..metrics.stage_metrics import Scope, StageMetrics
 from ..results import BatchResult, EpochResult, OutputStore
 from ..results.store import Tags
@@ -48,8 +48,10 @@ class Epoch:
         self.before_batch: tuple[int, int] | None = None
         """While a batch is under way, the log buffer's tick and the number of outputs from before it."""
 
-        hooks = context.hooks.of_stage(self.stage)
-        monitoring_callbacks = context.hooks.last_of_epoch_end() if self.stage is Stage.TRAINING else Hook()
+        hooks = context.hooks.for_stage(self.stage)
+        monitoring_callbacks = (
+            context.hooks.late_train_epoch_end() if self.stage is Stage.TRAINING else Hook()
+        )
         self._end_hooks = (
             _EndHook(hooks.reader, "result", takes_result=True),
             _EndHook(hooks.epoch_end, "epoch", takes_result=False),
@@ -63,11 +65,11 @@ class Epoch:
 
         settings = context.settings.outputs
         if keep is None:
-            keep = settings.keep
+            keep = settings.keep_outputs
         is_read = hooks.reader or context.hooks.on_epoch_result or context.state.fn is not TrainerFn.FITTING
         if keep is None and is_read:
             keep = True
-        self.outputs = OutputStore(settings.memory, keep, context.strategy.root_device)
+        self.outputs = OutputStore(settings.output_memory, keep, context.strategy.root_device)
         self._outputs_of_all_ranks: OutputStore | None = None
 
     def open(self) -> None:
@@ -163,7 +165,7 @@ class Epoch:
                 rank, world_size = strategy.global_rank, strategy.world_size
                 self._outputs_of_all_ranks = outputs.joined(rank, world_size, strategy.broadcast)
             outputs = self._outputs_of_all_ranks
-        metrics = FrozenMetrics(self.metrics.metrics)
+        metrics = FrozenMetrics(self.metrics.epoch_values)
         return EpochResult(self.stage, self.number, self.is_complete, metrics, outputs, outputs.final_rows())
 
     def state_dict(self, scalars_only: bool = False) -> dict[str, Any]:

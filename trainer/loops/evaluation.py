@@ -8,14 +8,14 @@ from typing import Any, TypedDict
 import torch
 from torch import nn
 
+from .. import rng
 from ..context import RunContext
 from ..data.limited import LimitedLoader
 from ..data.stage_loaders import StageLoaders
-from ..metrics import stateful
+from ..metrics import metric_objects
 from ..metrics.stage_metrics import StageMetrics
 from ..results import EpochResult
 from ..state import Request, Stage, TrainerFn
-from ..utils import rng
 from .batches import BatchRunner
 from .epoch import Epoch
 from .requests import Requests
@@ -30,7 +30,7 @@ class SavedEvaluation(TypedDict):
     has_started: bool
     epoch: dict[str, Any]
     stage_metrics: dict[str, Any]
-    torchmetrics: dict[str, stateful.MetricState]
+    torchmetrics: dict[str, metric_objects.MetricState]
     rng: rng.RNGState
 
 
@@ -49,7 +49,7 @@ class EvaluationLoop:
         self._requests = requests
         self._stage = stage
         self._runner = runner
-        self._hooks = context.hooks.of_stage(stage)
+        self._hooks = context.hooks.for_stage(stage)
         self.loaders = loaders
         self.epoch: Epoch | None = None
         """The epoch that is under way, or else the one that ran last."""
@@ -100,7 +100,7 @@ class EvaluationLoop:
             set_modes(modes)
             if state.fn is not TrainerFn.FITTING:
                 # Tensors made in inference mode cannot be updated outside it, so the metrics get copies.
-                stateful.restore(module, stateful.capture(module))
+                metric_objects.restore(module, metric_objects.capture(module))
         self._hooks.model_train()
         return result
 
@@ -139,7 +139,7 @@ class EvaluationLoop:
         if self._saved is not None:
             self._context.metric_tracker.buffer.flush()
             epoch.metrics.load_state_dict(self._saved["stage_metrics"])
-            stateful.restore(self._context.module, self._saved["torchmetrics"])
+            metric_objects.restore(self._context.module, self._saved["torchmetrics"])
             rng.restore(self._saved["rng"])
             self._saved = None
 
@@ -160,13 +160,13 @@ class EvaluationLoop:
     def _run_batches(self, epoch: Epoch, loader: LimitedLoader) -> None:
         metric_tracker = self._context.metric_tracker
         while True:
-            if self._requests.sync(loader.is_fresh) and not self._handle_requests(epoch, loader):
+            if self._requests.sync(loader.needs_rank_comparison) and not self._handle_requests(epoch, loader):
                 return
             epoch.before_batch = metric_tracker.buffer.tick, epoch.outputs.count
             outcome = self._runner.run(epoch, loader)
             epoch.before_batch = None
             if outcome == "ran":
-                self._runner.announce_end()
+                self._runner.call_end_hook()
                 if epoch.metrics.has_step_values:
                     metric_tracker.add_point(epoch.metrics)
                 elif epoch.batches_done % FLUSH_EVERY_N_BATCHES == 0:
@@ -205,8 +205,8 @@ class EvaluationLoop:
             "has_started": self._has_started,
             "epoch": self.epoch.state_dict(),
             "stage_metrics": self.epoch.metrics.state_dict(),
-            "torchmetrics": stateful.capture(self._context.module),
-            "rng": self._runner.random_before_batch or rng.capture(),
+            "torchmetrics": metric_objects.capture(self._context.module),
+            "rng": self._runner.rng_before_batch or rng.capture(),
         }
 
     def load_state_dict(self, state: SavedEvaluation) -> None:

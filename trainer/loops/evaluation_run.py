@@ -5,12 +5,13 @@ from typing import Any
 
 from treadle.callbacks.tables import print_metrics
 
-from ..checkpoint.finding import RunFinder
-from ..checkpoint.identity import RunRecord
+from .. import rng
 from ..checkpoint.resume.state import ResumeState
+from ..checkpoint.runs.finding import RunFinder
+from ..checkpoint.runs.identity import RunRecord
 from ..results import EpochResult
 from ..state import Stage
-from ..utils import files, rng
+from ..utils import files
 from ..utils.messages import notice
 from .run import Run
 

@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from ..checkpoint.storage.writer import Writer
+from .. import rng
+from ..checkpoint.storage.writer import CheckpointWriter
 from ..context import RunContext
 from ..data.limited import LimitedLoader
 from ..data.loader_state import generator_states, restore_generators
 from ..data.stage_loaders import StageLoaders
-from ..metrics import stateful
+from ..metrics import metric_objects
 from ..metrics.stage_metrics import StageMetrics
 from ..optimization.base import Optimization
 from ..results import EpochResult
 from ..state import Phase, Request, Stage, StopReason
-from ..utils import rng
 from ..utils.messages import notice
 from .batches import BatchRunner
 from .epoch import Epoch
@@ -37,7 +37,7 @@ class FitLoop:
         runner: BatchRunner,
         optimization: Optimization,
         validation: EvaluationLoop | None,
-        writer: Writer,
+        writer: CheckpointWriter,
     ) -> None:
         self._context = context
         self._requests = requests
@@ -132,7 +132,9 @@ class FitLoop:
         limit = schedule.limit_reached() if limits.max_steps >= 0 or not is_between_batches else None
         if is_between_batches and limit is None:
             # Within an accumulation window, a signal waits for the optimizer step.
-            agreed = requests.sync(self._loader.is_fresh, hold_signals=self._progress.batches_in_window > 0)
+            agreed = requests.sync(
+                self._loader.needs_rank_comparison, hold_signals=self._progress.batches_in_window > 0
+            )
         else:
             agreed = requests.sync()
         if not agreed and limit is None:
@@ -258,9 +260,9 @@ class FitLoop:
             return
         if self._closes_window:
             self._close_window(is_applied=True)
-        self._runner.announce_end()
+        self._runner.call_end_hook()
         self._log_step()
-        self._writer.check()
+        self._writer.raise_if_failed()
 
     def _poll_validation_schedule(self) -> bool:
         """Return whether the batch count calls for a validation, and request one if the clock does."""
@@ -287,7 +289,7 @@ class FitLoop:
                 self._metric_tracker.write_points(self.train_metrics)
         elif progress.total_batches % FLUSH_EVERY_N_BATCHES == 0:
             self._log_buffer.flush(wait=False)
-        elif self._log_buffer.pages:
+        elif self._log_buffer.pending_chunks:
             self._log_buffer.fold(wait=False)
 
     def _close_loader(self) -> Phase:
@@ -336,7 +338,7 @@ class FitLoop:
         fit_state = self.fit_state
         fit_state.validated_at_batch = self._progress.total_batches
         fit_state.validated_at_seconds = fit_state.seconds
-        fit_state.validation_metrics |= epoch.metrics.metrics
+        fit_state.validation_metrics |= epoch.metrics.epoch_values
         fit_state.has_validated |= epoch.is_complete
         self._requests.take(Request.VALIDATE)
         return TRAIN if fit_state.has_batches_left else Phase.END_EPOCH
@@ -345,7 +347,7 @@ class FitLoop:
         if epoch.is_complete:
             self._metric_tracker.sync_step_values(self.train_metrics)
             ends_epoch = not self.fit_state.has_batches_left
-            self.optimization.scheduling.after_validation(set(epoch.metrics.metrics), ends_epoch)
+            self.optimization.scheduling.after_validation(set(epoch.metrics.epoch_values), ends_epoch)
             self._hooks.on_monitor()
 
     # END_EPOCH
@@ -398,7 +400,7 @@ class FitLoop:
             notice("There is no sanity check, since it would initialize a lazy layer before training does.")
             return
         generators = generator_states(val_loaders.generators)
-        with self.rng_and_flags.during_evaluation(), stateful.preserved(context.module):
+        with self.rng_and_flags.during_evaluation(), metric_objects.preserved(context.module):
             context.state.stage = Stage.SANITY_CHECKING
             self._hooks.on_sanity_check_start()
             if self._requests.should_continue():

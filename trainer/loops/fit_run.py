@@ -10,24 +10,25 @@ from weakref import WeakKeyDictionary
 
 from treadle.callbacks import EarlyStopping, GradientAccumulationScheduler, ModelCheckpoint
 
+from .. import rng
 from ..accelerator import DeviceError
-from ..checkpoint.lineage import Lineage
 from ..checkpoint.parts import Load, logger_states
 from ..checkpoint.resume.start_hooks import StartHooks
 from ..checkpoint.resume.state import ResumeState, trainable_names
-from ..checkpoint.storage.ranking import Start
+from ..checkpoint.runs.lineage import Lineage
+from ..checkpoint.storage.folder import RunStart
 from ..context import RunContext
 from ..core.callback import Callback
 from ..core.hooks import overrides
-from ..distributed.strategy import move_state
-from ..optimization.changes import changed_settings
-from ..optimization.choose import choose_optimization
-from ..optimization.configuration import read_optimizer_config
-from ..optimization.options_snapshot import OptionsSnapshot
+from ..distributed.strategy import move_optimizer_state
+from ..optimization import choose_optimization
+from ..optimization.checkpointing.changes import changed_settings
+from ..optimization.checkpointing.options import OptionsSnapshot
+from ..optimization.config import read_optimizer_config
 from ..results import FitResult
 from ..results.types import FrozenMetrics
 from ..state import Progress, Stage, StopReason
-from ..utils import files, rng
+from ..utils import files
 from ..utils.copying import deep_copy
 from ..utils.errors import bad_input
 from ..utils.messages import notice, warn
@@ -72,7 +73,7 @@ class FitRun(Run):
         self.lineage = self.checkpoints.lineage = Lineage(
             context, self.experiment, earlier_record, weights_only is not False, self._cleanup
         )
-        path = self.lineage.locate(ckpt_path, goes_on=in_memory is not None)
+        path = self.lineage.find_checkpoint(ckpt_path, goes_on=in_memory is not None)
         if path is not None:
             return self._resume_state_in(path, weights_only)
         return in_memory.for_another_fit(module) if in_memory else ResumeState()
@@ -113,7 +114,7 @@ class FitRun(Run):
             notice(f"Resuming from {path}, at epoch {epoch} and step {step}.")
         else:
             notice(f"{path} holds only weights, so training starts from them at step 0.")
-        self.lineage.start_from(path, checkpoint)
+        self.lineage.compare_with(path, checkpoint)
         resume = ResumeState.from_checkpoint(checkpoint, path, self.context.strategy)
         resume.is_newest = self.context.continues_last = self.lineage.was_found
         return resume
@@ -136,9 +137,9 @@ class FitRun(Run):
 
     def _continue_logs(self, resume: ResumeState) -> None:
         """Open the logs. The lineage decides whether those of a checkpoint are continued."""
-        states = self.lineage.logs or resume.logger_states
+        states = self.lineage.logger_states or resume.logger_states
         self.checkpoints.load(replace(resume, logger_states=states), Load.BEFORE_LOGGING)
-        self.lineage.lock_logs()
+        self.lineage.lock_log_folders()
         self._open_logs()
 
     def _set_up_loaders(self, resume: ResumeState) -> None:
@@ -148,7 +149,7 @@ class FitRun(Run):
         for name in ("train", "val"):
             saved = resume.rank_state[f"{name}_data"]
             if saved and self._has_data(name) and self.context.settings.data.limits[name]:
-                self._loaders_of(name).load_origin(saved)
+                self._loaders_of(name).load_creation_state(saved)
 
     def _configure_optimizers(self, resume: ResumeState) -> None:
         context, module = self.context, self.context.module
@@ -156,7 +157,7 @@ class FitRun(Run):
         if config is None:
             config = read_optimizer_config(module.configure_optimizers(), module.automatic_optimization)
         # An optimizer that was made in the constructor, or has trained before, has its state on the CPU.
-        move_state(config.optimizers, context.strategy.root_device)
+        move_optimizer_state(config.optimizers, context.strategy.root_device)
         context.optimization = choose_optimization(context, config, self._step_of(Stage.TRAINING).names)
 
     def _settle_lineage(self, resume: ResumeState) -> None:
@@ -166,11 +167,11 @@ class FitRun(Run):
         if resume.checkpoint is not None and resume.has_optimizer_states:
             has_new_optimizer_settings = bool(changed_settings(resume.checkpoint, context.optimizer_config))
         was_undecided = lineage.start is None
-        lineage.settle(has_new_optimizer_settings)
+        lineage.finalize(has_new_optimizer_settings)
         if was_undecided:
             self._continue_logs(resume)
-            context.continues_last = lineage.start is Start.CONTINUED
-        resume.has_new_settings = lineage.start is Start.FORKED_WITH_CHANGES
+            context.continues_last = lineage.start is RunStart.CONTINUED
+        resume.has_new_settings = lineage.start is RunStart.FORKED_WITH_CHANGES
         lineage.claim_folders(context.trainer, context.module, resume.progress.global_step)
 
     def _make_loop(self) -> None:
@@ -370,4 +371,4 @@ class FitRun(Run):
         if loop.fit_state.history:  # An epoch has ended.
             return False
         epoch_end_hooks = (hooks.training_epoch_end, hooks.on_train_epoch_end, hooks.on_epoch_result)
-        return any(epoch_end_hooks) or bool(hooks.last_of_epoch_end())
+        return any(epoch_end_hooks) or bool(hooks.late_train_epoch_end())

@@ -10,11 +10,11 @@ from typing import Any, TypedDict
 
 from torch import nn
 
+from .. import rng
 from ..context import RunContext
 from ..data.loader_state import generator_states, restore_generators
 from ..data.stage_loaders import StageLoaders
 from ..state import Phase, Request, StopReason
-from ..utils import rng
 from .batches import BatchRunner
 from .evaluation import set_modes
 
@@ -124,7 +124,11 @@ class FitSchedule:
     def can_validate(self) -> bool:
         """Whether this epoch has validation, and none has run since the latest batch."""
         has_trained_since = self._fit_state.validated_at_batch != self._progress.total_batches
-        return self._has_validation and has_trained_since and self._validation.covers(self._progress.epoch)
+        return (
+            self._has_validation
+            and has_trained_since
+            and self._validation.validates_in_epoch(self._progress.epoch)
+        )
 
     def should_validate(self) -> bool:
         """Whether a validation interval in batches ends with the latest batch."""
@@ -196,7 +200,7 @@ class RNGAndFlags:
         """The state from which training goes on: that from before an evaluation or an uncounted batch."""
         if self._before_evaluation is not None:
             return self._before_evaluation
-        rng_before_batch = self._runner.random_before_batch
+        rng_before_batch = self._runner.rng_before_batch
         return {
             "rng": rng_before_batch or rng.capture(),
             # While a batch may yet be put back, the loader's own state has the generators from before it.

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .. import rng
 from ..context import RunContext
 from ..data.stage_loaders import StageLoaders, was_mid_epoch
-from ..metrics import stateful
+from ..metrics import metric_objects
 from ..metrics.stage_metrics import StageMetrics
 from ..results import EpochResult
 from ..state import Phase, Progress, Stage, StopReason
-from ..utils import rng
 from ..utils.messages import notice
 from .epoch import Epoch
 from .evaluation import SavedEvaluation
@@ -64,7 +64,9 @@ class RankState:
         # Saving the tracker flushes the log buffer into the stages' metrics, so it must come before them.
         self.metric_tracker = _Part(context.metric_tracker.state_dict, self._load_metric_tracker)
         self.train_metrics = loop.train_metrics
-        self.torchmetrics = _Part(partial(stateful.capture, module), partial(stateful.restore, module))
+        self.torchmetrics = _Part(
+            partial(metric_objects.capture, module), partial(metric_objects.restore, module)
+        )
         self.optimization = _Part(loop.optimization.state_dict, self._load_optimization)
         self.train_data = _Part(loop.train_loaders.state_dict, self._load_train_data)
         self.val_data = _Part(self._save_val_data, self._load_val_data)
@@ -156,7 +158,7 @@ class RankState:
     def finish_resume(self, saved: State) -> None:
         """Reopen the training loader, and restore the RNG state last of all. `saved` is from `adapt`."""
         loop = self._loop
-        stateful.warn_of_lost_states(self._context.module, saved["torchmetrics"])
+        metric_objects.warn_of_lost_states(self._context.module, saved["torchmetrics"])
         if self._owes_scheduler_step:  # Only now, since restoring after the start hooks would undo it.
             loop.step_schedulers_for_abandoned_epoch()
 
@@ -290,7 +292,7 @@ class RankState:
     def _epoch_from(self, summary: State, stage: Stage) -> Epoch:
         epoch = Epoch(self._context, StageMetrics(stage, self._context.module))
         epoch.load_state_dict(summary["epoch"])
-        epoch.metrics.metrics |= summary["metrics"]
+        epoch.metrics.epoch_values |= summary["metrics"]
         return epoch
 
 

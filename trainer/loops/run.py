@@ -5,21 +5,21 @@ from contextlib import ExitStack
 from types import TracebackType
 from typing import Self
 
+from .. import rng
 from ..accelerator import DeviceError
-from ..checkpoint.identity import ExperimentKey
 from ..checkpoint.manager import CheckpointManager
 from ..checkpoint.parts import Load
 from ..checkpoint.resume.state import Checkpoint, ResumeState
+from ..checkpoint.runs.identity import ExperimentKey
 from ..checkpoint.storage import attachments
 from ..checkpoint.storage.reading import read_checkpoint
 from ..context import RunContext
 from ..core.hooks import overrides
 from ..core.hyperparameters import logged_hyperparameters
 from ..data.stage_loaders import StageLoaders
-from ..distributed.environment import given_rank_info
+from ..distributed.environment import rank_info_from_env
 from ..optimization.base import Updates
 from ..state import Stage, TrainerFn
-from ..utils import rng
 from ..utils.errors import bad_input
 from ..utils.messages import throttled_warnings
 from .attaching import attached, torch_switches
@@ -53,7 +53,7 @@ class Run:
 
     def __enter__(self) -> Self:
         context = self.context
-        is_launcher = context.strategy.world_size > 1 and given_rank_info() is None
+        is_launcher = context.strategy.world_size > 1 and rank_info_from_env() is None
         if is_launcher:  # This process only starts the ranks, and rank 0 takes over its logs.
             for logger in context.writing_loggers:
                 logger.hand_over()
@@ -105,7 +105,7 @@ class Run:
         self.context.ckpt_path = path
         device_mesh = self.context.strategy.device_mesh
         checkpoint = read_checkpoint(path, "cpu", weights_only is not False, device_mesh)
-        return attachments.put_back(checkpoint, path)
+        return attachments.reattach(checkpoint, path)
 
     def _open_logs(self) -> None:
         """Claim the log folders on rank 0, and tell the other ranks which they are."""
@@ -174,7 +174,7 @@ class Run:
     def _has_data(self, name: str) -> bool:
         """Whether loaders were given for a stage, or a hook provides them."""
         is_given = self.context.given_loaders.get(name) is not None
-        return is_given or bool(self.context.hooks.of_data(f"{name}_dataloader"))
+        return is_given or bool(self.context.hooks.data_hook(f"{name}_dataloader"))
 
     def _loaders_of(self, name: str) -> StageLoaders:
         """The loaders of "train", "val", "test" or "predict". Their workers end with the run."""
@@ -183,7 +183,7 @@ class Run:
             return context.stage_loaders[name]
         self._check_data(name)
         given = context.given_loaders.get(name)
-        get_loaders = context.hooks.of_data(f"{name}_dataloader") if given is None else lambda: given
+        get_loaders = context.hooks.data_hook(f"{name}_dataloader") if given is None else lambda: given
         is_optional = name == "val" and given is None and context.state.fn is TrainerFn.FITTING
         earlier = self._earlier_loaders.pop(name, None)
         loaders = context.stage_loaders[name] = StageLoaders(

@@ -105,12 +105,12 @@ def transfers_of(context: RunContext) -> list[Callable[[Any, int], Any]]:
     transfers: list[Callable[[Any, int], Any]] = []
     if precision.stored_type:
         transfers.append(lambda batch, _: precision.convert_batch(batch))
-    if before := hooks.of_data("on_before_batch_transfer"):
+    if before := hooks.data_hook("on_before_batch_transfer"):
         transfers.append(before)
-    if move := hooks.of_data("transfer_batch_to_device"):
+    if move := hooks.data_hook("transfer_batch_to_device"):
         transfers.append(lambda batch, loader_idx: move(batch, device, loader_idx))
     elif device.type != "cpu":
         transfers.append(lambda batch, _: move_to(batch, device))
-    if after := hooks.of_data("on_after_batch_transfer"):
+    if after := hooks.data_hook("on_after_batch_transfer"):
         transfers.append(after)
     return [context.profiled("transfer", transfer) for transfer in transfers]

@@ -47,7 +47,7 @@ class LogBuffer:
         # A clock that orders logged values. It advances with each batch of any stage, and each epoch's end.
         self.tick = 0
         self.open_stages: list[StageMetrics] = []  # Those with an epoch under way.
-        self.pages: deque[_Chunk] = deque()  # The chunks that wait to be folded.
+        self.pending_chunks: deque[_Chunk] = deque()  # The chunks that wait to be folded.
         self.is_tentative = False
         self._losses: list[tuple[Tensor, BatchInfo]] = []
         self._given_size: float | None = None
@@ -240,16 +240,16 @@ class LogBuffer:
             for _, (values, batches) in entries:
                 scalars += values + [batch[SIZE] for batch in batches]
             host_copy = AsyncHostCopy([one for one in scalars if not isinstance(one, int | float | None)])
-        self.pages.append(_Chunk(entries, self._losses, host_copy, on_folded))
+        self.pending_chunks.append(_Chunk(entries, self._losses, host_copy, on_folded))
         self._losses = []
 
     def fold(self, wait: bool) -> None:
         """Fold the queued chunks in order: all of them, or those whose numbers have reached the host."""
-        while self.pages:
-            entries, losses, host_copy, on_folded = self.pages[0]
+        while self.pending_chunks:
+            entries, losses, host_copy, on_folded = self.pending_chunks[0]
             if not (wait or host_copy is None or host_copy.is_ready()):
                 return
-            self.pages.popleft()
+            self.pending_chunks.popleft()
             numbers_by_id = {} if host_copy is None else host_copy.numbers()
             for metric, (values, batches) in entries:
                 if numbers_by_id:

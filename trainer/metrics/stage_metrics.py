@@ -240,7 +240,7 @@ class StageMetrics:
         # The same objects, by the name that `log` was given, so that a later call finds its own at once.
         self.by_scope: dict[Scope, dict[str, LoggedMetric]] = defaultdict(dict)
         self.has_step_values = False
-        self.metrics: dict[str, float] = {}  # The epoch's values that have been reduced so far.
+        self.epoch_values: dict[str, float] = {}  # The epoch's values that have been reduced so far.
         self.unwritten: dict[str, float] = {}  # Those of them that the loggers have yet to get.
         self.computed_paths: set[str] = set()  # Of the torchmetrics objects that have been computed.
         # What the user's `reduce_fx` functions gave at the last save. A checkpoint holds no functions.
@@ -340,7 +340,7 @@ class StageMetrics:
 
     def clear_epoch(self) -> None:
         """Forget the epoch that has ended, and every name that has no per-step value left to write."""
-        self.metrics = {}
+        self.epoch_values = {}
         self.unwritten = {}
         self.by_name = {key: metric for key, metric in self.by_name.items() if metric.is_unwritten}
         for metric in self.by_name.values():
@@ -355,7 +355,7 @@ class StageMetrics:
         """The epoch so far. `MetricTracker.state_dict` must have been called first."""
         return {
             "logged_metrics": {key: metric.state_dict() for key, metric in self.by_name.items()},
-            "metrics": dict(self.metrics),
+            "metrics": dict(self.epoch_values),
             "unwritten": dict(self.unwritten),
             "metric_paths": sorted(self.computed_paths),
             "saved_results": dict(self.saved_results),
@@ -367,7 +367,7 @@ class StageMetrics:
         self.by_name = {
             key: LoggedMetric.from_state_dict(saved) for key, saved in state["logged_metrics"].items()
         }
-        self.metrics = dict(state["metrics"])
+        self.epoch_values = dict(state["metrics"])
         self.unwritten = dict(state["unwritten"])
         self.computed_paths = set(state["metric_paths"])
         self.saved_results = dict(state["saved_results"])

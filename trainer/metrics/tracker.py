@@ -179,7 +179,7 @@ class MetricTracker:
         self.buffer.tick += 1
         merged = {name: value._replace(tick=self.buffer.tick) for name, value in merged.items()}
         self._keep(merged, results, monitor)
-        stage_metrics.metrics |= results
+        stage_metrics.epoch_values |= results
         stage_metrics.unwritten |= _for_loggers(merged, results)
 
     def write_epoch(self, stage_metrics: StageMetrics) -> None:

@@ -11,7 +11,7 @@ from ..context import RunContext
 from ..utils.messages import warn
 from .automatic import AutomaticOptimization
 from .base import Optimization
-from .configuration import OptimizerConfig
+from .config import OptimizerConfig
 from .manual import ManualOptimization
 from .wrappers import parameters_of
 

@@ -10,7 +10,7 @@ from ..accelerator import local_shard
 from ..distributed.strategy import Strategy, Weight
 from ..utils import nested
 from ..utils.messages import describe, warn
-from .stepping import FastOptimizerStep
+from .step import FastOptimizerStep
 from .wrappers import parameters_of
 
 

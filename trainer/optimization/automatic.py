@@ -15,8 +15,8 @@ from ..utils.messages import describe
 from ..utils.torch_private import run_backward, version_of
 from .accumulation import AccumulationWindow, loss_weight
 from .base import Optimization
-from .configuration import OptimizerConfig, SavedOrder
-from .stepping import FastOptimizerStep
+from .config import OptimizerConfig, SavedOrder
+from .step import FastOptimizerStep
 from .wrappers import parameters_of
 
 
@@ -62,7 +62,7 @@ class AutomaticOptimization(Optimization):
     ) -> None:
         """Add the step's gradient to its accumulation window, which the first loss clears."""
         loss = loss_of(output)
-        if not self._strategy.runs_backward(loss is not None) or loss is None:
+        if not self._strategy.should_run_backward(loss is not None) or loss is None:
             return
         self._check_loss(loss)
         window, hooks = self.windows[optimizer_idx], self._hooks
@@ -147,13 +147,13 @@ class AutomaticOptimization(Optimization):
             # Neither accepts `inputs=`. Autograd also skips parameters that were frozen after the forward.
             frozen = self._freeze_all_but(window.parameters())
             try:
-                with self._strategy.confined_to(window.parameters()):
+                with self._strategy.confine_backward_to(window.parameters()):
                     backward(loss)
             finally:
                 for parameter in frozen:
                     parameter.requires_grad = True
         elif trainable := [parameter for parameter in window.parameters() if parameter.requires_grad]:
-            with self._strategy.confined_to(trainable) as inputs:
+            with self._strategy.confine_backward_to(trainable) as inputs:
                 run_backward(loss, inputs)
 
     def _finish_gradients(self, window: AccumulationWindow) -> list[FastOptimizerStep]:

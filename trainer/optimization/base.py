@@ -9,9 +9,9 @@ from torch.optim import Optimizer
 
 from ..accelerator import local_shard
 from ..context import RunContext
-from .configuration import OptimizerConfig, SavedOrder
+from .config import OptimizerConfig, SavedOrder
 from .scheduling import Scheduling
-from .stepping import FastOptimizerStep
+from .step import FastOptimizerStep
 from .wrappers import parameters_of
 
 

@@ -12,8 +12,8 @@ from ..context import RunContext
 from ..utils.errors import bad_input
 from .accumulation import restore_gradients
 from .base import Optimization
-from .configuration import OptimizerConfig, SavedOrder
-from .stepping import FastOptimizerStep
+from .config import OptimizerConfig, SavedOrder
+from .step import FastOptimizerStep
 from .wrappers import parameters_of
 
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..accelerator import local_shard
-from .wrappers import layers_of, parameters_of
+from .wrappers import parameters_of, wrapper_chain
 
 _TRAINING_WEIGHTS = "treadle_training_weights"
 Weights = dict[Tensor, Tensor]
@@ -25,7 +25,7 @@ class OptimizerModes:
     """Switches optimizers between train and eval mode. It is false, and does nothing, if none has modes."""
 
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
-        outermost = (next(filter(_has_modes, layers_of(optimizer)), None) for optimizer in optimizers)
+        outermost = (next(filter(_has_modes, wrapper_chain(optimizer)), None) for optimizer in optimizers)
         self._optimizers: list[Any] = [optimizer for optimizer in outermost if optimizer is not None]
         self._weights_at_stop: list[Weights] = []
         self.flags: set[str] = set()
@@ -97,7 +97,7 @@ def _has_modes(optimizer: object) -> bool:
 
 def _possible_flags(optimizer: Optimizer) -> set[tuple[str, object]]:
     """The options and attributes in which an optimizer might record its mode."""
-    tables = [*optimizer.param_groups, *(getattr(one, "__dict__", {}) for one in layers_of(optimizer))]
+    tables = [*optimizer.param_groups, *(getattr(one, "__dict__", {}) for one in wrapper_chain(optimizer))]
     return {(key, value) for table in tables for key, value in table.items() if isinstance(value, int | str)}
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 import torch
 
 from ..context import RunContext
-from .configuration import OptimizerConfig, SchedulerConfig
-from .stepping import FastOptimizerStep
+from .config import OptimizerConfig, SchedulerConfig
+from .step import FastOptimizerStep
 
 
 @dataclass

@@ -21,7 +21,7 @@ def _is_scheduler(value: object) -> bool:
     return hasattr(type(value), "step") and hasattr(value, "optimizer") and not hasattr(value, "zero_grad")
 
 
-def layers_of(outer: Any, is_wrapped: Callable[[object], bool] = is_optimizer) -> list[Any]:
+def wrapper_chain(outer: Any, is_wrapped: Callable[[object], bool] = is_optimizer) -> list[Any]:
     """The optimizer, followed by the optimizers that it wraps, at any depth."""
     chain = [outer]
     for member in chain:
@@ -33,7 +33,7 @@ def layers_of(outer: Any, is_wrapped: Callable[[object], bool] = is_optimizer) -
 
 def scheduler_chain(scheduler: Any) -> list[Any]:
     """The scheduler, followed by the schedulers that it wraps, at any depth."""
-    return layers_of(scheduler, _is_scheduler)
+    return wrapper_chain(scheduler, _is_scheduler)
 
 
 def attribute_values(instance: object) -> Iterator[Any]:

@@ -232,7 +232,7 @@ def _modified(url: str) -> float:
 # Atomic writes.
 
 
-def publish(write: Write, paths: Sequence[str]) -> None:
+def write_atomically(write: Write, paths: Sequence[str]) -> None:
     """Have `write` fill a file at each of `paths`. Each appears whole or not at all, even after a kill.
 
     It returns once the files would survive a power cut, and retries through an outage of remote storage.

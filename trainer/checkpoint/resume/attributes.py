@@ -15,7 +15,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from ...core.callback import Callback
 from ...core.datamodule import DataModule
-from ...metrics.finding import is_metric
+from ...metrics.metric_objects import is_metric
 from .snapshot import digest, is_dense, is_user_defined
 
 Numbers = dict[str, int | float]

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from ...accelerator import local_shard
-from ...optimization.configuration import OptimizerConfig
-from ...optimization.options_snapshot import OptionsSnapshot
-from ...optimization.wrappers import layers_of
+from ...optimization.checkpointing.options import OptionsSnapshot
+from ...optimization.config import OptimizerConfig
+from ...optimization.wrappers import wrapper_chain
+from ...rng import derive_seed
 from ...utils import nested
-from ...utils.rng import derive_seed
 
 Digests = dict[str, dict[str, int]]
 """For each `Undoable` by name, a digest of each entry of its `state_dict`."""
@@ -191,7 +191,7 @@ class OptimizerSnapshot:
             for optimizer in self._optimizers
         ]
         # An optimizer that wraps another may share its `state`, which is then copied only once.
-        layers = [layer for optimizer in self._optimizers for layer in layers_of(optimizer)]
+        layers = [layer for optimizer in self._optimizers for layer in wrapper_chain(optimizer)]
         states = {id(layer.state): layer.state for layer in layers if hasattr(layer, "state")}
         self._states = [
             (state, {key: _SavedValue(value) for key, value in state.items()}) for state in states.values()

@@ -13,15 +13,15 @@ from typing import Any, TypedDict
 
 from torch import Tensor
 
+from ... import rng
 from ...context import RunContext
 from ...core.callback import Callback
 from ...core.hooks import Hook
 from ...data.iterables import StatefulLoader
 from ...data.loader_state import generator_states, restore_generators
 from ...data.stage_loaders import StageLoaders
-from ...metrics import stateful
+from ...metrics import metric_objects
 from ...state import Phase, Stage
-from ...utils import rng
 from ...utils.messages import notice
 from .attributes import Attributes, Numbers
 from .snapshot import (
@@ -193,7 +193,7 @@ class StartHooks:
                 with (
                     self._as_first_seen(first),
                     context.metric_tracker.buffer.muted(),
-                    stateful.preserved(context.module),
+                    metric_objects.preserved(context.module),
                 ):
                     listener()
             finally:

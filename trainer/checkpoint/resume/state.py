@@ -9,8 +9,8 @@ from torch import nn
 from ...core.module import Module
 from ...data.stage_loaders import StageLoaders
 from ...distributed.strategy import Strategy
-from ...optimization.configuration import OptimizerConfig
-from ...optimization.options_snapshot import OptionsSnapshot
+from ...optimization.checkpointing.options import OptionsSnapshot
+from ...optimization.config import OptimizerConfig
 from ...results import EpochResult
 from ...state import Phase, Progress
 from ...utils.messages import notice

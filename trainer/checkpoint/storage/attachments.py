@@ -50,7 +50,7 @@ def new_name() -> str:
     return secrets.token_hex(12)
 
 
-def take_out(state: T) -> tuple[T, list[Attachment]]:
+def extract(state: T) -> tuple[T, list[Attachment]]:
     """Return a rank's resume state with names in place of its attachments, and the attachments."""
     found: list[Attachment] = []
 
@@ -61,7 +61,7 @@ def take_out(state: T) -> tuple[T, list[Attachment]]:
     return _map_attachments(state, name_of), found
 
 
-def put_back(checkpoint: dict[str, Any], path: str) -> dict[str, Any]:
+def reattach(checkpoint: dict[str, Any], path: str) -> dict[str, Any]:
     """Undo `extract` in a checkpoint that was read from `path`. Each file is read only when it is needed."""
     if KEY not in checkpoint:
         return checkpoint

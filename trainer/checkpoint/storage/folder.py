@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from ...utils import files
 from . import SHARDS_FOLDER, SHARDS_KEY, CheckpointError, attachments
 from .reading import peek_run_record, read_checkpoint
-from .writer import Writer
+from .writer import CheckpointWriter
 
 
 @dataclass
@@ -30,7 +30,7 @@ class CheckpointFolder:
     """This run's `last.ckpt`. It is `last-v1.ckpt` and so on if other runs have the names before it."""
     may_overwrite: bool
     """False if the parent run's files are here, which not even `enable_version_counter=False` replaces."""
-    writer: Writer | None
+    writer: CheckpointWriter | None
     """Only rank 0 has a writer."""
     last_written_at: float = field(default_factory=time.monotonic)
     stall_seconds: float = 0
@@ -42,7 +42,7 @@ class CheckpointFolder:
         names = files.list_names(self.path, recursive=True) if files.is_url(self.path) else ()
         self._known_paths = {f"{self.path}/{name}" for name in names}
 
-    def holds(self, path: str) -> bool:
+    def has_file(self, path: str) -> bool:
         """Whether there is a file at `path`, or one is being written there."""
         return path in self._known_paths or (not files.is_url(path) and files.exists(path))
 
@@ -51,7 +51,7 @@ class CheckpointFolder:
         author = _author_of(path)
         return author is not None and author.run_id == self.run_id and files.is_inside(path, self.path)
 
-    def note_write(self, written: Iterable[str], removed: Iterable[str]) -> None:
+    def record_write(self, written: Iterable[str], removed: Iterable[str]) -> None:
         """Record that a save has begun, which writes the first files and then removes the second."""
         self._known_paths = self._known_paths.difference(removed).union(written)
         if self.last_path in written:
@@ -86,7 +86,7 @@ class CheckpointFolder:
         return vars(self) | {"writer": None}
 
 
-class Start(Enum):
+class RunStart(Enum):
     """How a fit relates to the runs before it."""
 
     FRESH = auto()
@@ -131,7 +131,7 @@ class Ranking:
         worst_first = sorted(self.scores, key=lambda path: self._badness(self.scores[path]), reverse=True)
         return worst_first[: max(0, len(worst_first) + 1 - self.size)] if self.size > 0 else []
 
-    def admits(self, score: float) -> bool:
+    def would_keep(self, score: float) -> bool:
         """Whether a file of this score would be kept."""
         return all(self._badness(score) < self._badness(self.scores[path]) for path in self.outgoing)
 
@@ -149,7 +149,7 @@ class Ranking:
         """Rank the file at `new` in place of the one at `old`."""
         self.scores = {new if path == old else path: score for path, score in self.scores.items()}
 
-    def carry_over(self, start: Start, before: str, folder: CheckpointFolder, resumed: str) -> None:
+    def update_for_resume(self, start: RunStart, before: str, folder: CheckpointFolder, resumed: str) -> None:
         """Update a ranking that was loaded from a checkpoint: follow moved files, and drop missing ones.
 
         Args:
@@ -158,7 +158,7 @@ class Ranking:
             folder: This run's folder.
             resumed: The checkpoint that held the ranking.
         """
-        is_continued = start is Start.CONTINUED
+        is_continued = start is RunStart.CONTINUED
         saved = _author_of(resumed)
         new_folders = [before, os.path.dirname(resumed)]
         if is_continued or files.is_inside(resumed, folder.path):
@@ -180,7 +180,7 @@ class Ranking:
                 candidates = [new_folder + path.removeprefix(before) for new_folder in new_folders]
             return next((one for one in candidates if files.exists(one) and is_same_file(one)), None)
 
-        scores = {} if start is Start.FORKED_WITH_CHANGES else self.scores
+        scores = {} if start is RunStart.FORKED_WITH_CHANGES else self.scores
         new_paths = {path: found for path in scores if (found := locate(path))}
         if is_continued and len(new_paths) == len(scores):
             # A killed save may have left the files that it was to delete, or only some that it was to write.
@@ -244,4 +244,4 @@ def _link_or_copy(source: str, target: str) -> None:
             os.link(source, target)
             return
     with files.open_file(source, "rb") as original:
-        files.publish(lambda file: shutil.copyfileobj(original, file), [target])
+        files.write_atomically(lambda file: shutil.copyfileobj(original, file), [target])

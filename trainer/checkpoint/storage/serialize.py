@@ -27,9 +27,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from ...utils import nested
+from ...utils import nested, omega
 from ...utils.messages import notice
-from . import omega, pickling, placeholders
+from . import pickling, placeholders
 from .placeholders import NEEDS_TRUST, Placeholder, StoredState, Unavailable
 
 TAG = "__treadle__"

@@ -52,7 +52,7 @@ def new_folder(paths: Sequence[files.PathLike]) -> str:
     )
 
 
-def take_out(checkpoint: dict[str, Any], folder: str, group: dist.ProcessGroup) -> dict[str, Any]:
+def save(checkpoint: dict[str, Any], folder: str, group: dist.ProcessGroup) -> dict[str, Any]:
     """Write the DTensors to `folder`, and return the checkpoint with meta tensors instead. A collective."""
     tensors: dict[str, Tensor] = {}
 

@@ -128,7 +128,7 @@ class _Save:
             self.replaces = []
 
 
-class Writer:
+class CheckpointWriter:
     """Writes checkpoints in order on a background thread, each from a snapshot of the state.
 
     A save to a local disk waits for the one before it. Saves to a URL queue up instead, so that an outage
@@ -156,7 +156,7 @@ class Writer:
         self._cleaned_folders: set[str] = set()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Writer, ()  # A copy for another process starts with nothing queued.
+        return CheckpointWriter, ()  # A copy for another process starts with nothing queued.
 
     def write(
         self,
@@ -180,7 +180,7 @@ class Writer:
         with self._changed:
             if self._must_wait_for_queue():
                 self._changed.wait_for(self._is_idle_or_failing)
-            self.check()
+            self.raise_if_failed()
             save = _Save(targets, outdated, attached, prefix)
             self._make_room_for(save)
             save.content = Snapshot(checkpoint, self._encoder, self._spare_buffers)
@@ -195,7 +195,7 @@ class Writer:
             pending = [queued for save in self._queue for queued in save.paths]
         return bool(pending) and files.resolve(path) in pending
 
-    def check(self) -> None:
+    def raise_if_failed(self) -> None:
         """Raise the error of a background write that has failed. Each error is raised once."""
         if self._failure is not None:
             failure, self._failure = self._failure, None
@@ -207,7 +207,7 @@ class Writer:
             self._drain()
         if self._thread is not None:
             self._thread.join()
-        self.check()
+        self.raise_if_failed()
 
     def close(self) -> None:
         """Wait for all saves, then free the host buffers. The writer can be used again."""
@@ -244,7 +244,7 @@ class Writer:
             except OSError as error:
                 notice(f"Training waits for the checkpoints that are not written yet, since {error}.")
                 self._drain()
-                self.check()
+                self.raise_if_failed()
 
     def _move_to_disk(self, snapshot: Snapshot) -> SpoolRecord:
         folder = tempfile.gettempdir()

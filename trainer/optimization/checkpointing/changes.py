@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.optim.lr_scheduler import ExponentialLR, LambdaLR, MultiplicativeLR, MultiStepLR, StepLR
 
-from ..configuration import OptimizerConfig, SchedulerConfig
+from ..config import OptimizerConfig, SchedulerConfig
 from .options import OptimizerOptions, Options, is_sequence, read_options, same, write_options
 from .schedulers import REFERENCE, SCALARS, same_sequence
 from .settings import SETTINGS_KEY, Settings, bound_values, is_function, saved_settings

@@ -18,8 +18,8 @@ from ...utils import nested
 from ...utils.errors import bad_input
 from ...utils.messages import notice
 from ...utils.torch_private import is_initialised, note_stepped
-from ..configuration import OptimizerConfig, SavedOrder
-from ..wrappers import layers_of, parameters_of
+from ..config import OptimizerConfig, SavedOrder
+from ..wrappers import parameters_of, wrapper_chain
 from .changes import Changes, Values
 from .options import (
     IMPLEMENTATION,
@@ -76,7 +76,7 @@ def optimizer_entries(context: RunContext, config: OptimizerConfig) -> dict[str,
 
 def save_optimizer(context: RunContext, optimizer: Optimizer) -> dict[str, Any]:
     """The optimizer's `state_dict`. For a wrapper, the options and state that it leaves out are added."""
-    chain = layers_of(optimizer)
+    chain = wrapper_chain(optimizer)
     save = partial(context.strategy.optimizer_state, context.module)
     saver = next((member for member in chain if _can_call(member, "state_dict")), None)
     saved = save(saver or _StateHolder(optimizer, {}))
@@ -133,10 +133,10 @@ def load_optimizers(
         if index not in plan.fresh:
             _load_state(context, optimizer, checkpoint["optimizer_states"][index], names)
             write_options(optimizer, options)  # A custom `load_state_dict` may bring back the saved ones.
-            for member in layers_of(optimizer):
+            for member in wrapper_chain(optimizer):
                 _create_missing_state(member)
         if checkpoint.get("global_step"):  # Otherwise a scheduler would warn that it stepped first.
-            for member in layers_of(optimizer):
+            for member in wrapper_chain(optimizer):
                 note_stepped(member)
     for index, scheduler in enumerate(config.schedulers):
         scheduler.state.restore(plan.schedulers[index])
@@ -197,7 +197,7 @@ def _plan_load(
 
 def _load_state(context: RunContext, optimizer: Optimizer, entry: dict[str, Any], names: Names) -> None:
     """Load the state in what `save_optimizer` returned, into the optimizer and those that it wraps."""
-    chain = layers_of(optimizer)
+    chain = wrapper_chain(optimizer)
     matches = _match_parameters(context.module, optimizer, names)
 
     def load(target: Optimizer, saved: Any) -> None:
@@ -329,7 +329,7 @@ def _overrides(optimizer: Optimizer, method: str) -> bool:
 def _loads_state_dict(optimizer: Optimizer) -> bool:
     """False for a wrapper that overrides only `state_dict`, which is then that of the optimizer inside."""
     only_saves = _overrides(optimizer, "state_dict") and not _overrides(optimizer, "load_state_dict")
-    return _can_call(optimizer, "load_state_dict") and not (only_saves and len(layers_of(optimizer)) > 1)
+    return _can_call(optimizer, "load_state_dict") and not (only_saves and len(wrapper_chain(optimizer)) > 1)
 
 
 def _is_standard(saved: object) -> bool:

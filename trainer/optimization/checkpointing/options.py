@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..wrappers import layers_of
+from ..wrappers import wrapper_chain
 from .schedulers import same_sequence
 
 if TYPE_CHECKING:
-    from ..configuration import OptimizerConfig
+    from ..config import OptimizerConfig
 
 Options = dict[str, Any]
 
@@ -135,7 +135,7 @@ def _same_arrays(first: Any, second: Any) -> bool:
 def _groups_by_optimizer(optimizer: Optimizer) -> list[tuple[Optimizer, list[Options]]]:
     """Each optimizer in the wrapper chain, with the parameter groups that no earlier one has."""
     found, seen = [], set[int]()
-    for member in layers_of(optimizer):
+    for member in wrapper_chain(optimizer):
         found.append((member, [group for group in member.param_groups if id(group) not in seen]))
         seen.update(map(id, member.param_groups))
     return found
@@ -143,7 +143,7 @@ def _groups_by_optimizer(optimizer: Optimizer) -> list[tuple[Optimizer, list[Opt
 
 def _attributes_of(member: Optimizer) -> Options:
     """A wrapper's numeric attributes, which its `state_dict` often omits. Other optimizers have none."""
-    if len(layers_of(member)) == 1 or type(member).__module__.startswith("torch."):
+    if len(wrapper_chain(member)) == 1 or type(member).__module__.startswith("torch."):
         return {}
     attributes = getattr(member, "__dict__", {}).items()
     return {name: value for name, value in attributes if name != "_opt_called" and _is_numeric(value)}

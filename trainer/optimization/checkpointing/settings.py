@@ -15,12 +15,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from ..wrappers import attribute_values, layers_of, scheduler_chain
+from ..wrappers import attribute_values, scheduler_chain, wrapper_chain
 from .options import OptimizerOptions, Options, read_options, same, saved_options
 from .schedulers import SCALARS
 
 if TYPE_CHECKING:
-    from ..configuration import OptimizerConfig
+    from ..config import OptimizerConfig
 
 SETTINGS_KEY = "optimizer_settings"
 
@@ -67,7 +67,7 @@ def optimizer_settings(optimizer: Optimizer) -> OptimizerSettings:
         member["groups"] = [{k: v for k, v in group.items() if _is_plain(v)} for group in member["groups"]]
         member["attributes"] = {k: v for k, v in member["attributes"].items() if _is_number(v)}
     sizes = [len(group["params"]) for group in optimizer.param_groups]
-    return {"kind": _kind(layers_of(optimizer)), "sizes": sizes, "options": options}
+    return {"kind": _kind(wrapper_chain(optimizer)), "sizes": sizes, "options": options}
 
 
 def scheduler_settings(scheduler: Any, optimizer: int, timing: Options, state: Any) -> SchedulerSettings:

@@ -7,13 +7,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, Self, runtime_checkable
 
-from ..core.datamodule import DataModule
-from ..core.hyperparameters import identifying_values, identifying_values_of_format_1
-from ..core.module import Module
-from ..utils.rng import derive_seed, last_seed
-from .storage import RUN_KEY
-from .storage.fingerprint import fingerprints
-from .storage.reading import peek_run_record, read_checkpoint
+from ...core.datamodule import DataModule
+from ...core.hyperparameters import identifying_values, identifying_values_of_format_1
+from ...core.module import Module
+from ...rng import derive_seed, last_seed
+from ...utils.fingerprint import fingerprints
+from ..storage import RUN_KEY
+from ..storage.reading import peek_run_record, read_checkpoint
 
 # Fingerprints by section and then by dotted name. The sections are "seed", "model", "data" and, for a run
 # with a config, "model config" and "other config". An absent section is unknown, and is not compared.

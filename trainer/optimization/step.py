@@ -11,7 +11,7 @@ from torch.optim import LBFGS, Adam, AdamW, Optimizer
 from ..accelerator import local_shard
 from ..utils import torch_private
 from .fused_adam import FusedAdam
-from .wrappers import layers_of, parameters_of
+from .wrappers import parameters_of, wrapper_chain
 
 _WATCHED_UPDATES = 10
 _WATCHED_ELEMENTS = 64
@@ -31,7 +31,9 @@ class FastOptimizerStep:
         cls = type(optimizer)
         is_torchs = cls.__module__.startswith("torch.optim.")
         closure = None if is_torchs else inspect.signature(optimizer.step).parameters.get("closure")
-        self.wants_closure = closure is not None or any(isinstance(o, LBFGS) for o in layers_of(optimizer))
+        self.wants_closure = closure is not None or any(
+            isinstance(o, LBFGS) for o in wrapper_chain(optimizer)
+        )
         self._fused = FusedAdam(optimizer) if cls in (Adam, AdamW) else None
         self._bare_step = torch_private.bare_step(optimizer) if is_torchs else None
         self._always_watch = closure is not None and closure.default is closure.empty

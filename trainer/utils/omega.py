@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from contextlib import nullcontext, suppress
 from typing import Any
 
-from ...utils import nested
+from . import nested
 
 # Matches before each `${` that calls a resolver, except `oc.env` and `oc.select`, which only look values up.
 _RESOLVER_CALL = re.compile(r"(?<!\\)(?=\$\{(?!\s*oc\.(env|select)\s*:|[^:{}]*(\$\{[^:{}]*\}[^:{}]*)*\}))")

@@ -8,15 +8,15 @@ from typing import Any
 
 from treadle.callbacks import ModelCheckpoint
 
-from ..context import RunContext
-from ..core.module import Module
-from ..distributed.environment import is_requeued, slurm_job_id
-from ..utils import files
-from ..utils.messages import notice, printable
+from ...context import RunContext
+from ...core.module import Module
+from ...distributed.environment import is_requeued, slurm_job_id
+from ...utils import files
+from ...utils.messages import notice, printable
+from ..storage.folder import RunStart
 from .finding import RunFinder
 from .identity import ExperimentKey, RunRecord
 from .ownership import LoggerStates, Ownership
-from .storage.folder import Start
 
 _FITS_IN_THIS_PROCESS = itertools.count()
 
@@ -54,17 +54,17 @@ class Lineage:
         if job:  # One job may run several fits of one experiment, such as folds, so each gets a number.
             job = f"{job}#{next(_FITS_IN_THIS_PROCESS)}"
         self.record = RunRecord(experiment, job=job)
-        self.start: Start | None = Start.FRESH
+        self.start: RunStart | None = RunStart.FRESH
         """`None` until `finalize`, if only the optimizers' settings can tell a fork from a continued run."""
         self.was_found = False
         """Whether the checkpoint is the run's newest, found by `"last"` or for a requeued job."""
         self._changes: list[str] = []  # How hyperparameters and config differ from the checkpoint's.
-        self.logs: LoggerStates = []
+        self.logger_states: LoggerStates = []
         """The states from which the loggers continue. Empty for a new run or a fork."""
         self._checkpoint_path = ""
         self._parent = self.record
 
-    def locate(self, ckpt_path: files.PathLike | None, goes_on: bool) -> str | None:
+    def find_checkpoint(self, ckpt_path: files.PathLike | None, goes_on: bool) -> str | None:
         """The checkpoint file to start from, if any.
 
         `goes_on` says that this Trainer can continue its last fit from memory, which it does if there is no
@@ -74,7 +74,7 @@ class Lineage:
         path, self.was_found = self._strategy.broadcast(found or (None, False))
         if path is None and goes_on and self._earlier_run is not None:
             self.record = self._earlier_run
-            self.start = Start.CONTINUED
+            self.start = RunStart.CONTINUED
         return path
 
     def _find(self, ckpt_path: files.PathLike | None) -> tuple[str | None, bool]:
@@ -92,13 +92,13 @@ class Lineage:
         path = self._finder.best() if ckpt_path == "best" else os.fspath(str(ckpt_path))
         return path, False
 
-    def start_from(self, path: str, checkpoint: dict[str, Any]) -> None:
+    def compare_with(self, path: str, checkpoint: dict[str, Any]) -> None:
         """Decide whether this fit continues the checkpoint's run, as far as can be told before `setup`."""
         self._checkpoint_path = files.resolve(path)
-        self.logs = list(checkpoint.get("loggers", ()))
+        self.logger_states = list(checkpoint.get("loggers", ()))
         parent = self._parent = RunRecord.of_checkpoint(checkpoint, self._context.callbacks)
         if self.was_found:
-            self.logs = self._ownership.follow_moved_logs(self._checkpoint_path, checkpoint)
+            self.logger_states = self._ownership.follow_moved_logs(self._checkpoint_path, checkpoint)
             self._continue()
             return
         experiment = self.record.experiment
@@ -115,16 +115,16 @@ class Lineage:
         else:
             self._fork(is_changed=bool(self._changes) or not is_resumable)
 
-    def settle(self, has_new_optimizer_settings: bool) -> None:
+    def finalize(self, has_new_optimizer_settings: bool) -> None:
         """Complete the decision, now that the optimizers' settings have been compared with the file's."""
-        if has_new_optimizer_settings and self.start is Start.FORKED:
-            self.start = Start.FORKED_WITH_CHANGES
+        if has_new_optimizer_settings and self.start is RunStart.FORKED:
+            self.start = RunStart.FORKED_WITH_CHANGES
         elif has_new_optimizer_settings and self.start is None:
             self._fork(is_changed=True)
         elif self.start is None:
             self._continue()
 
-    def lock_logs(self) -> None:
+    def lock_log_folders(self) -> None:
         """Lock the log folders. Called before anything is written to them."""
         if self._owns_folders:
             self._ownership.lock_log_folders()
@@ -135,7 +135,7 @@ class Lineage:
         self.record = self._strategy.broadcast(self.record)
         if self._context.fast_dev_run:
             return
-        continues_in_memory = self.start is Start.CONTINUED and not self._checkpoint_path
+        continues_in_memory = self.start is RunStart.CONTINUED and not self._checkpoint_path
         for callback in self._context.callbacks:
             if isinstance(callback, ModelCheckpoint):
                 resumed = callback.last_model_path if continues_in_memory else self._checkpoint_path
@@ -152,13 +152,13 @@ class Lineage:
         # A file of format 1 has an incomplete key, without classes, so this fit's key replaces it.
         experiment = parent.experiment if parent.experiment.classes else self.record.experiment
         self.record = replace(parent, experiment=experiment, job=self.record.job)
-        self.start = Start.CONTINUED
+        self.start = RunStart.CONTINUED
 
     def _fork(self, is_changed: bool) -> None:
         self.record = replace(self.record, parent_path=self._checkpoint_path, parent_id=self._parent.id)
-        self.start = Start.FORKED_WITH_CHANGES if is_changed else Start.FORKED
+        self.start = RunStart.FORKED_WITH_CHANGES if is_changed else RunStart.FORKED
         if self._owns_folders:
-            self._ownership.move_loggers_for_fork(self._checkpoint_path, self.logs)
+            self._ownership.move_loggers_for_fork(self._checkpoint_path, self.logger_states)
             changes = f" These differ: {'; '.join(self._changes)}." if self._changes else ""
             notice(printable(f"This is a new run, whose parent's files stay as they are.{changes}"))
-        self.logs = []
+        self.logger_states = []

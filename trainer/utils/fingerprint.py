@@ -24,8 +24,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...utils import nested
-from . import omega
+from . import nested, omega
 
 _MAX_TEXT = 120
 _MAX_ELEMENTS = 2**20  # Of a larger tensor, about this many evenly spaced elements are read.

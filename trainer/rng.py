@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..accelerator import initialized_gpus
-from .messages import notice
+from .accelerator import initialized_gpus
+from .utils.messages import notice
 
 # The state of each global generator, as values that compare with == and fit in a checkpoint. A key is one
 # of `HOST_RNGS`, or a GPU's device type.

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 from treadle.callbacks import ModelCheckpoint
 from treadle.loggers.folder import FolderLogger
 
-from ..context import RunContext
-from ..utils import files
-from ..utils.errors import bad_input
-from ..utils.lock import is_locked
-from ..utils.messages import notice, printable
+from ...context import RunContext
+from ...utils import files
+from ...utils.errors import bad_input
+from ...utils.lock import is_locked
+from ...utils.messages import notice, printable
+from ..storage.reading import CheckpointError, read_checkpoint
 from .identity import ExperimentKey, RunRecord
-from .storage.reading import CheckpointError, read_checkpoint
 
 _MOST_RUNS_LISTED = 3
 

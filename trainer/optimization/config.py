@@ -12,7 +12,7 @@ from ..utils.messages import describe, did_you_mean, warn
 from .checkpointing.schedulers import SchedulerState
 from .checkpointing.settings import SchedulerSettings, Settings, optimizer_settings, scheduler_settings
 from .modes import OptimizerModes
-from .wrappers import layers_of
+from .wrappers import wrapper_chain
 
 if TYPE_CHECKING:
     from .checkpointing.optimizers import LoadPlan
@@ -80,7 +80,7 @@ def _optimizer_index(scheduler: Any, optimizers: Sequence[Optimizer]) -> int | N
     """The index of the optimizer that a scheduler drives, directly or through one that it wraps."""
     driven = getattr(scheduler, "optimizer", None)
     for index, optimizer in enumerate(optimizers):
-        if any(driven is member for member in layers_of(optimizer)):
+        if any(driven is member for member in wrapper_chain(optimizer)):
             return index
     return None
 

@@ -9,13 +9,13 @@ from typing import Any
 from treadle.callbacks import ModelCheckpoint
 from treadle.loggers.folder import FolderLogger
 
-from ..context import RunContext
-from ..utils import files
-from ..utils.lock import is_locked, try_lock
-from ..utils.messages import notice, printable
+from ...context import RunContext
+from ...utils import files
+from ...utils.lock import is_locked, try_lock
+from ...utils.messages import notice, printable
+from ..storage.folder import CheckpointFolder
 from .finding import RunFinder, SavedRun
 from .identity import RunRecord
-from .storage.folder import CheckpointFolder
 
 LoggerStates = list[tuple[str, dict[str, Any]]]  # Each logger's class name and `state_dict`.
 

@@ -1,3 +1,0 @@
-"""Moved to `reading`."""
-
-from .reading import CheckpointError as CheckpointError

@@ -1,1 +1,0 @@
-from .epoch import LastBatch as LastBatch  # noqa: D100

@@ -1,1 +1,0 @@
-from .steps import transfers_of as transfers_of  # noqa: D100

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from .checkpointing.changes import changed_settings as changed_settings

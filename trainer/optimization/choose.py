@@ -1,3 +1,0 @@
-"""Moved."""
-
-from . import choose_optimization as choose_optimization

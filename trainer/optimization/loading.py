@@ -1,3 +1,0 @@
-"""Moved."""
-
-from .checkpointing.optimizers import load_optimizers as load_optimizers

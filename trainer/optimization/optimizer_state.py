@@ -1,3 +1,0 @@
-"""Moved."""
-
-from .checkpointing.optimizers import save_optimizer as save_optimizer

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from .checkpointing.options import OptionsSnapshot as OptionsSnapshot

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from .checkpointing.optimizers import optimizer_entries as optimizer_entries

@@ -1,3 +1,0 @@
-"""Moved to `files`."""
-
-from .files import publish as publish
