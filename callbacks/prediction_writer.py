@@ -121,7 +121,7 @@ class BasePredictionWriter(Callback):
         self._check_all_kept()
         loaders = [self._kept.pop(index, []) for index in range(len(trainer.num_predict_batches))]
         predictions = [[output for output, _ in kept] for kept in loaders]
-        indices = [[places for _, places in kept if places is not None] for kept in loaders]
+        indices = [[indices_of_batch for _, indices_of_batch in kept if indices_of_batch is not None] for kept in loaders]
         self.write_on_epoch_end(
             trainer, pl_module, predictions[0] if len(loaders) == 1 else predictions, indices
         )
@@ -210,10 +210,10 @@ class PredictionWriter(BasePredictionWriter):
 
 def _batch_files(folder: str) -> list[str]:
     names = files.list_names(folder)
-    places = {
+    order = {
         name: tuple(map(int, match.groups())) for name in names if (match := _FILE_NAME.fullmatch(name))
     }
-    return [f"{folder}/{name}" for name in sorted(places, key=places.__getitem__)]
+    return [f"{folder}/{name}" for name in sorted(order, key=order.__getitem__)]
 
 
 def _on_host(tensor: torch.Tensor) -> torch.Tensor:
