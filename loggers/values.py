@@ -14,6 +14,8 @@ from treadle.utils.messages import describe
 
 from .logger import Params
 
+_MAX_INT_BITS = 1023  # Back ends store numbers as floats.
+
 
 def prefixed(metrics: Mapping[str, Any], prefix: str, join: str) -> Mapping[str, Any]:
     """Put a logger's prefix before each metric's name."""
@@ -42,12 +44,21 @@ def plain_params(params: Params) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    if value is None or type(value) in (bool, int, float, str):
+    if type(value) is int and value.bit_length() > _MAX_INT_BITS:
+        return hex(value)
+    if value is None or type(value) in (bool, int, float):
         return value
+    if type(value) is str:  # A file's name may hold surrogates, which UTF-8 cannot encode.
+        return value.encode(errors="backslashreplace").decode()
+    if isinstance(value, np.floating):  # `tolist` leaves a `longdouble` as it is.
+        return float(value)
     if isinstance(value, Enum):
         return value.name
     if isinstance(value, Tensor | np.ndarray | np.generic):
-        return _plain(value.tolist()) if np.prod(value.shape) <= 100 else describe(value)
+        try:
+            return _plain(value.tolist()) if np.prod(value.shape) <= 100 else describe(value)
+        except (RuntimeError, ValueError):  # Sparse, quantized, nested and meta tensors give no list.
+            return "a tensor"
     if isinstance(value, Namespace):
         return _plain(vars(value))
     if hasattr(value, "__name__"):  # A class or a function, whose `str` may hold an address.
@@ -56,7 +67,7 @@ def _plain(value: Any) -> Any:
         return {str(key): _plain(child) for key, child in nested.items(value)}
     if isinstance(value, Sequence) and not isinstance(value, str | bytes | range):
         return [_plain(child) for child in value]
-    return str(value)
+    return _plain(str.__str__(str(value)))
 
 
 def flat_params(params: Mapping[str, Any], parent: str = "") -> dict[str, Any]:

@@ -49,6 +49,7 @@ def through_a_file(value):
     "value",
     [
         Path("a/b"),
+        [[1, -(2**3000)], (0.5, 2**3000), {2**3000: None}, {"seed": 2**3000}],
         Colour.RED,
         Access.READ | Access.WRITE,
         Slotted(Path("x"), Colour.RED),

@@ -14,7 +14,7 @@ import dataclasses
 import io
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from datetime import date, datetime, timedelta
 from enum import Enum, Flag
@@ -35,6 +35,7 @@ from .placeholders import NEEDS_TRUST, Placeholder, StoredState, Unavailable
 TAG = "__treadle__"
 _SCALAR_TYPES = frozenset({type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size})
 _FACTORIES = {factory.__name__: factory for factory in (list, dict, set, int, float)}
+_MAX_INT_BITS = 2000  # A safe load refuses the opcode with which pickle writes an int of over 255 bytes.
 _MAX_DEPTH = 64  # Values nested deeper than this are pickled, so that encoding cannot overflow the stack.
 
 _LARGE_PICKLE_BYTES = 2**20
@@ -127,10 +128,10 @@ class _Encoder:
 
     def _encode(self, value: Any, keys: KeyPath) -> Any:
         cls = type(value)
-        if cls in _SCALAR_TYPES or (cls is bytes and value):  # A safe load refuses empty bytes.
+        if _is_scalar(value) or (cls is bytes and value):  # A safe load refuses empty bytes.
             return value
         if cls in (list, tuple):
-            if _SCALAR_TYPES.issuperset(map(type, value)):
+            if _are_scalars(value):
                 return cls(value)
         elif cls is dict:
             if not value:
@@ -153,20 +154,16 @@ class _Encoder:
         cls = type(value)
         if len(self._ancestors) > _MAX_DEPTH:
             return self._encode_object(value, keys, {})
-        # Most children are scalars, and testing for them here saves a call for each.
+        # Most children are scalars, and testing for them here saves building their key paths.
         if cls in (list, tuple):
             items = [
-                child if type(child) in _SCALAR_TYPES else self._encode(child, (*keys, index))
+                child if _is_scalar(child) else self._encode(child, (*keys, index))
                 for index, child in enumerate(value)
             ]
             return cls(items)
-        if (
-            cls in (dict, OrderedDict, Counter)
-            and TAG not in value
-            and _SCALAR_TYPES.issuperset(map(type, value))
-        ):
+        if cls in (dict, OrderedDict, Counter) and TAG not in value and _are_scalars(value):
             children = {
-                key: child if type(child) in _SCALAR_TYPES else self._encode(child, (*keys, key))
+                key: child if _is_scalar(child) else self._encode(child, (*keys, key))
                 for key, child in value.items()
             }
             return children if cls is dict else _with_metadata(cls(children), value)
@@ -319,6 +316,18 @@ class _PlainChecker(_Encoder):
         self.is_plain = False
 
 
+def _is_scalar(value: Any) -> bool:
+    """Whether the value is stored as it is."""
+    return value.bit_length() <= _MAX_INT_BITS if type(value) is int else type(value) in _SCALAR_TYPES
+
+
+def _are_scalars(values: Collection[Any]) -> bool:
+    types = set(map(type, values))
+    if types == {int}:  # Such as a long list of indices, for which this is much faster.
+        return _is_scalar(min(values)) and _is_scalar(max(values))
+    return all(map(_is_scalar, values)) if int in types else types <= _SCALAR_TYPES
+
+
 def _is_plain_tensor(tensor: Tensor) -> bool:
     """Whether the tensor holds its own values, unlike a lazy parameter or a subclass that wraps tensors."""
     if type(tensor) is Tensor or type(tensor) is nn.Parameter:
@@ -332,6 +341,8 @@ def _reduce(value: Any) -> tuple[str, Any] | None:
     match value:
         case Enum():
             return "enum", value.value if isinstance(value, Flag) else value.name
+        case int() if type(value) is int:
+            return "int", hex(value)
         case PurePath():
             return "path", str(value)
         case Tensor() if nn.parameter.is_lazy(value):
@@ -476,6 +487,7 @@ def _build_dict(cls: Any, items: list[tuple[Any, Any]]) -> Any:
 
 # The kinds that name no class, each with the function that builds the value.
 _PLAIN_DECODERS: dict[str, Callable[[Any], Any]] = {
+    "int": lambda stored: int(stored, 16),
     "path": Path,
     "array": _build_array,
     "lazy": lambda is_parameter: nn.UninitializedParameter() if is_parameter else nn.UninitializedBuffer(),
