@@ -20,6 +20,8 @@ SHORT_WAIT_SECONDS = 10.0
 LONG_OUTAGE, SHORT_OUTAGE = 300.0, 45.0
 """The seconds for which the end of a run waits for a service to come back: see `Sender.wait_out_outage`."""
 THREAD_NAME = "treadle-sender"
+SIGNALLED = threading.Event()
+"""Set from when a signal to stop arrives until the run has ended."""
 
 
 class Sender:
@@ -84,6 +86,7 @@ class Sender:
         """At the end of a run, wait until all is sent, or until nothing has arrived for too long.
 
         A run that a signal stopped does not wait: it has to end soon, and its checkpoint holds the queue.
+        A signal that comes during the wait ends it.
         The wait is shorter after an error, and for a service that never answered, whose address may be wrong.
         """
         if status == "interrupted":
@@ -95,7 +98,7 @@ class Sender:
             while not self._changed.wait_for(lambda: not self._queue, FIRST_PAUSE):
                 limit = LONG_OUTAGE if self.has_answered and status == "success" else SHORT_OUTAGE
                 stuck_for = time.monotonic() - max(began, self._progress_at)
-                if stuck_for >= limit:
+                if stuck_for >= limit or SIGNALLED.is_set():
                     return
                 if not has_said and (self._failing or stuck_for >= SHORT_WAIT_SECONDS):
                     has_said = True

@@ -25,6 +25,7 @@ from typing import NoReturn
 from torch.utils.data import get_worker_info
 
 from treadle.callbacks import ModelCheckpoint
+from treadle.loggers.sender import SIGNALLED
 
 from ..accelerator import accelerator_for
 from ..data.limited import LimitedLoader
@@ -316,6 +317,7 @@ class _SignalThread:
                 undo.callback(signal.signal, _WAKE_UP, previous or signal.SIG_DFL)
             thread = threading.Thread(target=self._watch, name="treadle-signals", daemon=True)
             thread.start()
+            undo.callback(SIGNALLED.clear)
             undo.callback(thread.join)
             undo.callback(self.notify, 0)
             undo.callback(self._has_ended.set)
@@ -329,6 +331,7 @@ class _SignalThread:
     def _watch(self) -> None:
         if not (number := self._wait_for_signal()):
             return
+        SIGNALLED.set()
         _discard_broken_output(wait_seconds=0.1)
         self._interruption.announce(number)
         while _WAKE_UP is not None and not self._has_ended.wait(_POLL_SECONDS):
