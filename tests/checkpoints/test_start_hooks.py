@@ -2,6 +2,7 @@
 
 import copy
 import os
+from collections import defaultdict
 
 import pytest
 import schedulefree
@@ -274,7 +275,40 @@ class OwnAverage(treadle.Callback):
             self.loaded = state["other"]
 
 
+class ReplacesOptimizerState(Plain):
+    def on_train_epoch_start(self):
+        self.trainer.optimizers[0].state = defaultdict(dict)
+
+
+class ReadsGlobalStep(Plain):
+    def on_train_epoch_start(self):
+        self.shift = self.global_step / 10
+
+
+class CountingSGD(torch.optim.SGD):
+    steps = 0
+
+    def step(self, closure=None):
+        self.steps += 1
+        self.param_groups[0]["lr"] = 0.1 / self.steps
+        return super().step(closure)
+
+
+class CountsInOptimizer(Plain):
+    def configure_optimizers(self):
+        return CountingSGD(self.net.parameters())
+
+
+class GradientNoise(treadle.Callback):
+    def __init__(self):
+        self.generator = torch.Generator().manual_seed(0)
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        module.net.bias.grad += torch.rand(4, generator=self.generator).to(module.device)
+
+
 MODULES = (
+    *(ReplacesOptimizerState, ReadsGlobalStep, CountsInOptimizer),
     *(Resamples, ResamplesWithOwnGenerator, DrawsOnce, Anneals, SyncsTeacher, ResetsOptimizer, AddsGroup),
     *(Grows, ReplacesLayer, SavesItsOwn, ChangesInValidation, ChangesAtTheEnds, StepsEnvironment),
     *(MakesTeacher, ScheduleFree, SwitchesScheduleFree),
@@ -283,12 +317,14 @@ CASES = {
     **{kind.__name__: (kind, list, None) for kind in MODULES},
     "callback's state": (Plain, lambda: [Curriculum()], None),
     "DataModule's state": (RaisesLevel, list, Growing),
+    "callback's generator": (Plain, lambda: [GradientNoise()], None),
     "own average": (Plain, lambda: [OwnAverage()], None),
     "weight averaging": (Anneals, lambda: [EMAWeightAveraging(decay=0.5)], None),
 }
 WITHIN_EPOCH = [("on_train_batch_end", 4), ("max_steps", 3)]  # The first is within an accumulation window.
 ELSEWHERE = [("on_validation_start", 2), ("on_validation_batch_end", 4), ("on_train_epoch_end", 2)]
-ACT_IN_VALIDATION = (
+STOP_EVERYWHERE = (
+    *("ReplacesOptimizerState", "ReadsGlobalStep"),
     *("ChangesInValidation", "ChangesAtTheEnds", "StepsEnvironment", "SwitchesScheduleFree"),
     *("own average", "weight averaging"),
 )
@@ -319,7 +355,7 @@ def start(case, stop=(None, 0), **options):
 def test_a_resume_and_another_fit_equal_no_stop(case, subtests):
     unbroken, expected, data = start(case)
     unbroken.fit(expected, datamodule=data)
-    stops = WITHIN_EPOCH + ELSEWHERE if case in ACT_IN_VALIDATION else WITHIN_EPOCH[:1]
+    stops = WITHIN_EPOCH + ELSEWHERE if case in STOP_EVERYWHERE else WITHIN_EPOCH[:1]
     for number, stop in enumerate(stops):
         saving = {"enable_checkpointing": True, "default_root_dir": str(number)}
         stopped, module, data = start(case, stop, **saving)
@@ -446,6 +482,24 @@ def test_a_plain_attribute_changes_once_in_the_same_objects(capsys):
     assert module.shift == 1.0 and "exact" not in capsys.readouterr().err
 
 
+class DecaysHyperparameter(Plain):
+    def __init__(self, temperature=1.0):
+        super().__init__()
+        self.save_hyperparameters()
+
+    def on_train_batch_end(self, *_):
+        self.hparams.temperature *= 0.5
+
+
+class DecaysUnsavedBuffer(Plain):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("scale", torch.ones(()), persistent=False)
+
+    def on_train_batch_end(self, *_):
+        self.scale *= 0.5
+
+
 class Mines(Plain):
     def on_train_epoch_start(self):
         self.shift = self.net.bias.detach().clone()
@@ -456,6 +510,8 @@ class Mines(Plain):
     [
         (Anneals, {}, None),
         (Decays, {}, "other values in module.shift, which no checkpoint holds"),
+        (DecaysHyperparameter, {}, "other values in module.hparams.temperature, which no"),
+        (DecaysUnsavedBuffer, {}, "other values in module.scale, which no checkpoint holds"),
         (Mines, {}, "other values in module.shift, which no checkpoint holds"),
         (Plain, {"precision": "bf16-mixed"}, "not exact, since the precision was 32-true and is bf16-mixed"),
     ],

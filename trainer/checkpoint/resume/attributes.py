@@ -5,20 +5,22 @@ and keep a start hook that runs again from changing those that already have the 
 """
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from ...core.callback import Callback
-from ...core.datamodule import DataModule
+from ...context import RunContext
 from ...metrics.metric_objects import is_metric
+from ...optimization.wrappers import wrapper_chain
 from .snapshot import digest, is_dense, is_user_defined
 
 Numbers = dict[str, int | float]
+OPTIMIZERS = "optimizers."
+"""The prefix of optimizers' attributes, such as a count of steps. Only these are restored by a resume."""
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _SMALL_BUFFER = 16  # Elements: a temperature or a counter, as opposed to a layer's statistics.
 
@@ -26,42 +28,56 @@ _SMALL_BUFFER = 16  # Elements: a temperature or a counter, as opposed to a laye
 class Attributes:
     """Reads and sets attributes by names such as `module.dropout.p` and `datamodule.level`."""
 
-    def __init__(
-        self, module: nn.Module, datamodule: DataModule | None, callbacks: Sequence[Callback]
-    ) -> None:
-        self._module = module
-        self._others: dict[str, object] = {"datamodule": datamodule} if datamodule is not None else {}
-        for callback in callbacks:
+    def __init__(self, context: RunContext) -> None:
+        self._module = context.module
+        self._callbacks = {f"callbacks.{key}": one for key, one in context.callbacks_by_key.items()}
+        self._others: dict[str, object] = {}
+        if context.datamodule is not None:
+            self._others["datamodule"] = context.datamodule
+        for path, callback in self._callbacks.items():
             if is_user_defined(callback.state_dict) or is_user_defined(callback.on_save_checkpoint):
-                self._others[f"callbacks.{type(callback).__name__}"] = callback
+                self._others[path] = callback
+        for index, optimizer in enumerate(context.optimizer_config.optimizers):
+            for depth, member in enumerate(wrapper_chain(optimizer)):
+                if len(wrapper_chain(member)) == 1:  # A wrapper's attributes are saved with its options.
+                    self._others[f"{OPTIMIZERS}{index}.{depth}.{type(member).__name__}"] = member
 
-    def _owners(self) -> dict[str, object]:
+    def _tables(self) -> dict[str, dict[str, Any]]:
+        """Each object's attributes, in the dict that holds them."""
         modules = self._module.named_modules(prefix="module")
         plain = {
             name: one for name, one in modules if not (is_metric(one) or isinstance(one, LazyModuleMixin))
         }
-        return plain | self._others
+        tables = {path: getattr(owner, "__dict__", {}) for path, owner in (plain | self._others).items()}
+        if isinstance(self._module.hparams, dict):
+            tables["module.hparams"] = self._module.hparams
+        return tables
 
     def numbers(self) -> Numbers:
         """Every attribute that is an int or a float. Bools are left out: hooks use them to act only once."""
         return {
             f"{path}.{name}": value
-            for path, owner in self._owners().items()
-            for name, value in vars(owner).items()
+            for path, table in self._tables().items()
+            for name, value in table.items()
             if type(value) in (int, float)
         }
 
     def set_numbers(self, numbers: Mapping[str, int | float]) -> None:
         """Set attributes, on those objects that exist."""
-        owners = self._owners()
+        tables = self._tables()
         for key, value in numbers.items():
             path, _, name = key.rpartition(".")
-            if path in owners:
-                vars(owners[path])[name] = value
+            if path in tables:
+                tables[path][name] = value
 
     def values(self) -> Numbers:
         """The numbers, and a digest of each tensor that the module holds outside its `state_dict`."""
         tensors = {name: value for name, value in vars(self._module).items() if isinstance(value, Tensor)}
+        for path, layer in self._module.named_modules():
+            for name, buffer in layer.named_buffers(recurse=False):
+                # Large ones are left out: they are usually caches, such as rotary embeddings' tables.
+                if name in layer._non_persistent_buffers_set and buffer.numel() <= _SMALL_BUFFER:
+                    tensors[f"{path}.{name}" if path else name] = buffer
         return self.numbers() | {f"module.{name}": digest(tensor) for name, tensor in tensors.items()}
 
     def small_buffers(self) -> dict[str, Tensor]:
@@ -83,9 +99,10 @@ class Attributes:
 
     def generators(self) -> dict[str, Any]:
         """The generators among the attributes. Names include the device, since a state fits only its kind."""
+        tables = self._tables() | {path: vars(callback) for path, callback in self._callbacks.items()}
         return {
             f"{path}.{name}@{getattr(value, 'device', torch.device('cpu')).type}": value
-            for path, owner in self._owners().items()
-            for name, value in vars(owner).items()
+            for path, table in tables.items()
+            for name, value in table.items()
             if type(value) in _GENERATORS and value is not torch.default_generator
         }

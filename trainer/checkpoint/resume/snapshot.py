@@ -192,7 +192,8 @@ class OptimizerSnapshot:
         ]
         # An optimizer that wraps another may share its `state`, which is then copied only once.
         layers = [layer for optimizer in self._optimizers for layer in wrapper_chain(optimizer)]
-        states = {id(layer.state): layer.state for layer in layers if hasattr(layer, "state")}
+        self._state_owners = [(layer, layer.state) for layer in layers if hasattr(layer, "state")]
+        states = {id(state): state for _, state in self._state_owners}
         self._states = [
             (state, {key: _SavedValue(value) for key, value in state.items()}) for state in states.values()
         ]
@@ -214,6 +215,9 @@ class OptimizerSnapshot:
             added = optimizer.param_groups[len(groups) : limit]
             added = [group for group in added if not any(one in removed for one in group["params"])]
             optimizer.param_groups[:] = [*(group for group, _ in groups), *added]
+        for layer, state in self._state_owners:
+            if layer.state is not state:  # The hook has reset the optimizer by assigning a new `state`.
+                layer.state = state
         for state, saved in self._states:
             for key, value in saved.items():
                 now = state.pop(key, None)

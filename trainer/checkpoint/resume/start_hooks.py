@@ -23,7 +23,7 @@ from ...data.stage_loaders import StageLoaders
 from ...metrics import metric_objects
 from ...state import Phase, Stage
 from ...utils.messages import notice
-from .attributes import Attributes, Numbers
+from .attributes import OPTIMIZERS, Attributes, Numbers
 from .snapshot import (
     DATAMODULE,
     USER_ENTRIES,
@@ -58,6 +58,8 @@ class FirstCall:
     generators: dict[str, Any] = field(default_factory=dict)
     numbers: Numbers = field(default_factory=dict)
     buffers: dict[str, Tensor] = field(default_factory=dict)
+    global_step: int | None = None
+    """Only for the hooks of an epoch or a validation. The fit's hooks may tell a resume by it."""
     added_groups: list[tuple[int, int]] = field(default_factory=list)
     """For each optimizer, its number of parameter groups before and after the hook."""
 
@@ -87,7 +89,7 @@ class StartHooks:
         self._context = context
         self._config = context.optimizer_config
         self._undoables = undoables
-        self._attributes = Attributes(context.module, context.datamodule, context.callbacks)
+        self._attributes = Attributes(context)
         self._values_at_start = self._attributes.values()
         self._calls: dict[str, FirstCall] = {}
         self._before_validation: tuple[Occasion, Digests] = ((), {})
@@ -165,6 +167,7 @@ class StartHooks:
         attributes, groups_before = self._attributes, self._group_counts()
         before = FirstCall(occasion, rng.capture(), generator_states(self._generators()))
         if occasion != _FIT:
+            before.global_step = self._context.progress.global_step
             before.numbers = attributes.numbers()
             before.buffers = attributes.small_buffers()
         self._calls[label] = before  # The hook itself may save a checkpoint.
@@ -182,6 +185,7 @@ class StartHooks:
             generators=before.generators,
             numbers={name: old for name, old in before.numbers.items() if old != numbers_after.get(name)},
             buffers=attributes.changed_buffers(before.buffers),
+            global_step=before.global_step,
             added_groups=list(zip(groups_before, self._group_counts(), strict=False)),
         )
 
@@ -236,9 +240,14 @@ class StartHooks:
             for optimizer, (before, after) in zip(self._config.optimizers, first.added_groups, strict=False):
                 if len(optimizer.param_groups) >= after:  # `add_param_group` refuses a parameter twice.
                     del optimizer.param_groups[before:after]
+        progress = self._context.progress
+        global_step = progress.global_step
+        if first.global_step is not None:
+            progress.global_step = first.global_step
         try:
             yield
         finally:
+            progress.global_step = global_step
             rng.restore(rng_state)
             restore_generators(self._generators(), generators)
             self._attributes.set_numbers(correct)
@@ -376,6 +385,9 @@ class StartHooks:
         self._numbers_at_stop = state["attributes"]
         for name in self._numbers_at_stop:  # They count as changed in later checkpoints, too.
             self._values_at_start.pop(name, None)
+        self._attributes.set_numbers(
+            {name: value for name, value in self._numbers_at_stop.items() if name.startswith(OPTIMIZERS)}
+        )
         restore_generators(self._attributes.generators(), state["generators"])
 
     def _accept_changes_between_fits(self, at_return: Digests, state: SavedState) -> None:
