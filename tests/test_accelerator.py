@@ -4,12 +4,15 @@ import pytest
 import torch
 
 from treadle import accelerator, rng
-from treadle.accelerator import ACCELERATORS, Accelerator, choose_device_type
+from treadle.accelerator import ACCELERATORS, Accelerator, CUDAAccelerator, choose_device_type
 
 
-class Imaginary(Accelerator):
-    is_gpu = True
+class Imaginary(CUDAAccelerator):
     generator = torch.Generator()
+
+    @staticmethod
+    def is_available():
+        return True
 
     @staticmethod
     def is_initialized():
@@ -36,6 +39,13 @@ def test_it_can_be_chosen(imaginary):
         "xpu",
         "cpu",
     ]
+
+
+def test_a_gpu_cannot_inherit_what_would_make_its_resumes_inexact():
+    with pytest.raises(TypeError, match=r"Forgetful .* must define .*is_initialized.*get_rng_state"):
+
+        class Forgetful(Accelerator):
+            is_gpu = True
 
 
 def test_its_rng_state_is_captured_and_restored(imaginary):

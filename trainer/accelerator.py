@@ -1,7 +1,7 @@
 """Everything that depends on the kind of device, and moving data between the host and a device.
 
-The rest of Treadle asks `accelerator_for(device)` and never names a kind. To add one, subclass
-`Accelerator` as `CUDAAccelerator` does, and enter the class in `ACCELERATORS`. Only
+The rest of Treadle asks `accelerator_for(device)` and names only the CPU. To add one, subclass
+`Accelerator` as `CUDAAccelerator` does, and enter the class in `ACCELERATORS`, before "cpu". Only
 `compile="static"` has code of its own for each kind, and it refuses those that it does not know.
 """
 
@@ -43,8 +43,15 @@ class _FinishedEvent:
         pass
 
 
+# The CPU's versions of these would be wrong for a GPU without any error, so each kind of GPU needs its own.
+_REQUIRED_OF_A_GPU = (
+    "is_available", "device_count", "is_initialized", "set_up", "record_event", "synchronize",
+    "get_rng_state", "set_rng_state", "manual_seed",
+)  # fmt: skip
+
+
 class Accelerator:
-    """One device. The defaults suit one that finishes each operation before the call returns."""
+    """One device. The defaults are the CPU's, which finishes each operation before the call returns."""
 
     # A GPU has memory of its own and queues its work. Copies from it need pinned memory and an `Event`.
     is_gpu = False
@@ -54,6 +61,11 @@ class Accelerator:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+
+    def __init_subclass__(cls) -> None:
+        inherited = [name for name in _REQUIRED_OF_A_GPU if getattr(cls, name) is getattr(Accelerator, name)]
+        if cls.is_gpu and inherited:
+            raise TypeError(f"{cls.__name__} has is_gpu = True, so it must define {', '.join(inherited)}.")
 
     @staticmethod
     def is_available() -> bool:
@@ -67,7 +79,7 @@ class Accelerator:
 
     @staticmethod
     def is_initialized() -> bool:
-        """Whether this process has begun to use such a GPU. Asking must not initialize one."""
+        """Whether this process uses such a GPU, so that its RNG state is saved. Asking must not start one."""
         return False
 
     def set_up(self) -> None:
@@ -114,7 +126,7 @@ class CUDAAccelerator(Accelerator):
     has_fused_adam = True
     collective_backend = "cpu:gloo,cuda:nccl"
 
-    # A smaller copy travels inside the launch itself, and a second stream would only add overhead.
+    # A copy of up to this size is so quick that a second stream would only add overhead.
     _OVERLAP_BYTES = 64 * 1024
     _MEMORY_STATS = (
         "allocated_bytes.all.current",
