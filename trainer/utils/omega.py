@@ -33,7 +33,7 @@ def to_stored(config: Any) -> dict[str, Any]:
 
     content = OmegaConf.to_container(config)
     if not isinstance(content, dict | list):
-        raise ValueError("The config as a last_keys is missing, None or a reference.")
+        raise ValueError("The config as a whole is missing, None or a reference.")
     root, keys = _root_and_keys(config)
     context = _mentioned_values(OmegaConf.to_container(root), content) if keys else {}
     return {
