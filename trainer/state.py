@@ -109,9 +109,8 @@ class TrainerState:
     should_stop: bool = False
     time_is_up: bool = False
     interrupted: bool = False
-    pending_requests: Request = (
-        Request.NONE
-    )  # What this rank has asked for, and the ranks have not agreed on.
+    # What this rank has asked for, and the ranks have not yet agreed on.
+    pending_requests: Request = Request.NONE
     # Signals have a field of their own, since a handler may run in the middle of `pending_requests |= ...`.
     signal: Request = Request.NONE
 

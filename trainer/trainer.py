@@ -179,7 +179,7 @@ class Trainer:
             val_check_interval: Validate after this many batches, this fraction of an epoch, or this time.
             check_val_every_n_epoch: Validate only in every nth epoch. Null counts batches across epochs.
             num_sanity_val_steps: Validation batches to try before training: 2 by default, and -1 for all.
-            log_every_n_steps: Write a point to the loggers every so many steps: 50 by default.
+            log_every_n_steps: Send values to the loggers every so many steps: 50 by default.
             enable_checkpointing: Add a ModelCheckpoint if there is none (the default).
             enable_progress_bar: Show progress (the default).
             enable_model_summary: Print the model's layers when a fit begins (the default).
@@ -197,8 +197,8 @@ class Trainer:
             default_root_dir: The folder or URL for logs and checkpoints. By default the current folder.
             enable_autolog_hparams: Give the loggers the saved hyperparameters.
             output_memory: The bytes of an epoch's outputs that are held in memory.
-            keep_outputs: Past that, true moves outputs to disk even if nothing declares that it reads
-                them. False keeps only scalars from the start.
+            keep_outputs: True moves the outputs beyond output_memory to disk, even if no hook reads them.
+                False keeps only scalars from the start.
             compile: True compiles the steps with torch.compile; "static" captures the whole update.
             **unsupported: Lightning's other arguments, which are refused unless they are at their defaults.
         """
@@ -363,7 +363,7 @@ class Trainer:
             replaces: Files to delete once the new ones are safe.
             background: During a run, return once the state is copied, and write while training goes on.
         """
-        self._latest_run()
+        self._latest_run()  # Raises if nothing has run yet.
         if storage_options is not None:
             raise TypeError(
                 "storage_options is not supported. Give a remote file system its options through "
@@ -389,11 +389,11 @@ class Trainer:
         self.state.pending_requests |= Request.END_EPOCH
 
     def time_is_up(self) -> None:
-        """Stop the fit as `max_time` would."""
+        """Ask the fit to stop as if `max_time` had been reached. `Timer` calls this."""
         self.state.time_is_up = True
 
     def request_save_point(self) -> None:
-        """Have `Callback.on_save_point` run."""
+        """Have `Callback.on_save_point` run before the next batch, where a checkpoint resumes exactly."""
         self.state.pending_requests |= Request.SAVE
 
     @property
@@ -414,7 +414,7 @@ class Trainer:
 
     @property
     def global_step(self) -> int:
-        """The accumulation windows that have finished, whatever the number of optimizers or splits."""
+        """The number of updates so far: one per accumulation window, with any optimizers or splits."""
         return self._progress.global_step
 
     @property
@@ -476,7 +476,7 @@ class Trainer:
 
     @property
     def continues_last(self) -> bool:
-        """Whether a fit goes on with the run that wrote that file, as opposed to forking it."""
+        """Whether the fit continues the run that wrote `ckpt_path`, as opposed to forking it."""
         return self._run is not None and self._run.context.continues_last
 
     @property
@@ -517,14 +517,16 @@ class Trainer:
         return self._run.context.metric_tracker.progress_bar_values() if self._run else {}
 
     def monitor(self, name: str, strict: bool = True) -> MonitoredValue | None:
-        """The latest value of `name` that is fit to act on, or `None` while it may yet come.
+        """The latest logged value of `name`, for a decision such as stopping early or ranking checkpoints.
 
-        Once it cannot, `strict` raises an error that lists the names that were logged.
+        Values from the sanity check, or from a validation that was cut short, do not count. The result is
+        `None` while a step or hook that could log the name has yet to run. If the name is still missing
+        after that, `strict` raises an error that lists the names that were logged.
         """
         return self._latest_run().context.metric_tracker.monitor(name, strict)
 
     def log_metrics(self, metrics: Mapping[str, float]) -> None:
-        """Write a point straight to the loggers, at `global_step`."""
+        """Send values straight to the loggers, at `global_step`, without any reduction."""
         if self.is_global_zero and not self._fast_dev_run:
             for logger in self.loggers:
                 logger.log_metrics(dict(metrics), self.global_step)
@@ -649,7 +651,7 @@ class Trainer:
 
     @property
     def optimization(self) -> Optimization:
-        """What a module's `manual_backward`, `clip_gradients` and `toggle_optimizer` go through."""
+        """The object that implements a module's `manual_backward`, `clip_gradients` and toggles."""
         optimization = self._fit.context.optimization if self._fit else None
         if optimization is None:
             raise RuntimeError("There are no optimizers until fit has called configure_optimizers.")

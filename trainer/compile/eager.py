@@ -42,7 +42,7 @@ class EagerUpdate:
         self._optimization = optimization
         self._logs = HeldLogs(context.module)
         window = optimization.windows[optimizer_idx]
-        self.steppers, self.parameters = window.optimizer_steps, window.parameters()
+        self.fast_steps, self.parameters = window.optimizer_steps, window.parameters()
 
     def forward(self, leaves: list[Any]) -> Result:
         """Run the step."""

@@ -39,7 +39,9 @@ def compile_step(call: Call, stage: Stage, module: Module) -> Call:
 def keep_eager(updates: Updates) -> None:
     """In manual mode, keep the backward pass and the optimizers out of the step's compiled graphs."""
     if isinstance(updates, ManualOptimization):
-        methods: list[tuple[object, str]] = [(stepper, "zero_grad") for stepper in updates.optimizer_steps]
+        methods: list[tuple[object, str]] = [
+            (fast_step, "zero_grad") for fast_step in updates.optimizer_steps
+        ]
         methods += [(updates, name) for name in ("manual_backward", "step", "clip", "toggle", "untoggle")]
         for owner, name in methods:
             setattr(owner, name, torch.compiler.disable(getattr(owner, name)))

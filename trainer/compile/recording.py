@@ -40,7 +40,7 @@ class Recording:
         self._is_cuda = self._device.type == "cuda"
         self._positions = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
         self._rules: list[Rule] = []
-        self.left_out = list(eager.steppers)
+        self.left_out = list(eager.fast_steps)
         """The optimizers whose own `step` must follow each replay."""
         self.replays = 0
         audit = Audit(context.module, self._device)
@@ -108,8 +108,10 @@ class Recording:
                 _compare(name, [ours], [theirs], tolerance)
         # From the same gradients: Adam makes full-sized moves of those that are only rounding errors.
         moved = [parameter.detach().clone() for parameter in self._trained]
-        recorded = [stepper for stepper in eager.steppers if stepper not in self.left_out]
-        _, step_seconds = self._timed(lambda _: [stepper.step() for stepper in recorded], saved | after_step)
+        recorded = [fast_step for fast_step in eager.fast_steps if fast_step not in self.left_out]
+        _, step_seconds = self._timed(
+            lambda _: [fast_step.step() for fast_step in recorded], saved | after_step
+        )
         _compare("weights", moved, self._trained, 1e-4)
         self.saving = eager_seconds + step_seconds - replay_seconds
         """The seconds by which a replay is quicker than the eager update."""
@@ -118,10 +120,10 @@ class Recording:
         is_sparse = any(p.grad is not None and p.grad.is_sparse for p in self._trained)
         if is_sparse:
             raise refusal("a gradient is sparse", "Leave out the layer's sparse=True")
-        for stepper in self._eager.steppers:
-            if (rules := rules_for(stepper.optimizer, set(self._trained))) is not None:
+        for fast_step in self._eager.fast_steps:
+            if (rules := rules_for(fast_step.optimizer, set(self._trained))) is not None:
                 self._rules += rules
-                self.left_out.remove(stepper)
+                self.left_out.remove(fast_step)
         for tensor in (*self._eager.parameters, *(t for rule in self._rules for t in rule.tensors())):
             if tensor not in self._saved:
                 self._saved[tensor] = tensor.detach().clone()
@@ -186,17 +188,17 @@ class Recording:
 
     def _watch(self, audit: Audit) -> None:
         self._surroundings = surroundings = audit.surroundings()
-        for stepper in self._eager.steppers:
-            optimizer = stepper.optimizer
+        for fast_step in self._eager.fast_steps:
+            optimizer = fast_step.optimizer
             surroundings.add_entry(vars(optimizer), "param_groups", follow=False)
-            surroundings.add_entry(vars(optimizer), "state", follow=stepper not in self.left_out)
+            surroundings.add_entry(vars(optimizer), "state", follow=fast_step not in self.left_out)
             for group in optimizer.param_groups:
                 surroundings.add_entry(group, "params")
         self._tensors = list(self._saved)
         self._traits = self._read_traits()
 
     def _read_traits(self) -> tuple[list[Any], ...]:
-        optimizers = [stepper.optimizer for stepper in self._eager.steppers]
+        optimizers = [fast_step.optimizer for fast_step in self._eager.fast_steps]
         return (
             [(len(optimizer.param_groups), form_of(optimizer)) for optimizer in optimizers],
             list(map(_requires_grad, self._tensors)),

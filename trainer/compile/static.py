@@ -72,11 +72,11 @@ class StaticUpdates(Updates):
         if loss is not None:
             log_buffer.check_loss(loss)
             self._context.hooks.on_before_backward(loss)
-            for stepper in self._optimization.windows[optimizer_idx].optimizer_steps:
-                if stepper in recording.left_out:
-                    _step(stepper, loss)
-                stepper.has_stepped = True
-                note_stepped(stepper.optimizer)
+            for fast_step in self._optimization.windows[optimizer_idx].optimizer_steps:
+                if fast_step in recording.left_out:
+                    _step(fast_step, loss)
+                fast_step.has_stepped = True
+                note_stepped(fast_step.optimizer)
         return output
 
     def _find_or_record(
@@ -130,21 +130,21 @@ def _kind(leaf: Any) -> Hashable:
     return (leaf.shape, leaf.dtype, leaf.stride()) if isinstance(leaf, Tensor) else leaf is None
 
 
-def _step(stepper: FastOptimizerStep, loss: Tensor) -> None:
+def _step(fast_step: FastOptimizerStep, loss: Tensor) -> None:
     """Run the step of an optimizer that is not in the graph, on the gradients that the replay has left."""
-    version = version_of(parameters_of(stepper.optimizer))
-    has_moved_unseen = stepper.watch_weights()
+    version = version_of(parameters_of(fast_step.optimizer))
+    has_moved_unseen = fast_step.watch_weights()
 
     def closure() -> Tensor:
-        if version != version_of(parameters_of(stepper.optimizer)) or has_moved_unseen():
-            raise _needs_closure(stepper)
+        if version != version_of(parameters_of(fast_step.optimizer)) or has_moved_unseen():
+            raise _needs_closure(fast_step)
         return loss
 
-    stepper.step(closure if stepper.wants_closure else None)
+    fast_step.step(closure if fast_step.wants_closure else None)
 
 
-def _needs_closure(stepper: FastOptimizerStep) -> RuntimeError:
-    name = type(stepper.optimizer).__name__
+def _needs_closure(fast_step: FastOptimizerStep) -> RuntimeError:
+    name = type(fast_step.optimizer).__name__
     return refusal(f"{name} evaluates the loss several times in one", "Choose another optimizer")
 
 
@@ -160,9 +160,9 @@ def _check_run(optimization: AutomaticOptimization, context: RunContext) -> None
         raise refusal(
             f"none can be recorded on {context.strategy.root_device}", "Train on a CPU or with CUDA"
         )
-    for stepper in optimization.optimizer_steps:
-        if isinstance(stepper.optimizer, LBFGS):
-            raise _needs_closure(stepper)
+    for fast_step in optimization.optimizer_steps:
+        if isinstance(fast_step.optimizer, LBFGS):
+            raise _needs_closure(fast_step)
     for owner in (context.module, *context.module.trainer.callbacks):
         for name in _MID_UPDATE_HOOKS:
             if overrides(owner, name) and getattr(type(owner), name) not in _READ_ONLY_HOOKS:

@@ -38,7 +38,7 @@ class Checker:
     """Checks values. It also expands the tree in place: full class paths, `init_args` and defaults."""
 
     references_pending: bool = False
-    """True in the first of two passes, which skips references and writes the defaults that they may name."""
+    """True in the pass before `${...}` is resolved. It skips those, and adds the defaults they may name."""
 
     def check(self, owner: Any, key: Any, hint: Any, where: Location) -> Any:
         """Check `owner[key]` against `hint`, and return its value or its `ObjectSpec`."""

@@ -25,7 +25,7 @@ _WRAPPERS = (typing.Annotated, typing.Required, typing.NotRequired, typing.Final
 
 
 def alternatives(hint: Any) -> list[Any]:
-    """The members of a union, or the hint alone: its `options`. A missing hint gives `Any`."""
+    """The members of a union, or else the hint alone. Other functions take this list as `options`."""
     if get_origin(hint) in (typing.Union, types.UnionType):
         return [option for member in get_args(hint) for option in alternatives(member)]
     if get_origin(hint) in _WRAPPERS:

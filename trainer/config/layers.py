@@ -118,9 +118,7 @@ def _layered(defaults: Defaults, settings: Sequence[Setting]) -> Section:
 def _read_settings(path: str | os.PathLike[str], command: TrainerFn) -> list[Setting]:
     """A file's settings, then those in its section for this command."""
     content = read_file(path)
-    per_command = {
-        entry: as_section(content.pop(entry, None), Location(str(path)) / entry) for entry in TrainerFn
-    }
+    per_command = {fn: as_section(content.pop(fn, None), Location(str(path)) / fn) for fn in TrainerFn}
     settings = [*content.items(), *per_command[command].items()]
     return [_included(key, value, Path(path).parent) for key, value in settings]
 

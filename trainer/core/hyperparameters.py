@@ -62,10 +62,10 @@ class Hyperparameters:
         saved.positional = positional or saved.positional
         new: Any = {}
         if all(isinstance(name, str) for name in args):
-            for name in set(args) - set(given):
+            if unknown := [name for name in args if name not in given]:
                 raise ValueError(
-                    f"save_hyperparameters was given {name!r}, but the constructor's arguments are "
-                    f"{list(given)}.{did_you_mean(name, given)}"
+                    f"save_hyperparameters was given {unknown[0]!r}, but the constructor's arguments are "
+                    f"{list(given)}.{did_you_mean(unknown[0], given)}"
                 )
             new = {name: given[name] for name in args or given}
         elif len(args) == 1 and isinstance(args[0], Mapping | Namespace):
@@ -301,9 +301,8 @@ def _construct(
         needed = {name: why for name, why in missing.items() if takes_kwargs or name in known}
         _raise_if_missing(needed, cls, path)
         values = _with_changes(omega.as_dict(stored), {})
-        keywords = {
-            name: value for name, value in values.items() if takes_kwargs or name in known
-        } | overrides
+        keywords = {name: value for name, value in values.items() if takes_kwargs or name in known}
+        keywords |= overrides
 
     by_position = [one.name for one in parameters if one.kind is one.POSITIONAL_ONLY]
     if forwarded:

@@ -14,7 +14,7 @@ BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 def layers_to_sync(module: nn.Module, sync_batchnorm: bool) -> list[nn.Module]:
-    """Return the layers to synchronise. torch's SyncBatchNorm always is one, since it would count fillers."""
+    """Return the layers to synchronise. torch's SyncBatchNorm is one, or it would count filler batches."""
     layers: list[nn.Module] = []
     for name, layer in module.named_modules():
         is_global = isinstance(layer, nn.SyncBatchNorm) and layer.process_group is None

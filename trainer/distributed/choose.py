@@ -33,12 +33,13 @@ def choose_strategy(
     name = _strategy_name(strategy)
     check_count("num_nodes", num_nodes, 1)
     indices = _device_indices(devices, kind.is_gpu)
+    may_run_alone = name == "auto" and num_nodes == 1
     rank_info = rank_info_from_env()
-    if rank_info is None:  # This process will launch the ranks, and stands for the first on its node.
+    if rank_info is None:  # This process will launch the ranks. Until then it acts as local rank 0.
         indices = indices or list(range(kind.device_count()))
         node = int(os.environ.get("NODE_RANK", 0)) if num_nodes > 1 else 0
         rank_info = RankInfo(node * len(indices), num_nodes * len(indices), 0, len(indices))
-    elif indices and len(indices) == 1 < rank_info.local_world_size and name == "auto" and num_nodes == 1:
+    elif may_run_alone and indices and len(indices) == 1 and rank_info.local_world_size > 1:
         notice(f"With devices={devices!r} this Trainer runs alone, apart from the job's other ranks.")
         rank_info = SINGLE_PROCESS
     else:

@@ -41,11 +41,11 @@ class DDPStrategy(Strategy):
         self._batch_norm_buffers: list[_BufferSlot] = []  # Training writes these, but does not read them.
         self._other_buffers: list[_BufferSlot] = []
         self._batch_has_trained = False
-        self._backward_has_collectives = False  # If so, gradients cross between ranks within it.
+        self._backward_has_collectives = False  # As under FSDP, or with a synchronised batch norm.
 
     @contextmanager
     def connect(self) -> Iterator[None]:
-        """Also leave every rank with the same buffers when the run ends."""
+        """Join the other ranks for one run, and leave every rank with the same buffers when it ends."""
         self._batch_norm_buffers, self._other_buffers = [], []
         with super().connect(), self._cleanup:
             self._cleanup.callback(self._drop_exchanges)
@@ -149,18 +149,18 @@ class DDPStrategy(Strategy):
         return super()._gather_tensor(tensor, group)
 
     def should_run_backward(self, has_loss: bool) -> bool:
-        """A backward pass with collectives in it runs on all ranks or on none."""
+        """Return whether to run it. One with collectives in it must run on all ranks or on none."""
         self._batch_has_trained = True
         if self._backward_has_collectives:
             return all(self.communicator.gather_objects(has_loss, "a backward pass"))
         return has_loss
 
     def choose_unit(self, unit: Weight) -> Weight:
-        """Gradients that cross between ranks in the backward pass need the same unit on all of them."""
+        """Return the ranks' mean unit if the backward pass mixes their gradients, else this rank's own."""
         return self._sum_over_ranks(unit) / self.world_size if self._backward_has_collectives else unit
 
     def _sum_over_ranks(self, value: Weight) -> Weight:
-        """The sum stays on the accelerator if there is one, so that the host does not wait for it."""
+        """Sum a number over the ranks. On a GPU the sum stays a tensor, so that the host does not wait."""
         total = torch.zeros((), dtype=torch.float64, device=self.root_device) + value
         with self.communicator.collective("a sum over the ranks"):
             dist.all_reduce(total)
@@ -194,9 +194,8 @@ class DDPStrategy(Strategy):
     def _average_sparse(self, parameter: Tensor, factor: Weight | None) -> None:
         own = None if factor is None or parameter.grad is None else (parameter.grad * factor).cpu()
         gradients = [gradient for gradient in self.gather_objects(own) if gradient is not None]
-        gradients.sort(
-            key=lambda gradient: gradient.is_sparse
-        )  # torch can add sparse to dense, but not back.
+        # Dense ones go first, since torch can add a sparse tensor to a dense one but not the reverse.
+        gradients.sort(key=lambda gradient: gradient.is_sparse)
         parameter.grad = sum(gradients[1:], gradients[0]).to(parameter.device) if gradients else None
 
     def _all_reduce_on_host(self, tensor: Tensor) -> None:
@@ -223,7 +222,7 @@ class DDPStrategy(Strategy):
         self._exchanges.clear()
 
     def before_manual_backward(self, loss: Tensor, weight: float) -> Tensor:
-        """Gradients that cross between ranks in the backward pass must be weighted before they do."""
+        """Return the loss, already weighted if the backward pass itself mixes the ranks' gradients."""
         self._batch_has_trained = True
         if self._backward_has_collectives:
             return loss * (weight * self.world_size / self._sum_over_ranks(weight))

@@ -178,7 +178,7 @@ def _gradient_shards(parameters: list[Tensor]) -> list[Tensor]:
 
 
 def _reshard(module: nn.Module) -> None:
-    """Shard the parameters again. A forward pass without a backward pass leaves a root's gathered."""
+    """Shard the parameters again. A forward pass without a backward pass leaves some gathered."""
     for layer in module.modules():
         if isinstance(layer, FSDPModule):
             layer.reshard()
@@ -198,9 +198,8 @@ def _sharded_like(target: object, saved: Any) -> Any:
 def _disable_foreach_for_mixed_groups(optimizer: Optimizer, *_: object) -> None:
     """torch's `foreach` kernels, the default on a GPU, fail on a mix of shards and whole tensors."""
     for group in optimizer.param_groups:
-        if group.get("foreach", False) is None and 0 < len(_unsharded(group["params"])) < len(
-            group["params"]
-        ):
+        parameters = group["params"]
+        if group.get("foreach", False) is None and 0 < len(_unsharded(parameters)) < len(parameters):
             group["foreach"] = False
 
 
@@ -210,19 +209,19 @@ def _shard_by_default(module: nn.Module, mesh: DeviceMesh) -> None:
     sparse = {layer.weight for layer in module.modules() if getattr(layer, "sparse", None) is True}
     # Tied, scalar, non-contiguous and sparse parameters stay whole.
     kept = {p for p, count in uses.items() if count > 1 or not p.ndim or not p.is_contiguous() or p in sparse}
-    units: list[Any] = [unit for unit in _units(module) if not kept.issuperset(unit.parameters())]
-    for unit in units:
-        unit.register_forward_hook(_copy_output)
-        fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=kept)
-    share_comm_ctx(units)  # Otherwise each unit holds its whole gradient until the backward pass ends.
+    sharded: list[Any] = [one for one in _modules_to_shard(module) if not kept.issuperset(one.parameters())]
+    for submodule in sharded:
+        submodule.register_forward_hook(_copy_output)
+        fully_shard(submodule, mesh=mesh, reshard_after_forward=True, ignored_params=kept)
+    share_comm_ctx(sharded)  # Otherwise each holds its whole gradient until the backward pass ends.
 
 
-def _copy_output(unit: nn.Module, inputs: object, output: Any) -> Any:
-    """Clone a unit's output. FSDP puts a backward hook on it, which changing a view in place would drop."""
+def _copy_output(module: nn.Module, inputs: object, output: Any) -> Any:
+    """Clone the output. FSDP puts a backward hook on it, which changing a view in place would drop."""
     return nested.map_tensors(output, lambda tensor: tensor.clone() if tensor.requires_grad else tensor)
 
 
-def _units(parent: nn.Module) -> Iterator[nn.Module]:
+def _modules_to_shard(parent: nn.Module) -> Iterator[nn.Module]:
     """Yield the modules to shard. A block is a container's member that is not itself a stack of blocks."""
     for child in parent.children():
         is_stack = isinstance(child, _CONTAINERS) or any(
@@ -232,4 +231,4 @@ def _units(parent: nn.Module) -> Iterator[nn.Module]:
         if type(child) in _LAYERS or (isinstance(parent, _CONTAINERS) and has_forward and not is_stack):
             yield child
         else:
-            yield from _units(child)
+            yield from _modules_to_shard(child)

@@ -63,13 +63,13 @@ class GradientExchange:
 
     def __init__(self, parameters: list[Tensor], device: torch.device) -> None:
         self._parameters, self._is_on_host = parameters, device.type == "cpu"
-        self._sparse_flag = (
-            dist.get_world_size() + 1
-        )  # A sparse gradient's flag: more than all dense ones add up to.
+        # A dense gradient's flag is 1. A sparse one's is more than all ranks' dense flags can add up to.
+        self._sparse_flag = dist.get_world_size() + 1
         *early, last = _in_buckets(parameters) or [[]]
         if last and (last[0].is_complex() or last[0].device != device):
             early, last = [*early, last], []
-        extra = 1 + (2 + len(parameters)) * self._is_on_host
+        num_flags = 2 + len(parameters)
+        extra = 1 + num_flags if self._is_on_host else 1  # The total weight comes first.
         self._early = [Bucket(group, _sum_type(group[0]), group[0].device, 0) for group in early]
         self._last = Bucket(last, _sum_type(last[0]) if last else torch.float32, device, extra)
         self._sent: list[dist.Work] = []
@@ -121,9 +121,8 @@ class GradientExchange:
             *(self._gradient_flag(p, has_weight) for p in self._parameters),
         ]
         self._last.copy_in(unit, total)
-        total_weight, (anyone_has_weight, is_stale, *counts) = self._reduce_last_bucket(
-            total, flags, all_reduce_on_host
-        )
+        total_weight, summed_flags = self._reduce_last_bucket(total, flags, all_reduce_on_host)
+        anyone_has_weight, is_stale, *counts = summed_flags
         for work in self._sent:
             work.wait()
         self._sent, self._is_stale = [], False
@@ -141,8 +140,9 @@ class GradientExchange:
         }
         for bucket in (*self._early, self._last):
             bucket.copy_out(factor, set(skipped))
-        for parameter in (parameter for parameter, count in skipped.items() if not count):
-            parameter.grad = None
+        for parameter, count in skipped.items():
+            if count == 0:  # No rank has a gradient for it.
+                parameter.grad = None
         return factor, [parameter for parameter, count in skipped.items() if count]
 
     def _gradient_flag(self, parameter: Tensor, has_weight: bool) -> int:

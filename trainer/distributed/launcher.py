@@ -32,9 +32,8 @@ def launch(first: RankInfo) -> NoReturn:
         shared_env = (
             _single_node_env(cleanup) if first.world_size == first.local_world_size else _multi_node_env()
         )
-        shared_env["OMP_NUM_THREADS"] = os.environ.get(
-            "OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // first.local_world_size))
-        )
+        threads_per_rank = max(1, torch.get_num_threads() // first.local_world_size)
+        shared_env["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", str(threads_per_rank))
         shared_env |= {"WORLD_SIZE": str(first.world_size), "LOCAL_WORLD_SIZE": str(first.local_world_size)}
         local_ranks = range(first.local_world_size)
         os.chdir(FOLDER_AT_START)

@@ -115,9 +115,8 @@ class StepSync:
 
     def all_reduce(self, payload: Tensor) -> None:
         """Sum `payload` over the ranks, in place. It travels in their messages if none was sent yet."""
-        is_sent = self._deadline != math.inf and self._send(
-            StepMessage(with_batch=1, with_payload=1), payload
-        )
+        is_deferred = self._deadline != math.inf
+        is_sent = is_deferred and self._send(StepMessage(with_batch=1, with_payload=1), payload)
         if is_sent and self._wait().with_payload == self._world_size:
             payloads = self._inbox[:, _HEADER_SIZE : _HEADER_SIZE + len(payload)]
         else:

@@ -239,8 +239,7 @@ class Watchdog:
 def _current_line(thread: int) -> str:
     """Describe, for a message, the innermost line of a thread that is not torch's or this package's."""
     for frame, line in traceback.walk_stack(sys._current_frames()[thread]):
-        if not str(frame.f_globals.get("__name__")).startswith(
-            ("torch.", "treadle.distributed.", "contextlib")
-        ):
+        module = str(frame.f_globals.get("__name__"))
+        if not module.startswith(("torch.", "treadle.distributed.", "contextlib")):
             return f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}"
     return "an unknown line"

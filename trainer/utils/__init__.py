@@ -1,1 +1,1 @@
-"""Helpers that know nothing of the loop: nested data, RNG state, messages, files and torch internals."""
+"""Helpers that know nothing of the loop: nested data, files, locks, messages and torch's private API."""

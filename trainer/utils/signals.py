@@ -15,7 +15,7 @@ _CAN_BLOCK_SIGNALS = hasattr(signal, "pthread_sigmask")  # Windows cannot.
 
 
 class ForkAwareHandler:
-    """The base class of a signal handler that also does the right thing in a forked worker."""
+    """Marks a signal handler that checks whether it runs in a forked worker, so that workers keep it."""
 
 
 @contextmanager

@@ -177,7 +177,7 @@ def is_adam_plain(optimizer: Any) -> bool:
 
 
 def is_initialised(optimizer: object) -> bool:
-    """Whether the optimizer has the tables of hooks that `Optimizer.__init__` makes."""
+    """Whether `Optimizer.__init__` has run, judged by the tables of hooks that it makes."""
     if hasattr(optimizer, "_optimizer_state_dict_pre_hooks"):
         return True
     return all(hasattr(optimizer, name) for name in _hook_table_names())
@@ -228,7 +228,7 @@ def fused_adam(
         lr=group["lr"], beta1=beta1, beta2=beta2, weight_decay=group["weight_decay"], eps=group["eps"],
         amsgrad=group["amsgrad"], maximize=group["maximize"],
     )  # fmt: skip
-    _increment_version(parameters)  # The kernel does not, and autograd's in-place check needs it.
+    _increment_version(parameters)  # The kernel omits this, and autograd's in-place check needs it.
 
 
 def found_overflow(scaler: torch.amp.GradScaler, optimizer: Optimizer) -> bool:
