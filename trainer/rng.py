@@ -8,6 +8,7 @@ import struct
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -93,10 +94,14 @@ def seed_per_rank(rank: int) -> None:
 
 def capture(names: Collection[str] | None = None) -> RNGState:
     """The state of the named generators; by default the host's, and the GPU's once it is in use."""
-    state = {name: _HOST_GENERATORS[name].get_state() for name in HOST_RNGS if names is None or name in names}
-    for gpu in initialized_gpus():
-        if names is None or gpu.device.type in names:
-            state[gpu.device.type] = gpu.get_rng_state().numpy().tobytes()
+    state = {}
+    for name in HOST_RNGS:
+        if names is None or name in names:
+            state[name] = _HOST_GENERATORS[name].get_state()
+    if names is None or len(state) < len(names):  # Fetches ask for the host's alone, twice in each batch.
+        for gpu in initialized_gpus():
+            if names is None or gpu.device.type in names:
+                state[gpu.device.type] = gpu.get_rng_state().numpy().tobytes()
     return state
 
 
@@ -192,21 +197,28 @@ def _set_python(state: tuple[int, bytes, float | None]) -> None:
 # read again only when the generator's memory has changed, where this interpreter and numpy let us see that.
 
 
-def _memory_of(generator: object) -> bytes:
-    """The fields of an object that is written in C, without its reference count."""
+@lru_cache(maxsize=8)
+def _fields_of(generator: object) -> "ctypes.Array[ctypes.c_char]":
+    """A view of the fields of an object that is written in C, without its reference count."""
     header = object.__basicsize__
-    return ctypes.string_at(id(generator) + header, type(generator).__basicsize__ - header)
+    return (ctypes.c_char * (type(generator).__basicsize__ - header)).from_address(id(generator) + header)
+
+
+@lru_cache(maxsize=8)
+def _words_of(bits: np.random.MT19937) -> "ctypes.Array[ctypes.c_char]":
+    """A view of a bit generator's state. The cache keeps the generator alive for as long as its view."""
+    return (ctypes.c_char * _MERSENNE_TWISTER.size).from_address(bits.ctypes.state_address)
 
 
 def _numpy_memory(generator: Any) -> object:
     bits = generator._bit_generator
     if type(bits) is not np.random.MT19937:
         return object()  # It equals nothing, so the state is read each time.
-    return _memory_of(generator), ctypes.string_at(bits.ctypes.state_address, _MERSENNE_TWISTER.size)
+    return _fields_of(generator).raw, _words_of(bits).raw
 
 
 def _python_memory(generator: Any) -> object:
-    return _memory_of(generator), generator.gauss_next
+    return _fields_of(generator).raw, generator.gauss_next
 
 
 def _shows_every_draw(read_memory: Callable[[Any], object], generator: Any, draws: Iterable[str]) -> bool:
