@@ -98,9 +98,7 @@ class BatchRunner:
         """Run the step, backward pass and update of each split and optimizer. Return the last output."""
         call, updates, loader_idx = self._call, self._updates, epoch.loader_idx
         updates_every_split = self._is_training and self._context.settings.updates.accumulate == 1
-        for split_idx, (split, length, share) in enumerate(
-            splits
-        ):  # `length` is 0 for a batch that is whole.
+        for split_idx, (split, length, share) in enumerate(splits):  # `length` is 0 for a whole batch.
             updates_now = updates_every_split or (closes_window and split_idx == len(splits) - 1)
             time_steps = length or 1
             if length:

@@ -5,7 +5,7 @@ same layout in memory. The optimizer's options, and the form of its state, stay 
 """
 
 from itertools import chain
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,9 @@ from ..utils import torch_private
 _FUSED_TYPES = (torch.float32, torch.float64)
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)  # The strides of a sharded or quantized subclass tell nothing.
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-_address, _stride = Tensor.data_ptr, Tensor.stride
+# With these, `map` and `filter` go through the tensors without running any Python code.
+_address, _stride, _gradient_of = Tensor.data_ptr, Tensor.stride, attrgetter("grad")
+_is_dict = dict.__instancecheck__
 _options = itemgetter("fused", "foreach", "capturable", "differentiable", "amsgrad")
 
 
@@ -89,13 +91,11 @@ class FusedAdam:
         for group in self._optimizer.param_groups:
             beta1, beta2 = group["betas"]
             marks += id(group), _options(group), type(group["lr"]), type(beta1), type(beta2)
-            for parameter in group["params"]:
-                gradient = parameter.grad
-                if gradient is not None:
-                    marks += id(parameter), gradient.stride() if gradient.layout is strided else None
-        for state in self._optimizer.state.values():
-            if isinstance(state, dict):
-                marks += map(id, state.values())
+            marks += map(id, group["params"])
+            for gradient in map(_gradient_of, group["params"]):
+                marks.append(None if gradient is None else gradient.layout is strided and gradient.stride())
+        states = filter(_is_dict, self._optimizer.state.values())
+        marks += map(id, chain.from_iterable(map(dict.values, states)))
         marks += map(_address, self._tensors)  # Assigning to `.data` keeps a tensor's `id`.
         marks += map(_stride, self._matrices)
         return marks
