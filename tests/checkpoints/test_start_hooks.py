@@ -7,6 +7,7 @@ from collections import defaultdict
 import pytest
 import schedulefree
 import torch
+from omegaconf import OmegaConf
 from torch import nn
 from torch.utils.data import DataLoader, Subset
 from toys import assert_equal, trainer
@@ -307,8 +308,27 @@ class GradientNoise(treadle.Callback):
         module.net.bias.grad += torch.rand(4, generator=self.generator).to(module.device)
 
 
+class HoldsUnresolvedConfig(Plain):
+    def __init__(self):
+        super().__init__()
+        self.config = OmegaConf.create({"later": "???", "lost": "${nowhere}", "level": 0})
+        self.save_hyperparameters({"config": self.config})
+
+    def on_train_epoch_start(self):
+        self.config.level += 1
+
+    def forward(self, batch):
+        return self.net(batch + self.config.level)
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["extras"] = (self.config, 2**20000)
+
+    def on_load_checkpoint(self, checkpoint):
+        self.config = checkpoint["extras"][0]
+
+
 MODULES = (
-    *(ReplacesOptimizerState, ReadsGlobalStep, CountsInOptimizer),
+    *(ReplacesOptimizerState, ReadsGlobalStep, CountsInOptimizer, HoldsUnresolvedConfig),
     *(Resamples, ResamplesWithOwnGenerator, DrawsOnce, Anneals, SyncsTeacher, ResetsOptimizer, AddsGroup),
     *(Grows, ReplacesLayer, SavesItsOwn, ChangesInValidation, ChangesAtTheEnds, StepsEnvironment),
     *(MakesTeacher, ScheduleFree, SwitchesScheduleFree),

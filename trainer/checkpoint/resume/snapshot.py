@@ -16,7 +16,7 @@ from ...optimization.checkpointing.options import OptionsSnapshot
 from ...optimization.config import OptimizerConfig
 from ...optimization.wrappers import wrapper_chain
 from ...rng import derive_seed
-from ...utils import nested
+from ...utils import nested, omega
 
 Digests = dict[str, dict[str, int]]
 """For each `Undoable` by name, a digest of each entry of its `state_dict`."""
@@ -65,10 +65,33 @@ def digests_of(state: Mapping[Any, Any]) -> dict[str, int]:
 
 def digest(value: Any) -> int:
     """A number that is the same for equal values in any process. It reads only a sample of a tensor."""
-    return derive_seed(*map(_sample, nested.leaves_of(value)))
+    return derive_seed(*map(_sample, _leaves_of(value)))
+
+
+def _leaves_of(value: Any) -> list[Any]:
+    """As `nested.leaves_of`, but a config is a leaf: reading its items runs resolvers, and may fail."""
+    cls: type = type(value)
+    if omega.is_config(value) or nested.kind_of(cls) == "leaf":
+        return [value]
+    return [leaf for _, child in nested.items(value) for leaf in _leaves_of(child)]
+
+
+def _map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
+    """As `nested.map_leaves`, but a config is a leaf."""
+    cls: type = type(value)
+    if omega.is_config(value) or nested.kind_of(cls) == "leaf":
+        return function(value)
+    children = {key: _map_leaves(child, function) for key, child in nested.items(value)}
+    if nested.kind_of(cls) == "sequence":
+        return getattr(value, "_make", cls)(list(children.values()))
+    return nested.replace(value, children)
 
 
 def _sample(leaf: Any) -> object:
+    if type(leaf) is int:
+        return hex(leaf)  # `repr` refuses a very long one.
+    if omega.is_config(leaf):
+        return digest(omega.to_stored(leaf)["content"])
     if isinstance(leaf, Tensor):
         leaf = local_shard(leaf)
     if is_dense(leaf):
@@ -96,8 +119,9 @@ class _SavedValue:
 
     def __init__(self, value: Any) -> None:
         mutable = (np.ndarray, set, deque, list)
-        self._value = nested.map_leaves(
-            value, lambda leaf: copy.copy(leaf) if isinstance(leaf, mutable) else leaf
+        self._value = _map_leaves(
+            value,
+            lambda leaf: copy.copy(leaf) if isinstance(leaf, mutable) or omega.is_config(leaf) else leaf,
         )
         self._copies = [tensor.to("cpu", copy=True) for tensor in _tensors_in(value)]
         self.digest = digest(value)
@@ -120,11 +144,11 @@ class _SavedValue:
                 local_shard(tensor).copy_(next(copies))
             return tensor
 
-        return nested.map_tensors(self._value, rebuild)
+        return _map_leaves(self._value, lambda leaf: rebuild(leaf) if isinstance(leaf, Tensor) else leaf)
 
 
 def _tensors_in(value: Any) -> list[Tensor]:
-    local = (local_shard(leaf) for leaf in nested.leaves_of(value) if isinstance(leaf, Tensor))
+    local = (local_shard(leaf) for leaf in _leaves_of(value) if isinstance(leaf, Tensor))
     return [tensor.detach() for tensor in local if is_dense(tensor)]
 
 
