@@ -13,14 +13,11 @@ BLOCKS = {
     page: re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
     for page in PAGES
 }
-# tests/config writes this page's files and runs its commands too.
-RUN_ELSEWHERE = {"configuration.md"}
 
 
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if BLOCKS[p] and p.name not in RUN_ELSEWHERE], ids=lambda p: p.name
-)
+@pytest.mark.parametrize("page", [page for page in PAGES if BLOCKS[page]], ids=lambda page: page.name)
 def test_the_snippets_run(page, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])  # Loading a config adds its folder.
     module = types.ModuleType(f"docs_{page.stem}")
     monkeypatch.setitem(sys.modules, module.__name__, module)
     for number, block in enumerate(BLOCKS[page]):
