@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from data.loaders import torchdata
 from data.reading import BARE, Reader
 from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.utils.data import DataLoader, IterableDataset, default_collate
@@ -10,6 +11,7 @@ import treadle
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 SEQUENCES = [torch.ones(length, 3) for length in (4, 3, 2, 1)]
+PICTURES = [(torch.ones(3, 2, 2), torch.ones(boxes, 4)) for boxes in (1, 2, 3, 1, 2)]
 ROWS = [(torch.ones(4), 0), None, (torch.ones(4), 1), None]
 
 
@@ -38,10 +40,21 @@ def kept(items):
     return [item for item in items if item is not None]
 
 
+def stacked_and_joined(items):
+    images, boxes = zip(*items, strict=True)
+    return torch.stack(images), torch.cat(boxes)
+
+
 CASES = {
     "dropped": (ROWS, lambda items: default_collate(kept(items)), 2),
     "dropped, as wide as the batch": (ROWS, lambda items: default_collate(kept(items))[0], 2),
     "dropped text": (["a", None, "b", "c"], kept, 3),
+    "dropped, time first": ([*SEQUENCES[:2], None], lambda items: pad_sequence(kept(items)), 2),
+    "dropped, a pair of two": ([(torch.ones(3),) * 2, None], lambda items: default_collate(kept(items)), 1),
+    "filtered, packed": (SEQUENCES, lambda items: pack_sequence(items[1:]), 3),
+    "filtered, lists of images and boxes": (PICTURES, lambda items: tuple(zip(*items[1:], strict=True)), 4),
+    "filtered, boxes joined": (PICTURES, lambda items: stacked_and_joined(items[1:]), 4),
+    "filtered, in an object": (PICTURES, lambda items: Graph(stacked_and_joined(items[3:])[0]), 2),
     "a batch already": ([torch.ones(9, 1)], lambda items: items[0], 9),
     "batches joined": ([torch.ones(3, 2), torch.ones(4, 2)], torch.cat, 7),
     "time first": (SEQUENCES[:2], pad_sequence, 2),
@@ -65,6 +78,15 @@ def sizes(loader):
 def test_the_size_is_the_count_if_the_batch_bears_it_out(name, wrap):
     items, collate, size = CASES[name]
     assert sizes(DataLoader(wrap(items), len(items), collate_fn=collate)) == [size]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_torchdata_counts_too_and_keeps_its_collate_fn(workers):
+    loader = torchdata(
+        SEQUENCES, 3, collate_fn=pad_sequence, num_workers=workers, persistent_workers=workers > 0
+    )
+    assert sizes(loader) == [3, 1]
+    assert [batch.size(1) for batch in loader] == [3, 1]
 
 
 def test_workers_count_too():

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
@@ -32,26 +32,34 @@ def _first_dimension(leaf: Any) -> int | None:
     return leaf.shape[0] if getattr(leaf, "ndim", 0) else None
 
 
+class Counted(NamedTuple):
+    """A batch, the number of items that it was collated from, and its number of samples."""
+
+    batch: Any
+    num_items: int
+    size: int
+
+
 @dataclass
 class CountingCollate:
-    """Wraps a `collate_fn` to return the batch, the number of items that it was given, and its size."""
+    """Wraps a `collate_fn` to count each batch's items and samples."""
 
     collate: Callable[[Any], Any]
 
-    def __call__(self, items: Any) -> tuple[Any, int, int]:
+    def __call__(self, items: Any) -> Counted:
         """Collate one batch, in a worker if there are any."""
         count = len(items) if isinstance(items, list) else 0  # `__getitems__` may return anything.
         batch = self.collate(items)
         if self.collate is default_collate or not count:
-            return batch, count, count
-        return batch, count, batch_size(batch, count, items)
+            return Counted(batch, count, count)
+        return Counted(batch, count, batch_size(batch, count, items))
 
 
 def batch_size(batch: Any, count: int, items: Any = ()) -> int:
     """The number of samples in a batch that was collated from `count` items.
 
-    That is `count` if the batch's shapes or lists confirm it. Otherwise `collate_fn` dropped items, or they
-    were batches already, and it is the size on which the batch's tensors agree.
+    That is `count` if the batch's shapes or lists confirm it. Otherwise `collate_fn` dropped items, and it
+    is the number that are left, or they were batches already, and it is the size on which the tensors agree.
     """
     first = batch[0] if type(batch) in (tuple, list) and batch else batch
     if type(first) is dict and first:
@@ -61,10 +69,38 @@ def batch_size(batch: Any, count: int, items: Any = ()) -> int:
     lengths = set(map(_samples_listed, _containers(batch))) - {None}
     leaves = nested.leaves_of(batch)
     sizes = {_first_dimension(leaf) for leaf in leaves} - {None}
-    if count in sizes or count in lengths or _is_time_first(leaves, count, items):
-        return count
+    items = [item for item in items if item is not None] if type(items) is list else []
+    kept = len(items) or count
+    for size in (kept, count):
+        if size in sizes or size in lengths or _is_time_first(leaves, size, items):
+            return size
+    if items and (found := next((size for size in _items_found(batch, items) if size < count), None)):
+        return found
     agreed = sizes or lengths
-    return (agreed.pop() or 0) if len(agreed) == 1 else count
+    return (agreed.pop() or 0) if len(agreed) == 1 else kept
+
+
+def _items_found(batch: Any, items: list[Any]) -> Iterator[int]:
+    """The length of each part of a batch that plainly lists or stacks one field of the items."""
+    fields = nested.leaves_of(items)
+    arrays = {id(field) for field in fields if getattr(field, "ndim", 0)}
+    for container in _containers(batch):
+        if isinstance(container, PackedSequence):
+            yield int(container.batch_sizes[0])
+        elif _samples_listed(container) and all(_holds_one_item(entry, arrays) for entry in container):
+            yield len(container)
+    stackable = set(_shapes(fields))
+    if any(isinstance(field, int | float) or getattr(field, "ndim", None) == 0 for field in fields):
+        stackable.add(())
+    for leaf in nested.leaves_of(batch):
+        parts = [leaf] if isinstance(leaf, Tensor) else [leaf, *nested.attributes(leaf).values()]
+        yield from (shape[0] for shape in _shapes(parts) if shape[1:] in stackable)
+
+
+def _holds_one_item(entry: Any, arrays: set[int]) -> bool:
+    """Whether an entry is one of the items' own arrays, or a record of them, and not a whole column."""
+    values = entry.values() if isinstance(entry, dict) else [entry]
+    return any(id(value) in arrays for value in values)
 
 
 def _containers(value: Any) -> Iterator[Any]:
@@ -84,13 +120,12 @@ def _samples_listed(container: Any) -> int | None:
     return len(container) if len(kinds) == 1 else None
 
 
-def _is_time_first(leaves: list[Any], count: int, items: Any) -> bool:
+def _is_time_first(leaves: list[Any], count: int, items: list[Any]) -> bool:
     """Whether every tensor has `count` as its second dimension, and that is not one of the items' own."""
     shapes = _shapes(leaves)
     if not shapes or any(shape[1:2] != (count,) for shape in shapes):
         return False
-    first_item = next((item for item in items if item is not None), None)
-    item_shapes = _shapes(nested.leaves_of(first_item))
+    item_shapes = _shapes(nested.leaves_of(items[:1]))
     shape = shapes[0]
     is_stacked = shape[1:] in item_shapes and shape[0] < count
     is_joined = any(len(own) == len(shape) and own[1:] == shape[1:] for own in item_shapes)

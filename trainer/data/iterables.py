@@ -15,7 +15,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 from .. import rng
 from ..utils.copying import deep_copy
 from ..utils.torch_private import LOADER_ITERATOR, copy_loader
-from .batches import CountingCollate, leading_size
+from .batches import Counted, CountingCollate, leading_size
 from .epoch_indices import (
     EarlierSizes,
     RankBatches,
@@ -117,7 +117,12 @@ class IteratedLoader(ResumableLoader):
 
     def _estimate_samples(self, batch: Any) -> int:
         """A number that is never more than the batch's samples, so that the epoch does not end early."""
+        if isinstance(batch, Counted):
+            return batch.num_items
         return min(leading_size(batch) or 1, self._batch_size or 1)
+
+    def _iterate(self, is_counted: bool = True) -> Iterator[Any]:
+        return self._workers.begin(self.epoch, is_counted)
 
     def _restart_if_empty(
         self, batches: Iterator[Any], before_restart: Callable[[], None] | None = None
@@ -127,7 +132,7 @@ class IteratedLoader(ResumableLoader):
         if batch is END:
             if before_restart is not None:
                 before_restart()
-            batches = self._workers.begin(self.epoch)
+            batches = self._iterate()
             batch = next(batches, END)
         while batch is not END:
             yield batch
@@ -245,7 +250,7 @@ class ReplayedLoader(IteratedLoader):
             )
 
     def _begin(self) -> Iterator[Any]:
-        batches = self._workers.begin(self.epoch)
+        batches = self._iterate()
         if self._may_be_unfinished:
             batches = self._restart_if_empty(batches)
         self._may_be_unfinished = isinstance(self.user_loader, Iterator) and self.length is not None
@@ -397,16 +402,29 @@ class StatefulLoader(IteratedLoader):
         left_off, self._left_off = self._left_off, None
         if self._loaded is not None:
             self.user_loader.load_state_dict(deep_copy(self._loaded))
-            return iter(()) if self._has_ended else self._workers.begin(self.epoch)
+            return iter(()) if self._has_ended else self._iterate()
         if left_off is not None:
             self._state_owner.load_state_dict(left_off)
         # Stand in for the stopped run's last epoch, which used up the loaded state and started the workers.
         if left_off is not None or self._workers.lacks_persistent_workers:
-            self._workers.begin(self.epoch, is_counted=False)
+            self._iterate(is_counted=False)
             self._undo_draws()
-        batches = self._workers.begin(self.epoch)
+        batches = self._iterate()
         # Given the state of an epoch's end, some loaders begin the next epoch and others give nothing.
         return batches if left_off is None else self._restart_if_empty(batches, self._undo_draws)
+
+    def _iterate(self, is_counted: bool = True) -> Iterator[Any]:
+        """Begin an iteration, in which torchdata's loader collates with `CountingCollate`."""
+        loader = self.user_loader
+        is_torchdata = isinstance(loader, DataLoader) and type(loader).__iter__.__module__.startswith("torch")
+        if not is_torchdata or loader.batch_sampler is None:
+            return super()._iterate(is_counted)
+        collate = loader.collate_fn
+        loader.collate_fn = CountingCollate(collate)
+        try:
+            return super()._iterate(is_counted)
+        finally:
+            loader.collate_fn = collate
 
     def _undo_draws(self) -> None:
         rng.restore(self._rng_at_start)
@@ -431,6 +449,8 @@ class StatefulLoader(IteratedLoader):
         self._count += 1
         if self._sampler_check is not None:
             self._sampler_check.note_fetch()
+        if isinstance(batch, Counted):
+            return batch.batch, batch.size
         return None if self._has_ended else (batch, None)
 
     def close(self, final: bool = False) -> None:
