@@ -7,6 +7,7 @@ import itertools
 import random
 from collections import defaultdict, deque
 from functools import partial
+from pathlib import PurePath
 
 import numpy as np
 import torch
@@ -200,6 +201,56 @@ class Endless(IterableDataset):
             yield self.noise(self.at % SIZE)
 
 
+class Files(IterableDataset):
+    """It shuffles a list of objects in place."""
+
+    def __init__(self):
+        self.files = [PurePath(str(index)) for index in INDICES]
+
+    def __iter__(self):
+        random.shuffle(self.files)
+        return (int(file.name) for file in self.files)
+
+
+class Bins(Sampler):
+    def __init__(self):
+        self.bins = np.arange(SIZE).reshape(-1, 2)
+
+    def __iter__(self):
+        np.random.shuffle(self.bins)
+        return iter(self.bins.ravel().tolist())
+
+
+class Cursor:
+    def __init__(self, indices):
+        self.indices, self.at = indices, 0
+
+    def take(self):
+        if self.at == len(self.indices):
+            random.shuffle(self.indices)
+            self.at = 0
+        self.at += 1
+        return self.indices[self.at - 1]
+
+
+class Cursors(Sampler):
+    """Its state is in helper objects."""
+
+    def __init__(self):
+        self.cursors = [Cursor(INDICES[::2]), Cursor(INDICES[1::2])]
+
+    def __iter__(self):
+        return (self.cursors[turn % 2].take() for turn in INDICES)
+
+
+class Rows(IterableDataset):
+    def __init__(self):
+        self.rows = stream(shuffled=True)
+
+    def __iter__(self):
+        return (row["x"] for row in self.rows)
+
+
 class Subclass(DataLoader):
     def __iter__(self):
         yield from super().__iter__()
@@ -258,6 +309,10 @@ LOADERS = {
     ),
     "shards": loader_of(Shards),
     "endless stream": loader_of(Endless),
+    "shuffled files": loader_of(Files),
+    "table of indices": loader_of(noisy, Bins),
+    "cursors": loader_of(noisy, Cursors),
+    "hf within a stream": loader_of(Rows),
     "subclass": loader_of(noisy, ByClass, Subclass),
     "torchdata": loader_of(noisy, kind=torchdata, shuffle=True),
     "torchdata own lists": loader_of(noisy, ByClass, torchdata),

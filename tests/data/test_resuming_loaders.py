@@ -1,5 +1,6 @@
 """A resumed loader gives what the unbroken one does, or the unused samples, or says that it cannot."""
 
+import itertools
 import random
 import shutil
 
@@ -42,6 +43,29 @@ def test_a_resume_is_exact_within_and_between_epochs(name):
 )
 def test_a_resume_is_exact_with_workers(name, persistent):
     assert_resumes_exactly(lambda: LOADERS[name](3, num_workers=2, persistent_workers=persistent), stops=[6])
+
+
+@pytest.mark.parametrize("stop", [2, 4, 6])
+def test_a_list_that_is_shuffled_in_place_resumes_in_the_same_process(stop):
+    loader = LOADERS["shuffled files"](3)
+    parts = [job(lambda: loader, max_epochs=3, max_steps=steps, **SAVED) for steps in (stop, -1)]
+    assert parts[0] + parts[1] == job(lambda: LOADERS["shuffled files"](3), max_epochs=3)
+
+
+def test_an_iterator_that_outlasts_epochs_is_named():
+    class Cycles(Sampler):
+        def __init__(self):
+            self.turns = itertools.cycle(INDICES)
+
+        def __iter__(self):
+            return itertools.islice(self.turns, 5)
+
+    def make():
+        return DataLoader(INDICES, 3, sampler=Cycles())
+
+    job(make, max_epochs=1, **SAVED)
+    with pytest.warns(TreadleWarning, match="iterator `sampler.turns` cannot be saved"):
+        job(make, max_epochs=2, **SAVED)
 
 
 def test_nested_loaders_resume_exactly():

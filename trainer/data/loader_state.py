@@ -5,6 +5,7 @@ by its path from the loader, such as ".dataset.transform", which stays the same 
 """
 
 import copy
+import io
 import random
 import sys
 from collections import deque
@@ -14,7 +15,7 @@ from functools import lru_cache, partial
 from itertools import islice
 from operator import is_
 from types import BuiltinMethodType, FunctionType, MethodType, SimpleNamespace
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 import numpy as np
 import torch
@@ -25,6 +26,7 @@ from .. import rng
 from ..utils import nested
 from ..utils.copying import deep_copy
 from ..utils.torch_private import LOADER_ITERATOR
+from .list_order import order_of, restore_order
 
 _GENERATOR_TYPES = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _GLOBAL_GENERATORS = (torch.default_generator, random.random.__self__, np.random.random.__self__)  # type: ignore[attr-defined]
@@ -47,6 +49,7 @@ class Snapshot(TypedDict):
     states: dict[_OwnerKey, Any]  # The samplers' own `state_dict`s.
     attributes: dict[tuple[_OwnerKey, str], Any]  # Their plain attributes, by sampler and name.
     scalars: dict[tuple[_OwnerKey, str], Any]  # Only from `without_constants`, for `_load_sampler`.
+    orders: NotRequired[dict[tuple[_OwnerKey, str], Any]]  # Of their lists that are not plain.
 
 
 class LoaderState:
@@ -66,6 +69,7 @@ class LoaderState:
         self.components: dict[str, Any] = {}
         self.search()
         self._initial_attributes = self._copy_attributes()
+        self._list_orders()  # The first call notes each list's first order.
         self.has_outlasted_length = False  # The user is told only once that `len` is too small.
 
     def search(self) -> None:
@@ -81,6 +85,7 @@ class LoaderState:
         others = {path: item for path, item in found.items() if is_data(item) and id(item) not in known_ids}
         samplers: dict[_OwnerKey, Any] = dict(enumerate(self._known_samplers))
         samplers.update({path: item for path, item in others.items() if _decides_order(item)})
+        samplers.update(_helpers_of_samplers(found))
         self._samplers = {key: item for key, item in samplers.items() if not is_hf_stream(item)}
 
         # A component with a `state_dict` saves whatever it holds, so nothing within it is asked again.
@@ -97,7 +102,7 @@ class LoaderState:
         self._stateful_datasets = {
             path: item
             for path, item in others.items()
-            if path not in samplers and id(item) in asked and has_state(item)
+            if path not in samplers and id(item) in asked and has_state(item) and not is_hf_stream(item)
         }
 
     def capture(self) -> Snapshot:
@@ -107,6 +112,7 @@ class LoaderState:
             attributes=self._copy_attributes(),
             states=self.sampler_states(),
             scalars={},
+            orders=self._list_orders(),
         )
 
     def without_constants(self, snapshot: Snapshot) -> Snapshot:
@@ -122,6 +128,11 @@ class LoaderState:
 
     def restore(self, snapshot: Snapshot, only_scalars: bool = False) -> None:
         """Restore a snapshot. `only_scalars` leaves out lists of indices, for data that has changed."""
+        if orders := snapshot.get("orders"):
+            for (key, name), order in orders.items():
+                if key in self._samplers:
+                    restore_order(self._samplers[key], name, order)
+            self.search()  # The paths of the lists' items follow their order.
         for key in self._stateful_samplers.keys() & snapshot["states"].keys():
             if not _is_in_state(self._stateful_samplers[key], snapshot["states"][key]):
                 self._load_sampler(key, snapshot)
@@ -154,7 +165,7 @@ class LoaderState:
         for path in states.keys() - self.generators.keys():
             owner_path, _, name = path.rpartition(".")
             owner = self.components.get(owner_path)
-            if owner_path and hasattr(owner, "__dict__") and getattr(owner, name, False) is None:
+            if owner_path and hasattr(owner, "__dict__") and getattr(owner, name, None) is None:
                 vars(owner)[name] = self.generators[path] = _new_generator_for(states[path])
         restore_generators(self.generators, states)
 
@@ -183,6 +194,29 @@ class LoaderState:
         self.restore(before)
         return length
 
+    def held_iterators(self) -> dict[str, Iterator[Any]]:
+        """The iterators that samplers keep and no `state_dict` covers, by attribute. They cannot be saved."""
+        covered = tuple(f"{path}." for path, item in self.components.items() if has_state(item))
+        sampler_ids = set(map(id, self._samplers.values()))
+        return {
+            f"{path}.{name}"[1:]: value
+            for path, item in self.components.items()
+            if id(item) in sampler_ids and not f"{path}.".startswith(covered)
+            for name, value in nested.attributes(item).items()
+            if isinstance(value, Iterator) and not isinstance(value, io.IOBase) and name != LOADER_ITERATOR
+        }
+
+    def _list_orders(self) -> dict[tuple[_OwnerKey, str], Any]:
+        orders = {}
+        for key, sampler in self._samplers.items():
+            for name, value in list(getattr(sampler, "__dict__", {}).items()):
+                if type(value) is not list or not 1 < len(value) <= _MAX_ELEMENTS:
+                    continue
+                is_copied = _is_plain(value, _MAX_ELEMENTS, not isinstance(sampler, Dataset))
+                if not is_copied and (order := order_of(sampler, name)) is not None:
+                    orders[key, name] = order
+        return orders
+
     def _copy_attributes(self) -> dict[tuple[_OwnerKey, str], Any]:
         return {key: _copy_plain(value) for key, value in self._live_attributes()}
 
@@ -192,6 +226,23 @@ class LoaderState:
             for name, value in list(getattr(sampler, "__dict__", {}).items()):
                 if type(value) in _SCALAR_TYPES or _is_plain(value, _MAX_ELEMENTS, with_floats):
                     yield (key, name), value
+
+
+def _helpers_of_samplers(components: dict[str, Any]) -> dict[str, Any]:
+    """The plain objects that samplers hold, such as a cursor for each class, by path."""
+    inside: set[str] = set()  # The paths of the samplers, and of their containers and helpers.
+    helpers = {}
+    for path, item in components.items():
+        cls: type = type(item)
+        parent = path.rpartition(".")[0]
+        if is_data(item):
+            if isinstance(item, Sampler) or path.endswith("sampler"):
+                inside.add(path)
+        elif parent in inside and _category_of(cls) in ("object", "container"):
+            inside.add(path)
+            if _category_of(cls) == "object":
+                helpers[path] = item
+    return helpers
 
 
 def _state_dicts(components: dict[Any, Any]) -> dict[Any, Any]:
@@ -429,7 +480,8 @@ def _is_plain(value: Any, max_elements: int, with_floats: bool) -> bool:
         return True
     if type(value) is np.ndarray:
         has_wanted_dtype = value.dtype.kind in ("iubf" if with_floats else "iub")
-        return value.ndim == 1 and has_wanted_dtype and len(value) <= max_elements
+        is_table_of_indices = with_floats and value.ndim == 2 and value.dtype.kind in "iu"
+        return (value.ndim == 1 or is_table_of_indices) and has_wanted_dtype and value.size <= max_elements
     if type(value) is Tensor:
         is_wanted = not value.requires_grad if with_floats else value.dtype is torch.int64
         return value.ndim == 1 and is_wanted and len(value) <= max_elements

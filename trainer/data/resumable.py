@@ -107,10 +107,12 @@ class ResumableLoader(ABC):
         self._loader_state = LoaderState(loader, known_samplers)
         self._epoch_start: EpochStart
         self._is_opening = False
+        self._has_opened = False
         self._is_replay_exact = True
         self._is_rng_rewound = False
         self._sets_epoch_of_datasets = True  # False only for the rest of an epoch from a format 1 checkpoint.
         self._loaded_dataset_states: dict[str, Any] = {}
+        self._iterators_at_load: dict[str, Iterator[Any]] = {}
         self._measure()
         self._signatures = SignatureTracker(self._read_signature())
 
@@ -160,6 +162,8 @@ class ResumableLoader(ABC):
             self._open(None, {})
             if not self.is_length_exact:  # A custom `__iter__` may have made generators.
                 self._loader_state.search()
+            if self._iterators_at_load and epoch:
+                self._note_unsaved_iterators()
         else:
             self._open(saved["progress"], changes)
             # A replay runs no steps, and those may have changed a sampler, for example with their losses.
@@ -167,9 +171,19 @@ class ResumableLoader(ABC):
                 self._loader_state.restore(saved["snapshot"])
             self._loader_state.load_dataset_states(self._loaded_dataset_states)
             self._loader_state.restore_generators(saved["generators"])
-        self.is_open = True
+        self.is_open = self._has_opened = True
         self._is_opening = False
         self._loaded_dataset_states = {}
+        self._iterators_at_load = {}
+
+    def _note_unsaved_iterators(self) -> None:
+        """After a resume between epochs, name an iterator that goes on from one epoch to the next."""
+        for name, iterator in self._loader_state.held_iterators().items():
+            if iterator is self._iterators_at_load.get(name):
+                self.differences.append(
+                    f"its iterator `{name}` cannot be saved, and starts from its beginning"
+                )
+                return
 
     @abstractmethod
     def next(self) -> Fetched | None:
@@ -239,6 +253,8 @@ class ResumableLoader(ABC):
         if self._sharding.shared_rng and state["shared_rng"]:
             self._sharding.shared_rng.state = state["shared_rng"]
         self._load_carried_state(state["carried"])
+        if not self.is_one_shot and not self._has_opened:
+            self._iterators_at_load = self._loader_state.held_iterators()
         self._signatures.load_state_dict(state["signature"], self._read_signature())
 
     def has_kind(self, kind: Any) -> bool:
