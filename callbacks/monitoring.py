@@ -20,7 +20,7 @@ class MonitoringCallback(Callback):
     to it. Then it acts only when the override calls `super()`, and has acted when that returns.
     """
 
-    _hears_epoch_end_last = True  # After the module, which may log the monitor in its own hook.
+    _epoch_end_runs_last = True  # After the module, which may log the monitor in its own hook.
 
     def on_monitor(self, trainer: Trainer, pl_module: Module) -> None:
         """Act, unless a subclass has taken over Lightning's hook for this moment."""

@@ -121,7 +121,10 @@ class BasePredictionWriter(Callback):
         self._check_all_kept()
         loaders = [self._kept.pop(index, []) for index in range(len(trainer.num_predict_batches))]
         predictions = [[output for output, _ in kept] for kept in loaders]
-        indices = [[indices_of_batch for _, indices_of_batch in kept if indices_of_batch is not None] for kept in loaders]
+        indices = [
+            [indices_of_batch for _, indices_of_batch in kept if indices_of_batch is not None]
+            for kept in loaders
+        ]
         self.write_on_epoch_end(
             trainer, pl_module, predictions[0] if len(loaders) == 1 else predictions, indices
         )
@@ -170,7 +173,7 @@ class PredictionWriter(BasePredictionWriter):
                     "Choose another folder, or pass PredictionWriter(overwrite=True)."
                 )
             )
-        # The processes take turns, since they may or may not share the folder.
+        # The ranks go one at a time, since they may or may not share the folder.
         for rank in range(trainer.world_size):
             trainer.strategy.barrier()
             if rank == trainer.global_rank:
@@ -210,9 +213,7 @@ class PredictionWriter(BasePredictionWriter):
 
 def _batch_files(folder: str) -> list[str]:
     names = files.list_names(folder)
-    order = {
-        name: tuple(map(int, match.groups())) for name in names if (match := _FILE_NAME.fullmatch(name))
-    }
+    order = {name: tuple(map(int, match.groups())) for name in names if (match := _FILE_NAME.fullmatch(name))}
     return [f"{folder}/{name}" for name in sorted(order, key=order.__getitem__)]
 
 

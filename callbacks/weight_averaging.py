@@ -285,9 +285,9 @@ class WeightAveraging(Callback):
         else:
             dtype = tensor.dtype
             self._copied.add(name)
-        self._average[name] = value.to(self._place(tensor), dtype, copy=True)
+        self._average[name] = value.to(self._device_for(tensor), dtype, copy=True)
 
-    def _place(self, tensor: Tensor) -> torch.device:
+    def _device_for(self, tensor: Tensor) -> torch.device:
         return tensor.device if self.device is None else torch.device(self.device)
 
     @torch.no_grad()

@@ -305,7 +305,7 @@ def test_identifying_values_follow_an_assignment_but_not_an_object_that_changes(
 
 def test_a_function_has_one_name_whether_its_file_is_run_or_imported():
     Path("script.py").write_text(
-        "from treadle.checkpoint.storage.fingerprint import fingerprints\n"
+        "from treadle.utils.fingerprint import fingerprints\n"
         "def gelu(): pass\n"
         "seen = fingerprints({'f': gelu})\n"
     )

@@ -18,7 +18,7 @@ from ..core.hyperparameters import checkpoint_entries
 from ..optimization.checkpointing.optimizers import load_optimizers, optimizer_entries, save_optimizer
 from ..state import TrainerFn
 from ..utils.messages import notice
-from .resume.snapshot import DATAMODULE, USER_ENTRIES, WEIGHTS, Undoable, is_dense, is_user_defined
+from .resume.snapshot import DATAMODULE, USER_ENTRIES, WEIGHTS, Undoable, is_plain_tensor, is_user_defined
 from .resume.state import Checkpoint, LoggerState, ResumeState
 from .storage.placeholders import call_load_hook, restore
 from .storage.training_weights import keeping_weights_as_read
@@ -59,7 +59,7 @@ class Part:
         raise NotImplementedError
 
     def load(self, context: RunContext, resume: ResumeState) -> None:
-        """Restore the part, if `resume` has it. This is also called for a fit that starts afresh."""
+        """Restore the part, if `resume` has it. A fit that starts afresh does not, nor may an older file."""
         raise NotImplementedError
 
     def undoables(self, context: RunContext) -> list[Undoable]:
@@ -220,7 +220,7 @@ def _revert_weights(context: RunContext, state: dict[str, Any]) -> None:
             _remove_layer(module, name, state)
             del current[name]
             continue
-        if is_dense(value) and is_dense(state[name]) and value.shape != state[name].shape:
+        if is_plain_tensor(value) and is_plain_tensor(state[name]) and value.shape != state[name].shape:
             value.data = state[name].to(value.device)
             value.grad = None
         current[name] = state[name]
@@ -287,7 +287,7 @@ class Optimizers(Part):
         return []
 
     def reload(self, context: RunContext, resume: ResumeState) -> None:
-        """Needed if the hooks had parameters to add, or could not be undone for lack of a record of them."""
+        """Load again if a start hook adds parameters, or if the file has no record of the hooks' calls."""
         if resume.awaits_parameters or resume.rank_state is None:
             context.optimizer_config.modes.eval()
             self.load(context, resume, again=True)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..checkpoint.runs.identity import LOADER_OPTIONS, TRAINER_OPTIONS, Settings
+from ..checkpoint.runs.identity import LOADER_OPTIONS, TRAINER_OPTIONS, ExperimentSettings
 from ..core.callback import Callback
 from ..core.module import Module
 from ..rng import derive_seed
@@ -44,7 +44,7 @@ class ConfigRecord(Callback):
         self._settings = experiment_settings(text, resolved)
         self._replaces: str | None = None
 
-    def experiment_settings(self, checkpoint: Mapping[str, Any] | None = None) -> Settings:
+    def experiment_settings(self, checkpoint: Mapping[str, Any] | None = None) -> ExperimentSettings:
         """The settings by which `ckpt_path="last"` finds a run: this config's, or a checkpoint's."""
         if checkpoint is None:
             return self._settings
@@ -107,7 +107,7 @@ def _content(path: str) -> bytes | None:
         return file.read()
 
 
-def experiment_settings(text: str, resolved: Tree | None) -> Settings:
+def experiment_settings(text: str, resolved: Tree | None) -> ExperimentSettings:
     """The values in a saved config that identify its experiment, by group and dotted key.
 
     A number that `text` takes from the environment is looked up in `resolved`, since a sweep may set it
@@ -116,7 +116,7 @@ def experiment_settings(text: str, resolved: Tree | None) -> Settings:
     written = {path: scalar.value for path, scalar in scalars(read_yaml(text, "the saved config"))}
     resolved_values = {dotted(path): scalar.value for path, scalar in scalars(resolved or {})}
     callbacks = _active_callbacks(written)
-    settings: Settings = {group: {} for group in _GROUP_OF_SECTION.values()}
+    settings: ExperimentSettings = {group: {} for group in _GROUP_OF_SECTION.values()}
     for path, value in written.items():
         if path[0] not in _GROUP_OF_SECTION or _cannot_change_result(path, value):
             continue

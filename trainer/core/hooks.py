@@ -125,4 +125,4 @@ class Hooks:
 
 
 def _runs_after_module(owner: object) -> bool:
-    return getattr(owner, "_hears_epoch_end_last", False)
+    return getattr(owner, "_epoch_end_runs_last", False)

@@ -73,7 +73,7 @@ class FitRun(Run):
         self.lineage = self.checkpoints.lineage = Lineage(
             context, self.experiment, earlier_record, weights_only is not False, self._cleanup
         )
-        path = self.lineage.find_checkpoint(ckpt_path, goes_on=in_memory is not None)
+        path = self.lineage.find_checkpoint(ckpt_path, can_continue=in_memory is not None)
         if path is not None:
             return self._resume_state_in(path, weights_only)
         return in_memory.for_another_fit(module) if in_memory else ResumeState()

@@ -97,9 +97,8 @@ class _Interruption:
         return at_start is None or 0 < at_start == self._run.context.progress.total_batches
 
     def _waiting_loader(self) -> LimitedLoader | None:
-        stages = list(
-            self._run.context.stage_loaders.values()
-        )  # A copy, since the main thread may add a stage.
+        # A copy, since the main thread may add a stage.
+        stages = list(self._run.context.stage_loaders.values())
         return next((loader for stage in stages for loader in stage.loaders if loader.is_waiting), None)
 
     def announce(self, number: int) -> None:

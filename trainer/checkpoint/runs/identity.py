@@ -17,7 +17,7 @@ from ..storage.reading import peek_run_record, read_checkpoint
 
 # Fingerprints by section and then by dotted name. The sections are "seed", "model", "data" and, for a run
 # with a config, "model config" and "other config". An absent section is unknown, and is not compared.
-Settings = dict[str, dict[str, str]]
+ExperimentSettings = dict[str, dict[str, str]]
 
 _ABSENT = "(absent)"
 _SECTIONS_OF_THE_WEIGHTS = ("seed", "model", "model config")
@@ -44,7 +44,7 @@ TRAINER_OPTIONS = (
 class ConfigSource(Protocol):
     """The callback that holds a run's config. A protocol, since this package may not import `config`."""
 
-    def experiment_settings(self, checkpoint: Mapping[str, Any] | None = None) -> Settings:
+    def experiment_settings(self, checkpoint: Mapping[str, Any] | None = None) -> ExperimentSettings:
         """The sections for this run's config or, given a checkpoint of format 1, for the config in it."""
 
 
@@ -52,7 +52,7 @@ class ConfigSource(Protocol):
 class ExperimentKey:
     """All that tells one experiment from another: hyperparameters, config and seed."""
 
-    settings: Settings
+    settings: ExperimentSettings
     classes: list[str] = field(default_factory=list)
     """The module's class and those of its bases that the user wrote."""
     ignored: list[str] = field(default_factory=list)
@@ -107,7 +107,7 @@ class RunRecord:
     """The id of the SLURM job, and the index of this fit among that job's fits."""
     global_step: int = 0
     saved_at: float = 0
-    hyperparameters_at_save: Settings = field(default_factory=dict)
+    hyperparameters_at_save: ExperimentSettings = field(default_factory=dict)
     """Hyperparameters that changed during the run, as a module loaded from the file will have them."""
 
     def differences(self, now: ExperimentKey) -> list[str]:
@@ -149,8 +149,8 @@ class RunRecord:
         """A checkpoint's record. For format 1 or Lightning's, it is inferred from what the file holds."""
         if RUN_KEY in checkpoint:
             return cls.from_json(checkpoint[RUN_KEY])
-        settings: Settings = {}
-        at_save: Settings = {}
+        settings: ExperimentSettings = {}
+        at_save: ExperimentSettings = {}
         ignored: list[str] = []
         for section, prefix in (("model", ""), ("data", "datamodule_")):
             if (stored := checkpoint.get(f"{prefix}hyper_parameters")) is not None:
@@ -183,8 +183,10 @@ def _is_ignored(name: str, fingerprint: str, trainer_arguments: Mapping[str, Any
     return leaf in LOADER_OPTIONS or leaf == "ckpt_path"
 
 
-def _config_settings(callbacks: Iterable[object], checkpoint: Mapping[str, Any] | None = None) -> Settings:
-    settings: Settings = {}
+def _config_settings(
+    callbacks: Iterable[object], checkpoint: Mapping[str, Any] | None = None
+) -> ExperimentSettings:
+    settings: ExperimentSettings = {}
     for callback in callbacks:
         if isinstance(callback, ConfigSource):
             settings |= callback.experiment_settings(checkpoint)

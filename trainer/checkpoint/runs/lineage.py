@@ -64,15 +64,15 @@ class Lineage:
         self._checkpoint_path = ""
         self._parent = self.record
 
-    def find_checkpoint(self, ckpt_path: files.PathLike | None, goes_on: bool) -> str | None:
+    def find_checkpoint(self, ckpt_path: files.PathLike | None, can_continue: bool) -> str | None:
         """The checkpoint file to start from, if any.
 
-        `goes_on` says that this Trainer can continue its last fit from memory, which it does if there is no
-        file.
+        `can_continue` says that this Trainer can continue its last fit from memory, which it does if there
+        is no file.
         """
         found = self._find(ckpt_path) if self._strategy.is_global_zero else None
         path, self.was_found = self._strategy.broadcast(found or (None, False))
-        if path is None and goes_on and self._earlier_run is not None:
+        if path is None and can_continue and self._earlier_run is not None:
             self.record = self._earlier_run
             self.start = RunStart.CONTINUED
         return path
