@@ -19,6 +19,7 @@ from treadle.core.hyperparameters import (
     identifying_values_of_format_1,
     logged_hyperparameters,
 )
+from treadle.utils.fingerprint import fingerprints
 
 
 class Norm(enum.Enum):
@@ -320,3 +321,23 @@ def test_what_format_1_left_out_is_demanded():
     with pytest.raises(CheckpointError, match=r"left out when the file was saved.*activation=\.\.\."):
         Net.load_from_checkpoint("old.ckpt")
     assert identifying_values_of_format_1(read_checkpoint("old.ckpt"))[1] == ["activation"]
+
+
+def test_lambdas_and_closures_differ_by_their_code_and_their_numbers():
+    def scaling(factor):
+        def scale(x):
+            return factor * x
+
+        return scale
+
+    def texts():
+        functions = [lambda x: x + 1, lambda x: x - 1, lambda x: x + 2, lambda x: x.exp(), lambda x: x.log()]
+        return [fingerprints({"f": function})["f"] for function in (*functions, scaling(1), scaling(2))]
+
+    assert texts() == texts() and len(set(texts())) == 7
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_a_sparse_tensor_can_be_a_hyperparameter():
+    module = Net(graph=torch.eye(2).to_sparse_csr())
+    assert Net.load_from_checkpoint(saved(module)).hparams.graph.to_dense().equal(torch.eye(2))

@@ -7,6 +7,7 @@ from collections import deque
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 _Value = TypeVar("_Value")
@@ -43,8 +44,10 @@ def _find_reachable(value: Any, memo: dict[int, Any]) -> dict[int, Any]:
             continue
         reachable[id(item)] = item
         if isinstance(item, Tensor):
-            if not item.is_leaf:
-                memo[id(item)] = item.detach().clone()
+            if not item.is_leaf or item.layout is not torch.strided or item.is_nested:
+                clone = item.detach().clone()
+                is_parameter = isinstance(item, torch.nn.Parameter)
+                memo[id(item)] = torch.nn.Parameter(clone, item.requires_grad) if is_parameter else clone
         elif (children := _children(item)) is None:
             memo[id(item)] = item
         else:

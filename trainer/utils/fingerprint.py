@@ -13,11 +13,12 @@ import sys
 from argparse import Namespace
 from collections import deque
 from collections.abc import Iterable, Mapping, Set
+from contextlib import suppress
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from pathlib import Path, PurePath
-from types import ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -132,9 +133,28 @@ class _Describer:
                 return self._call("partial", [value.func, *value.args], value.keywords)
             case _ if inspect.ismethod(value):
                 return f"{self.text(value.__self__)}.{value.__name__}"
+            case FunctionType() if "<" in value.__qualname__:
+                return self._unnamed_function(value)
             case _ if isinstance(value, type | np.ufunc) or inspect.isroutine(value):
                 return qualified_name(value)
         return None
+
+    def _unnamed_function(self, function: FunctionType) -> str:
+        """Different lambdas and closures share a name, so a lambda's code and any bound numbers count too."""
+        name = qualified_name(function)
+        if function.__name__ == "<lambda>":
+            name += f" #{_digest(self._code(function.__code__).encode(errors='backslashreplace'))}"
+        bound = [*(function.__defaults__ or ())]
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # The variable has no value yet.
+                bound.append(cell.cell_contents)
+        return self._call(name, [value for value in bound if isinstance(value, int | float)], {})
+
+    def _code(self, code: CodeType) -> str:
+        constants = [
+            self._code(one) if isinstance(one, CodeType) else self.text(one) for one in code.co_consts
+        ]
+        return f"{code.co_code.hex()} {code.co_names} {constants}"
 
     def _container(self, value: Any) -> str | None:
         if omega.is_config(value):
