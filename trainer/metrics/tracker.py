@@ -106,7 +106,7 @@ class MetricTracker:
         return {name: latest[name] for name in self._bar_names if name in latest}
 
     def monitor(self, name: str, strict: bool = True) -> MonitoredValue | None:
-        """The latest value of `name` that is fit to act on, so none of a sanity check or a cut validation.
+        """The latest value of `name`, except from a sanity check or a validation that was cut short.
 
         It is `None` if there is none yet. With `strict`, a name that will never be logged is an error.
         """
@@ -203,9 +203,8 @@ class MetricTracker:
         custom: dict[str, float] = {}
         if any(value.reduction.name == CUSTOM for value in merged.values()):
             custom = _custom_results(stage_metrics, merged)
-            for found in self._strategy.gather_objects(
-                custom
-            ):  # Only ranks that logged it have the function.
+            # Only the ranks that logged it have the function.
+            for found in self._strategy.gather_objects(custom):
                 custom = found | custom
         return merged, _results(stage_metrics, merged, custom)
 
