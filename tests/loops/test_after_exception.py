@@ -133,3 +133,39 @@ def test_an_exception_while_resuming_loses_no_position():
     fitting.fit(module, *data)
     fit(unbroken := Failing())
     assert_equal(module, unbroken)
+
+
+class Playing(Net):
+    """Its loader steps an environment, so a replay gives other batches than the first time."""
+
+    def __init__(self, failing_batch=None):
+        super().__init__(0)
+        self.failing_batch = failing_batch
+        self.register_buffer("position", torch.ones(()))
+
+    def episode(self):
+        for inputs, targets in loader():
+            self.position *= 0.9
+            yield inputs * self.position.item(), targets
+
+    def train_dataloader(self):
+        episodes = type("Episodes", (), {"__iter__": lambda episodes: episodes.play()})()
+        episodes.play = self.episode
+        return episodes
+
+    def training_step(self, batch, batch_idx):
+        if batch_idx == self.failing_batch:
+            self.failing_batch = None
+            raise MemoryError
+        return self.loss(batch)
+
+
+def test_the_failed_batch_of_an_environment_is_the_one_that_runs_again():
+    torch.manual_seed(0)
+    trainer(max_epochs=1).fit(expected := Playing())
+    torch.manual_seed(0)
+    fitting, module = trainer(max_epochs=1), Playing(2)
+    with pytest.raises(MemoryError):
+        fitting.fit(module)
+    fitting.fit(module)
+    assert_equal(module, expected)

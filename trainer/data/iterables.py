@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sized
 from itertools import islice
 from operator import itemgetter
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
@@ -143,6 +143,7 @@ class _ReplayProgress(ReplayPosition):
     """How far a `ReplayedLoader` has come."""
 
     put_back: bool  # The replay's last batch is the next to run.
+    pending: NotRequired[Any]  # That batch, if the loader holds the model, so that a replay gives another.
     has_ended: bool
     first_generator_state: bytes | None
     digests: dict[int, int]
@@ -263,12 +264,13 @@ class ReplayedLoader(IteratedLoader):
         self._digests = {}
         self._num_items = 0
         # A loader that calls the model gives other batches in a replay, and yet the right ones after it.
-        holds_model = any(map(is_model, self._loader_state.components.values()))
-        self._next_to_digest = math.inf if holds_model or self.is_one_shot else 1
+        self._next_to_digest = math.inf if self._holds_model() or self.is_one_shot else 1
         if saved is None:
             return
         self._batches.catch_up(saved, self._note_batch)
         self._put_back = saved["put_back"]
+        if self._put_back and saved.get("pending") is not None:
+            self._latest = saved["pending"]
         if self.differences:
             return
         if self._latest is END and saved["count"] and not saved["has_ended"]:
@@ -279,6 +281,9 @@ class ReplayedLoader(IteratedLoader):
             self.differences.append(
                 "a worker had run out at the old batch size, so other samples are skipped"
             )
+
+    def _holds_model(self) -> bool:
+        return any(map(is_model, self._loader_state.components.values()))
 
     def _note_batch(self, number: int, batch: Any) -> None:
         self._latest = batch
@@ -325,9 +330,11 @@ class ReplayedLoader(IteratedLoader):
         if put_back and self._is_rng_rewound:  # Then the batch is fetched anew, with its random draws.
             position = rewound(position, position["count"] - 1)
             put_back = False
+        pending = self._latest if put_back and self._latest is not END and self._holds_model() else None
         return {
             **position,
             "put_back": put_back,
+            "pending": tuple(pending) if isinstance(pending, Counted) else pending,  # Plain data loads safely.
             "has_ended": self._latest is END,
             "first_generator_state": self._workers.first_generator_state,
             "digests": self._digests,
