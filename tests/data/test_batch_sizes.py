@@ -51,6 +51,7 @@ CASES = {
     "dropped text": (["a", None, "b", "c"], kept, 3),
     "dropped, time first": ([*SEQUENCES[:2], None], lambda items: pad_sequence(kept(items)), 2),
     "dropped, a pair of two": ([(torch.ones(3),) * 2, None], lambda items: default_collate(kept(items)), 1),
+    "filtered, time first": ([torch.ones(9), *torch.ones(2, 5)], lambda items: pad_sequence(items[:2]), 2),
     "filtered, packed": (SEQUENCES, lambda items: pack_sequence(items[1:]), 3),
     "filtered, lists of images and boxes": (PICTURES, lambda items: tuple(zip(*items[1:], strict=True)), 4),
     "filtered, boxes joined": (PICTURES, lambda items: stacked_and_joined(items[1:]), 4),

@@ -94,7 +94,11 @@ def _items_found(batch: Any, items: list[Any]) -> Iterator[int]:
         stackable.add(())
     for leaf in nested.leaves_of(batch):
         parts = [leaf] if isinstance(leaf, Tensor) else [leaf, *nested.attributes(leaf).values()]
-        yield from (shape[0] for shape in _shapes(parts) if shape[1:] in stackable)
+        for shape in _shapes(parts):
+            if shape[1:] in stackable:
+                yield shape[0]
+            elif len(shape) > 1 and shape[0] > len(items) and (shape[0], *shape[2:]) in stackable:
+                yield shape[1]  # Time comes first.
 
 
 def _holds_one_item(entry: Any, arrays: set[int]) -> bool:

@@ -334,7 +334,7 @@ class ReplayedLoader(IteratedLoader):
         return {
             **position,
             "put_back": put_back,
-            "pending": tuple(pending) if isinstance(pending, Counted) else pending,  # Plain data loads safely.
+            "pending": tuple(pending) if isinstance(pending, Counted) else pending,  # As plain data.
             "has_ended": self._latest is END,
             "first_generator_state": self._workers.first_generator_state,
             "digests": self._digests,
