@@ -2,8 +2,10 @@
 
 import copy
 import os
+import time
 from collections import defaultdict
 
+import numpy as np
 import pytest
 import schedulefree
 import torch
@@ -327,8 +329,27 @@ class HoldsUnresolvedConfig(Plain):
         self.config = checkpoint["extras"][0]
 
 
+class SavesCycle(Plain):
+    def __init__(self):
+        super().__init__()
+        self.tree = {"visits": torch.zeros(()), "children": []}
+        self.tree["children"] += [{"parent": self.tree}, self.tree["children"]]
+
+    def on_train_epoch_start(self):
+        self.tree["visits"] += 1
+
+    def forward(self, batch):
+        return self.net(batch + self.tree["visits"].item())
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["tree"], checkpoint["visits"] = self.tree, self.tree["visits"]
+
+    def on_load_checkpoint(self, checkpoint):
+        self.tree["visits"] = checkpoint["visits"]
+
+
 MODULES = (
-    *(ReplacesOptimizerState, ReadsGlobalStep, CountsInOptimizer, HoldsUnresolvedConfig),
+    *(ReplacesOptimizerState, ReadsGlobalStep, CountsInOptimizer, HoldsUnresolvedConfig, SavesCycle),
     *(Resamples, ResamplesWithOwnGenerator, DrawsOnce, Anneals, SyncsTeacher, ResetsOptimizer, AddsGroup),
     *(Grows, ReplacesLayer, SavesItsOwn, ChangesInValidation, ChangesAtTheEnds, StepsEnvironment),
     *(MakesTeacher, ScheduleFree, SwitchesScheduleFree),
@@ -520,6 +541,20 @@ class DecaysUnsavedBuffer(Plain):
         self.scale *= 0.5
 
 
+class DecaysArray(Plain):
+    def __init__(self):
+        super().__init__()
+        self.class_weights = np.ones(2)
+
+    def on_train_batch_end(self, *_):
+        self.class_weights *= 0.5
+
+
+class TimesEpochs(Plain):
+    def on_train_epoch_start(self):
+        self.started, self.counter = time.time(), time.perf_counter()
+
+
 class Mines(Plain):
     def on_train_epoch_start(self):
         self.shift = self.net.bias.detach().clone()
@@ -532,6 +567,8 @@ class Mines(Plain):
         (Decays, {}, "other values in module.shift, which no checkpoint holds"),
         (DecaysHyperparameter, {}, "other values in module.hparams.temperature, which no"),
         (DecaysUnsavedBuffer, {}, "other values in module.scale, which no checkpoint holds"),
+        (DecaysArray, {}, "other values in module.class_weights, which no checkpoint holds"),
+        (TimesEpochs, {}, None),
         (Mines, {}, "other values in module.shift, which no checkpoint holds"),
         (Plain, {"precision": "bf16-mixed"}, "not exact, since the precision was 32-true and is bf16-mixed"),
     ],

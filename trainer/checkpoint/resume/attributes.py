@@ -5,6 +5,7 @@ and keep a start hook that runs again from changing those that already have the 
 """
 
 import random
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,6 +23,7 @@ Numbers = dict[str, int | float]
 OPTIMIZERS = "optimizers."
 """The prefix of optimizers' attributes, such as a count of steps. Only these are restored by a resume."""
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+_CLOCKS = (time.time, time.monotonic, time.perf_counter)
 _SMALL_BUFFER = 16  # Elements: a temperature or a counter, as opposed to a layer's statistics.
 
 
@@ -30,6 +32,7 @@ class Attributes:
 
     def __init__(self, context: RunContext) -> None:
         self._module = context.module
+        self._clocks_at_start = {clock: clock() for clock in _CLOCKS}
         self._callbacks = {f"callbacks.{key}": one for key, one in context.callbacks_by_key.items()}
         self._others: dict[str, object] = {}
         if context.datamodule is not None:
@@ -71,14 +74,22 @@ class Attributes:
                 tables[path][name] = value
 
     def values(self) -> Numbers:
-        """The numbers, and a digest of each tensor that the module holds outside its `state_dict`."""
-        tensors = {name: value for name, value in vars(self._module).items() if isinstance(value, Tensor)}
+        """The numbers other than times, and a digest of each array outside the module's `state_dict`."""
+        kinds = (Tensor, np.ndarray, np.number)
+        tensors = {name: value for name, value in vars(self._module).items() if isinstance(value, kinds)}
         for path, layer in self._module.named_modules():
             for name, buffer in layer.named_buffers(recurse=False):
                 # Large ones are left out: they are usually caches, such as rotary embeddings' tables.
                 if name in layer._non_persistent_buffers_set and buffer.numel() <= _SMALL_BUFFER:
                     tensors[f"{path}.{name}" if path else name] = buffer
-        return self.numbers() | {f"module.{name}": digest(tensor) for name, tensor in tensors.items()}
+        numbers = {name: value for name, value in self.numbers().items() if not self._is_time(value)}
+        return numbers | {f"module.{name}": digest(tensor) for name, tensor in tensors.items()}
+
+    def _is_time(self, value: int | float) -> bool:
+        """Whether this was read from a clock during this fit, as by `self.started = time.time()`."""
+        if isinstance(value, int) or value.is_integer():
+            return False
+        return any(start <= value <= clock() for clock, start in self._clocks_at_start.items())
 
     def small_buffers(self) -> dict[str, Tensor]:
         """Copies of the module's smallest buffers."""

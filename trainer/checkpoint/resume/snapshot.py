@@ -68,22 +68,27 @@ def digest(value: Any) -> int:
     return derive_seed(*map(_sample, _leaves_of(value)))
 
 
-def _leaves_of(value: Any) -> list[Any]:
-    """As `nested.leaves_of`, but a config is a leaf: reading its items runs resolvers, and may fail."""
+def _is_leaf(value: Any, parents: tuple[int, ...]) -> bool:
+    """A config is a leaf, since reading its items runs resolvers and may fail. So is the end of a cycle."""
     cls: type = type(value)
-    if omega.is_config(value) or nested.kind_of(cls) == "leaf":
+    return nested.kind_of(cls) == "leaf" or omega.is_config(value) or id(value) in parents
+
+
+def _leaves_of(value: Any, parents: tuple[int, ...] = ()) -> list[Any]:
+    if _is_leaf(value, parents):
         return [value]
-    return [leaf for _, child in nested.items(value) for leaf in _leaves_of(child)]
+    parents += (id(value),)
+    return [leaf for _, child in nested.items(value) for leaf in _leaves_of(child, parents)]
 
 
-def _map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
-    """As `nested.map_leaves`, but a config is a leaf."""
-    cls: type = type(value)
-    if omega.is_config(value) or nested.kind_of(cls) == "leaf":
+def _map_leaves(value: Any, function: Callable[[Any], Any], parents: tuple[int, ...] = ()) -> Any:
+    if _is_leaf(value, parents):
         return function(value)
-    children = {key: _map_leaves(child, function) for key, child in nested.items(value)}
+    cls: type = type(value)
+    parents += (id(value),)
+    children = {key: _map_leaves(child, function, parents) for key, child in nested.items(value)}
     if nested.kind_of(cls) == "sequence":
-        return getattr(value, "_make", cls)(list(children.values()))
+        return getattr(cls, "_make", cls)(list(children.values()))
     return nested.replace(value, children)
 
 
@@ -102,7 +107,7 @@ def _sample(leaf: Any) -> object:
         return tuple(leaf.shape), flat[::stride].tolist()
     if isinstance(leaf, set | frozenset):
         return sorted(map(digest, leaf))
-    if isinstance(leaf, deque | list):
+    if isinstance(leaf, deque | list) and type(leaf) is not list:  # A plain list is a leaf only in a cycle.
         return [digest(item) for item in leaf]
     is_simple = leaf is None or isinstance(leaf, int | float | str | bytes | np.generic)
     return leaf if is_simple else type(leaf).__name__
@@ -118,11 +123,9 @@ class _SavedValue:
     """A copy of one entry. Its tensors are copied to the host, so that the device holds no second set."""
 
     def __init__(self, value: Any) -> None:
-        mutable = (np.ndarray, set, deque, list)
-        self._value = _map_leaves(
-            value,
-            lambda leaf: copy.copy(leaf) if isinstance(leaf, mutable) or omega.is_config(leaf) else leaf,
-        )
+        self._value = _map_leaves(value, _copy_if_mutable)
+        # The copy of a cycle leads back to the original, where a walk of the copy has to end.
+        self._cycle_ends = tuple(id(leaf) for leaf in _leaves_of(value) if not _is_leaf(leaf, ()))
         self._copies = [tensor.to("cpu", copy=True) for tensor in _tensors_in(value)]
         self.digest = digest(value)
 
@@ -144,7 +147,14 @@ class _SavedValue:
                 local_shard(tensor).copy_(next(copies))
             return tensor
 
-        return _map_leaves(self._value, lambda leaf: rebuild(leaf) if isinstance(leaf, Tensor) else leaf)
+        return _map_leaves(
+            self._value, lambda leaf: rebuild(leaf) if isinstance(leaf, Tensor) else leaf, self._cycle_ends
+        )
+
+
+def _copy_if_mutable(leaf: Any) -> Any:
+    is_mutable = isinstance(leaf, np.ndarray | set | deque | list) or omega.is_config(leaf)
+    return copy.copy(leaf) if is_mutable and type(leaf) is not list else leaf
 
 
 def _tensors_in(value: Any) -> list[Tensor]:
