@@ -323,3 +323,14 @@ def test_a_small_models_gradients_travel_in_the_step_sync(size):
         return reduces.call_count + gathers.call_count
 
     assert other_collectives(21) - other_collectives(1) < 10  # A busy machine may hold a few steps up.
+
+
+@pytest.mark.parametrize("missing", [[0], [1, 9], [1, 3, 5, 7, 9]])
+@on_ranks(2)
+def test_batches_that_are_none_are_skipped_and_predictions_stay_in_order(size, missing):
+    numbers = DataLoader(
+        range(10), collate_fn=lambda items: None if items[0] in missing else torch.tensor(items)
+    )
+    kept = [number for number in range(10) if number not in missing]
+    assert make_trainer().predict(Echo(), numbers).cat().tolist() == kept
+    assert make_trainer().validate(Echo(), numbers).metrics["mean"] == pytest.approx(sum(kept) / len(kept))

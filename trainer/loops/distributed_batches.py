@@ -10,6 +10,7 @@ from ..data.limited import LimitedLoader
 from ..data.resumable import Fetched
 from ..distributed.ddp import DDPStrategy
 from ..metrics import metric_objects
+from ..state import Stage
 from .batches import BatchOutcome, BatchRunner
 from .epoch import Epoch
 from .tbptt import Split
@@ -39,6 +40,9 @@ class DistributedBatchRunner(BatchRunner):
     ) -> Fetched | None:
         fetched = fetch(loader)
         while fetched is not None and fetched[0] is None:  # The other ranks do not skip, so take the next.
+            if self._stage is Stage.PREDICTING:  # The ranks' predictions are put in order by `batch_idx`.
+                loader.position += 1
+                loader.skipped += 1
             fetched = fetch(loader)
         filler = fetched
         if loader.needs_rank_comparison:  # A rank that has no first batch gets another rank's as its filler.
