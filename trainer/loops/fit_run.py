@@ -97,7 +97,9 @@ class FitRun(Run):
         with self._keeping_state_for_another_fit(resume):
             self._restore_loop(resume)  # This has `Load.AFTER_ON_FIT_START`, or else the sanity check.
             self._warn_of_surprises()
-            self._run_loop(resume)  # This calls `restore_after_hooks` once the start hooks have run.
+            if self._start_or_skip_training(resume):
+                after_start_hooks = partial(checkpoints.restore_after_hooks, resume)
+                self._loop.run(after_start_hooks if resume.is_resumed else None)
         self._tear_down()
 
     # The steps of a fit, in their order.
@@ -223,12 +225,12 @@ class FitRun(Run):
                 f"max_steps={max_steps} counts batches (or accumulation windows), not each optimizer's steps."
             )
 
-    def _run_loop(self, resume: ResumeState) -> None:
-        """Train. If a limit has been reached already, the fit stops here instead, and saves nothing."""
+    def _start_or_skip_training(self, resume: ResumeState) -> bool:
+        """Return whether to train. If a limit has been reached already, end the fit without saving."""
         context, loop = self.context, self._loop
         self.requests.start()
         if not self.requests.should_continue():
-            return
+            return False
         if context.settings.data.limits["train"] == 0:
             notice("There is nothing to train on, since limit_train_batches=0.")
             limit: StopReason | None = StopReason.MAX_EPOCHS
@@ -237,12 +239,12 @@ class FitRun(Run):
             if limit is not None and context.progress.global_step:
                 notice(f"Nothing is left to do: {limit.value} has been reached. Raise it to train on.")
         if limit is None:
-            loop.run(partial(self.checkpoints.restore_after_hooks, resume) if resume.is_resumed else None)
-            return
+            return True
         self.checkpoints.note_stop()
         context.optimizer_config.modes.finish()
         context.state.stop_reason = limit
         loop.skip_training(report_saved_epoch=not resume.is_another_fit)
+        return False
 
     # Keeping the state from which another call of `fit` goes on.
 

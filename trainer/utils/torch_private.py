@@ -92,6 +92,15 @@ def convert_tensors(metric: Any, convert: Callable[[Tensor], Tensor]) -> None:
         metric.set_dtype(convert(torch.empty(0, dtype=metric.dtype)).dtype)
 
 
+def non_persistent_buffers(layer: torch.nn.Module) -> dict[str, Tensor]:
+    """The layer's own buffers that its `state_dict` leaves out."""
+    buffers = dict(layer.named_buffers(recurse=False))
+    names = getattr(layer, "_non_persistent_buffers_set", None)
+    if names is None:
+        names = buffers.keys() - layer.state_dict().keys()
+    return {name: buffer for name, buffer in buffers.items() if name in names}
+
+
 def uncompiled(model: object) -> object:
     """The module that `torch.compile` wrapped, or else `model` itself."""
     return getattr(model, "_orig_mod", model)

@@ -17,6 +17,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from ...context import RunContext
 from ...metrics.metric_objects import is_metric
 from ...optimization.wrappers import wrapper_chain
+from ...utils.torch_private import non_persistent_buffers
 from .snapshot import digest, is_plain_tensor, is_user_defined
 
 Numbers = dict[str, int | float]
@@ -78,9 +79,9 @@ class Attributes:
         kinds = (Tensor, np.ndarray, np.number)
         tensors = {name: value for name, value in vars(self._module).items() if isinstance(value, kinds)}
         for path, layer in self._module.named_modules():
-            for name, buffer in layer.named_buffers(recurse=False):
+            for name, buffer in non_persistent_buffers(layer).items():
                 # Large ones are left out: they are usually caches, such as rotary embeddings' tables.
-                if name in layer._non_persistent_buffers_set and buffer.numel() <= _SMALL_BUFFER:
+                if buffer.numel() <= _SMALL_BUFFER:
                     tensors[f"{path}.{name}" if path else name] = buffer
         numbers = {name: value for name, value in self.numbers().items() if not self._is_time(value)}
         return numbers | {f"module.{name}": digest(tensor) for name, tensor in tensors.items()}
