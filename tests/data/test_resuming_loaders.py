@@ -68,6 +68,40 @@ def test_an_iterator_that_outlasts_epochs_is_named():
         job(make, max_epochs=2, **SAVED)
 
 
+class Multiscale:
+    """A `collate_fn` that changes its batches at every second call."""
+
+    def __init__(self):
+        self.calls = 0
+        self.period = 2
+
+    def __call__(self, samples):
+        self.calls += 1
+        return torch.tensor(samples) * (1 + self.calls // self.period % 2)
+
+
+@pytest.mark.parametrize("stop", [2, 4, 6])
+@pytest.mark.parametrize("is_combined", [False, True])
+def test_a_counter_that_no_checkpoint_holds_is_named(stop, is_combined, caplog):
+    def make():
+        loader = DataLoader(INDICES, 3, collate_fn=Multiscale())
+        return {"one": loader} if is_combined else loader
+
+    caplog.set_level("INFO", "treadle")
+    job(make, str, max_epochs=3, max_steps=stop, **SAVED)
+    assert "counters" not in caplog.text
+    job(make, str, max_epochs=3, **SAVED)
+    assert caplog.text.count(f"counters: `collate_fn.calls` was {stop} and is 0. If") == 1
+
+
+def test_a_counter_that_is_still_there_is_not_named(caplog):
+    caplog.set_level("INFO", "treadle")
+    loader = DataLoader(INDICES, 3, collate_fn=Multiscale())
+    parts = [job(lambda: loader, max_epochs=3, max_steps=stop, **SAVED) for stop in (6, -1)]
+    assert parts[0] + parts[1] == job(lambda: DataLoader(INDICES, 3, collate_fn=Multiscale()), max_epochs=3)
+    assert "counters" not in caplog.text
+
+
 def test_nested_loaders_resume_exactly():
     def make():
         return {"pair": [LOADERS["own lists"](3), LOADERS["shards"](5)], "one": LOADERS["closure"](6)}

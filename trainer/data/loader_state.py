@@ -104,6 +104,21 @@ class LoaderState:
             for path, item in others.items()
             if path not in samplers and id(item) in asked and has_state(item) and not is_hf_stream(item)
         }
+        captured_ids = {id(self._loader), *map(id, samplers.values())}
+        self._unsaved_components = {
+            path: item
+            for path, item in found.items()
+            if _may_count(item) and id(item) not in captured_ids and not f"{path}.".startswith(owners)
+        }
+
+    def unsaved_counters(self) -> dict[str, int]:
+        """The integer attributes of the components whose state is not captured, by path."""
+        return {
+            f"{path}.{name}"[1:]: value
+            for path, item in self._unsaved_components.items()
+            for name, value in list(vars(item).items())
+            if type(value) is int
+        }
 
     def capture(self) -> Snapshot:
         """Copy the present state of the generators and samplers."""
@@ -243,6 +258,13 @@ def _helpers_of_samplers(components: dict[str, Any]) -> dict[str, Any]:
             if _category_of(cls) == "object":
                 helpers[path] = item
     return helpers
+
+
+def _may_count(component: object) -> bool:
+    """Whether a component is a dataset, transform or other object with attributes, and not the model."""
+    cls: type = type(component)
+    is_object = _category_of(cls) in ("object", "module") and hasattr(component, "__dict__")
+    return is_object and not is_model(component)
 
 
 def _state_dicts(components: dict[Any, Any]) -> dict[Any, Any]:

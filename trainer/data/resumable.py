@@ -3,9 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from ..rng import ForkedRNG, RNGState
+from .counters import Counters, CounterTracker
 from .loader_state import LoaderState, Snapshot, generator_states
 from .set_epoch import EpochState, call_set_epoch, epoch_states, load_epoch_states, note_users_calls
 from .signature import (
@@ -60,6 +61,7 @@ class ResumableState(EpochStart):
 
     datasets: dict[str, Any]
     signature: SignatureState
+    counters: NotRequired[Counters]
 
 
 class Position(TypedDict):
@@ -113,6 +115,7 @@ class ResumableLoader(ABC):
         self._sets_epoch_of_datasets = True  # False only for the rest of an epoch from a format 1 checkpoint.
         self._loaded_dataset_states: dict[str, Any] = {}
         self._iterators_at_load: dict[str, Iterator[Any]] = {}
+        self._counters = CounterTracker()
         self._measure()
         self._signatures = SignatureTracker(self._read_signature())
 
@@ -171,6 +174,7 @@ class ResumableLoader(ABC):
                 self._loader_state.restore(saved["snapshot"])
             self._loader_state.load_dataset_states(self._loaded_dataset_states)
             self._loader_state.restore_generators(saved["generators"])
+        self._counters.note_open(self._loader_state.unsaved_counters(), reports=self._sharding.rank == 0)
         self.is_open = self._has_opened = True
         self._is_opening = False
         self._loaded_dataset_states = {}
@@ -191,6 +195,8 @@ class ResumableLoader(ABC):
 
     def close(self, final: bool = False) -> None:
         """End the epoch and release its workers. Persistent workers are released only if this is `final`."""
+        if self.is_open:
+            self._counters.note_progress(self._loader_state.unsaved_counters())
         self.is_open = self._is_opening = False
 
     def note_rng_rewound(self) -> None:
@@ -225,11 +231,15 @@ class ResumableLoader(ABC):
             self._loader_state.search()
         start = self._epoch_start if is_mid_epoch else self._capture_epoch_start()
         signature = None if is_brief else self._read_signature()
+        counters = {} if is_brief else self._loader_state.unsaved_counters()
+        if self.is_open:
+            self._counters.note_progress(counters)
         return {
             **start,
             "snapshot": self._loader_state.without_constants(start["snapshot"]),
             "datasets": {} if is_brief else self._loader_state.dataset_states(),
             "signature": self._signatures.state_dict(signature, is_mid_epoch),
+            "counters": self._counters.state_dict(counters),
         }
 
     def _capture_epoch_start(self) -> EpochStart:
@@ -255,6 +265,8 @@ class ResumableLoader(ABC):
         self._load_carried_state(state["carried"])
         if not self.is_one_shot and not self._has_opened:
             self._iterators_at_load = self._loader_state.held_iterators()
+        if not self._has_opened:  # A loader that this process has run still has its counters.
+            self._counters.load_state_dict(state.get("counters", {}))
         self._signatures.load_state_dict(state["signature"], self._read_signature())
 
     def has_kind(self, kind: Any) -> bool:
