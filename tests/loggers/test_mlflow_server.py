@@ -66,17 +66,23 @@ def test_tags_of_any_type_and_name_arrive(tracker):
 
 
 def test_what_is_refused_takes_nothing_else_with_it(tracker, capsys, monkeypatch):
-    store_metrics = tracker.store._log_metrics
+    store_metrics, store_params = tracker.store._log_metrics, tracker.store._log_params
 
     def fail_as_a_database_does(run_id, metrics):
         if any(metric.value == 13 for metric in metrics):
             raise OverflowError("out of range")
         store_metrics(run_id, metrics)
 
+    def refuse_a_parameter(run_id, params):
+        if any(param.key == "bad" for param in params):
+            raise OverflowError("too long")
+        store_params(run_id, params)
+
     monkeypatch.setattr(tracker.store, "_log_metrics", fail_as_a_database_does)
+    monkeypatch.setattr(tracker.store, "_log_params", refuse_a_parameter)
     logger = logger_of(tracker)
     with tracker.outage():  # So that all go in one batch.
-        logger.log_hyperparams({"bad": "\ud800", "long": "x" * 7000, "a@": 1, "a#": 2, "": 3})
+        logger.log_hyperparams({"bad": 0, "long": "x" * 7000, "a@": 1, "a#": 2, "": "\ud800"})
         logger.log_metrics({"loss": 1, "odd": 13, "note": "text", "loss/kl": 4, "nan": math.nan}, 1)
         logger.log_metrics({"loss": 5}, 2**70)
         logger.log_metrics({"loss": 2, "odd": 14, "n" * 300: 6}, 2)
@@ -84,7 +90,7 @@ def test_what_is_refused_takes_nothing_else_with_it(tracker, capsys, monkeypatch
     run = assert_has(tracker, [1, 2])
     assert math.isnan(run.data.metrics.pop("nan"))
     assert run.data.metrics == {"loss": 2, "odd": 14, "loss/kl": 4, "n" * 250: 6}
-    assert run.data.params == {"long": "x" * 6000, "a_": "1", "a__2": "2", "_": "3"}
+    assert run.data.params == {"long": "x" * 6000, "a_": "1", "a__2": "2", "_": "\\ud800"}
     said = capsys.readouterr().err
     assert all(part in said for part in ("metric 'odd'", "metric 'loss'", "parameter 'bad'", "'note'"))
 
