@@ -117,7 +117,7 @@ def main():
     print(f"| Extra memory | {extra / 1e6:.0f} MB | the state, 500 MB | {extra / STATE_BYTES:.2f} |")
     labels = (
         "Resume at batch 100,000, with its 100,000 step records",
-        "Of that, finding the place in the data",
+        "Of that, finding the position in the data",
     )
     for label, (early, late) in zip(labels, resume_times() * 1e3, strict=True):
         print(f"| {label} | {late:.1f} ms | batch 10, {early:.1f} ms | {late / early:.2f} |")
