@@ -87,3 +87,15 @@ def stop_at(step, hook="on_train_batch_end"):
 
 def assert_same(first, second):
     torch.testing.assert_close(dict(first), dict(second), rtol=0, atol=0)
+
+
+class Counting(Line):
+    """Logs the number of its step as the loss."""
+
+    def __init__(self, width=3):
+        super().__init__()
+        self.save_hyperparameters()
+
+    def training_step(self, batch):
+        self.log("loss", float(self.global_step + 1))
+        return self.loss(batch)

@@ -21,6 +21,7 @@ from .utils.messages import notice
 # of `HOST_RNGS`, or a GPU's device type.
 RNGState = dict[str, Any]
 HOST_RNGS = ("torch", "numpy", "random")
+GENERATOR_TYPES = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _MERSENNE_TWISTER = struct.Struct("625I")  # The state of numpy's generator and of Python's.
 _last_seed: int | None = None
 

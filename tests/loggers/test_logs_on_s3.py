@@ -5,7 +5,7 @@ import threading
 
 import pytest
 import torch
-from callback_toys import Line, batches, make_trainer
+from callback_toys import Counting, batches, make_trainer
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from treadle.callbacks import LambdaCallback, ModelCheckpoint
@@ -19,16 +19,6 @@ both = pytest.mark.parametrize("kind", [TensorBoardLogger, CSVLogger])
 def short_pauses(monkeypatch):
     monkeypatch.setattr(sender, "FIRST_PAUSE", 0.01)
     monkeypatch.setattr(sender, "LONGEST_PAUSE", 0.02)
-
-
-class Counting(Line):
-    def __init__(self, width=3):
-        super().__init__()
-        self.save_hyperparameters()
-
-    def training_step(self, batch):
-        self.log("loss", float(self.global_step + 1))
-        return self.loss(batch)
 
 
 def stored_steps(s3, folder):

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 import torch
-from callback_toys import Line, batches, make_trainer, stop_at
+from callback_toys import Counting, batches, make_trainer, stop_at
 
 from treadle.callbacks import LambdaCallback, ModelCheckpoint
 from treadle.loggers import MLFlowLogger, sender
@@ -18,16 +18,6 @@ pytest_plugins = ["mlflow_server"]
 def short_pauses(monkeypatch):
     monkeypatch.setattr(sender, "FIRST_PAUSE", 0.01)
     monkeypatch.setattr(sender, "LONGEST_PAUSE", 0.02)
-
-
-class Counting(Line):
-    def __init__(self, width=3):
-        super().__init__()
-        self.save_hyperparameters()
-
-    def training_step(self, batch):
-        self.log("loss", float(self.global_step + 1))
-        return self.loss(batch)
 
 
 def logger_of(tracker, experiment=None, kind=MLFlowLogger, **arguments):

@@ -5,12 +5,10 @@ is not restored: it might just as well say which shard a dataset has cached, and
 cache would give wrong samples. The user is told instead.
 """
 
-from ..utils.messages import notice
+from ..utils.messages import first_few, notice
 
 Counters = dict[str, int]
 """Integer attributes by their paths from the loader, such as "collate_fn.calls"."""
-
-_MAX_NAMED = 3
 
 
 class CounterTracker:
@@ -30,7 +28,7 @@ class CounterTracker:
         ]
         if lost and reports:
             notice(
-                f"No checkpoint holds a loader's counters: {', '.join(lost[:_MAX_NAMED])}. If the batches "
+                f"No checkpoint holds a loader's counters: {first_few(lost)}. If the batches "
                 "depend on them, the resume is not exact: keep them in a dataset that has a state_dict."
             )
         self._at_open = counters

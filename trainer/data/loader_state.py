@@ -28,7 +28,6 @@ from ..utils.copying import deep_copy
 from ..utils.torch_private import LOADER_ITERATOR
 from .list_order import order_of, restore_order
 
-_GENERATOR_TYPES = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _GLOBAL_GENERATORS = (torch.default_generator, random.random.__self__, np.random.random.__self__)  # type: ignore[attr-defined]
 _DATA_TYPES = (Dataset, Sampler, DataLoader)
 _SCALAR_TYPES = frozenset({int, float, bool, str, bytes, range, type(None)})
@@ -310,7 +309,7 @@ def find_components(root: Any) -> dict[str, Any]:
 
 @lru_cache(maxsize=1024)
 def _category_of(cls: type) -> _Category:
-    if issubclass(cls, _GENERATOR_TYPES):
+    if issubclass(cls, rng.GENERATOR_TYPES):
         return "other" if issubclass(cls, random.SystemRandom) else "generator"
     if issubclass(cls, list | tuple | dict | deque):
         return "container"
@@ -336,7 +335,9 @@ def _children(parent: Any, category: _Category) -> Iterable[tuple[Any, Any]]:
     if category == "function":
         return [(name, child) for name, child in _bound_values(parent) if not isinstance(child, _DATA_TYPES)]
     if category == "datamodule":
-        return [(name, child) for name, child in vars(parent).items() if isinstance(child, _GENERATOR_TYPES)]
+        return [
+            (name, child) for name, child in vars(parent).items() if isinstance(child, rng.GENERATOR_TYPES)
+        ]
     return vars(parent).items() if category == "module" and not is_model(parent) else ()
 
 
@@ -352,14 +353,14 @@ def _items_to_search(container: Any) -> list[tuple[Any, Any]]:
 
 def _is_worth_searching(first: Any, second: Any) -> bool:
     """Whether a long container holds datasets, transforms or generators, judging by two of its items."""
-    if isinstance(first, _DATA_TYPES + _GENERATOR_TYPES) or callable(first):
+    if isinstance(first, _DATA_TYPES + rng.GENERATOR_TYPES) or callable(first):
         return True
     cls: type = type(first)
     if _category_of(cls) != "object":
         return False
     of_second = nested.attributes(second)
     return any(
-        isinstance(value, _GENERATOR_TYPES) and value is not of_second.get(name)
+        isinstance(value, rng.GENERATOR_TYPES) and value is not of_second.get(name)
         for name, value in nested.attributes(first).items()
     )
 
@@ -446,7 +447,7 @@ def _generators_among(components: dict[str, Any]) -> dict[str, Any]:
     return {
         path: item
         for path, item in components.items()
-        if isinstance(item, _GENERATOR_TYPES) and item not in _GLOBAL_GENERATORS
+        if isinstance(item, rng.GENERATOR_TYPES) and item not in _GLOBAL_GENERATORS
     }
 
 

@@ -4,7 +4,6 @@
 and keep a start hook that runs again from changing those that already have the right values.
 """
 
-import random
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -17,13 +16,13 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from ...context import RunContext
 from ...metrics.metric_objects import is_metric
 from ...optimization.wrappers import wrapper_chain
+from ...rng import GENERATOR_TYPES
 from ...utils.torch_private import non_persistent_buffers
 from .snapshot import digest, is_plain_tensor, is_user_defined
 
 Numbers = dict[str, int | float]
 OPTIMIZERS = "optimizers."
 """The prefix of optimizers' attributes, such as a count of steps. Only these are restored by a resume."""
-_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _CLOCKS = (time.time, time.monotonic, time.perf_counter)
 _SMALL_BUFFER = 16  # Elements: a temperature or a counter, as opposed to a layer's statistics.
 
@@ -116,5 +115,5 @@ class Attributes:
             f"{path}.{name}@{getattr(value, 'device', torch.device('cpu')).type}": value
             for path, table in tables.items()
             for name, value in table.items()
-            if type(value) in _GENERATORS and value is not torch.default_generator
+            if type(value) in GENERATOR_TYPES and value is not torch.default_generator
         }

@@ -5,7 +5,7 @@ dataset, a dropout rate, an open file. Each gets the RNG state and the counters 
 so that it sets up the same things. Whatever it does to state that was restored is then undone.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -22,7 +22,7 @@ from ...data.loader_state import generator_states, restore_generators
 from ...data.stage_loaders import StageLoaders
 from ...metrics import metric_objects
 from ...state import Phase, Stage
-from ...utils.messages import notice
+from ...utils.messages import first_few, notice
 from .attributes import OPTIMIZERS, Attributes, Numbers
 from .snapshot import (
     DATAMODULE,
@@ -304,7 +304,7 @@ class StartHooks:
         return {name: value for name, value in self._numbers_at_stop.items() if numbers.get(name) == value}
 
     def _report_change(self, label: str, changed: list[str], stands: bool) -> None:
-        names = _first_few(changed)
+        names = first_few(changed)
         if stands:
             self._notice(f"{label} changed {names}. That stands, since this run has new settings.")
         else:
@@ -424,7 +424,7 @@ class StartHooks:
             names = [name for name, then in self._digests_at_stop[WEIGHTS].items() if now.get(name) != then]
             if names:
                 self._notice(
-                    f"The resume is not exact: the stopped run had other values in {_first_few(names)}."
+                    f"The resume is not exact: the stopped run had other values in {first_few(names)}."
                 )
         values = self._attributes.values()
         names = []
@@ -434,7 +434,7 @@ class StartHooks:
                 names.append(name)
         if names:
             self._notice(
-                f"The stopped run had other values in {_first_few(names)}, which no checkpoint holds. If "
+                f"The stopped run had other values in {first_few(names)}, which no checkpoint holds. If "
                 "training depends on them, the resume is not exact: use a buffer, or on_save_checkpoint."
             )
 
@@ -472,7 +472,3 @@ def _label(owner: object, name: str) -> str:
     qualified_name: str = getattr(getattr(owner, name), "__qualname__", type(owner).__qualname__)
     label = qualified_name.rpartition("<locals>.")[2]
     return label if label.endswith(name) else f"{label} as {name}"
-
-
-def _first_few(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
