@@ -17,7 +17,7 @@ from treadle.loggers.logger import Logger, NoOpExperiment, Params
 
 from . import rng
 from .core.callback import Callback
-from .data.loader_state import find_generators, generator_states, restore_generators
+from .data.generators import find_generators, generator_states, restore_generators
 from .optimization.config import read_optimizer_config
 from .utils import nested, omega
 from .utils.copying import deep_copy

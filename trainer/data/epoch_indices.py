@@ -25,8 +25,8 @@ from torch.utils.data import (
 
 from ..rng import RNGState
 from ..utils.torch_private import LOADER_ITERATION_METHODS
+from .components import length_or_none
 from .iterators import FromFunction, Replayable, ReplayPosition
-from .loader_state import length_or_none
 from .resumable import DataSharding
 from .signature import digest
 

@@ -16,6 +16,7 @@ from .. import rng
 from ..utils.copying import deep_copy
 from ..utils.torch_private import LOADER_ITERATOR, copy_loader
 from .batches import Counted, CountingCollate, leading_size
+from .components import has_state, is_hf_stream, is_model, length_or_none, rewind_hf_streams
 from .epoch_indices import (
     EarlierSizes,
     RankBatches,
@@ -26,17 +27,10 @@ from .epoch_indices import (
     iterates_as_torch_does,
     samplers_of,
 )
+from .generators import restore_generators
 from .iterators import END, FromFunction, Replayable, ReplayPosition, UpToLength, rewound
-from .loader_state import (
-    LoaderState,
-    has_state,
-    is_hf_stream,
-    is_model,
-    is_same,
-    length_or_none,
-    restore_generators,
-    rewind_hf_streams,
-)
+from .loader_state import LoaderState
+from .plain_values import is_same
 from .resumable import DataSharding, Fetched, ResumableLoader, ResumableState
 from .signature import Changes, Signature, content_digests, digest
 from .workers import LoaderWorkers, WorkersState

@@ -12,7 +12,8 @@ from ..rng import HOST_RNGS, RNGState
 from ..utils import nested
 from ..utils.messages import notice, warn
 from ..utils.torch_private import LOADER_ITERATOR
-from .loader_state import LoaderState, is_data
+from .components import is_data
+from .loader_state import LoaderState
 
 END: Any = object()
 """Stands for the end of an iterator, since `None` may be a batch."""

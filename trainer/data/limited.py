@@ -7,7 +7,8 @@ from .. import rng
 from ..distributed.strategy import Strategy
 from ..utils.errors import bad_input
 from ..utils.messages import warn
-from .loader_state import generator_states, is_same, restore_generators
+from .generators import generator_states, restore_generators
+from .plain_values import is_same
 from .resumable import Fetched, Position, ResumableLoader, ResumableState
 
 

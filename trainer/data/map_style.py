@@ -18,6 +18,7 @@ from ..accelerator import can_pin_memory
 from ..utils.signals import stop_signals_blocked
 from ..utils.torch_private import copy_loader, is_collate_plain, pin, stop_workers
 from .batches import CountingCollate, batch_size
+from .components import length_or_none
 from .epoch_indices import (
     EarlierSizes,
     EpochIndices,
@@ -33,7 +34,6 @@ from .epoch_indices import (
     samplers_of,
 )
 from .iterators import FromFunction, UpToLength, rewound
-from .loader_state import length_or_none
 from .resumable import DataSharding, Fetched, ResumableLoader
 from .signature import CONTENTS, IN_MEMORY, Changes, Signature, content_digests, digest
 from .workers import WorkerInit, WorkerTask, base_generator_state, epochs_for_workers, share_temporary_folder

@@ -7,7 +7,8 @@ from typing import Any, NotRequired, TypedDict
 
 from ..rng import ForkedRNG, RNGState
 from .counters import Counters, CounterTracker
-from .loader_state import LoaderState, Snapshot, generator_states
+from .generators import generator_states
+from .loader_state import LoaderState, Snapshot
 from .set_epoch import EpochState, call_set_epoch, epoch_states, load_epoch_states, note_users_calls
 from .signature import (
     CONTENTS,

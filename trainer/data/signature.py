@@ -15,7 +15,7 @@ from torch.utils.data import Dataset, IterableDataset
 
 from ..rng import derive_seed
 from ..utils import nested
-from .loader_state import length_or_none
+from .components import length_or_none
 
 Signature = dict[str, Any]
 Changes = dict[str, tuple[Any, Any]]

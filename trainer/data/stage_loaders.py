@@ -25,10 +25,10 @@ from ..utils.errors import bad_input
 from ..utils.messages import describe, notice
 from ..utils.torch_private import copy_loader
 from .combined import CombinedLoader, ZippedLoaders, flatten_loaders, holds_loaders
+from .components import find_components, has_state, length_or_none
 from .epoch_indices import has_distributed_sampler, is_map_style, iterates_as_torch_does
 from .iterables import ReplayedLoader, StatefulLoader
 from .limited import LimitedLoader
-from .loader_state import find_components, has_state, length_or_none
 from .map_style import MapStyleLoader
 from .resumable import DataSharding, ResumableLoader, SequenceLoader
 

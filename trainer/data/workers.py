@@ -18,17 +18,8 @@ from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataP
 from .. import rng
 from ..utils.signals import ignore_stop_signals_in_worker, stop_signals_blocked
 from ..utils.torch_private import LOADER_ITERATOR, quick_worker_shutdown, stop_workers
-from .loader_state import (
-    find_components,
-    find_generators,
-    generator_states,
-    has_state,
-    length_or_none,
-    reseed,
-    restore_generators,
-    rewind_hf_streams,
-    with_set_epoch,
-)
+from .components import find_components, has_state, length_or_none, rewind_hf_streams, with_set_epoch
+from .generators import find_generators, generator_states, reseed, restore_generators
 from .set_epoch import epoch_of
 
 _UNCHANGED = -1  # As an epoch number: the worker's copy of the dataset is up to date.

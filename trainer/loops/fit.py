@@ -10,8 +10,8 @@ from torch.nn.parameter import is_lazy
 from .. import rng
 from ..checkpoint.storage.writer import CheckpointWriter
 from ..context import RunContext
+from ..data.generators import generator_states, restore_generators
 from ..data.limited import LimitedLoader
-from ..data.loader_state import generator_states, restore_generators
 from ..data.stage_loaders import StageLoaders
 from ..metrics import metric_objects
 from ..metrics.stage_metrics import StageMetrics

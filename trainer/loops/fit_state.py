@@ -12,7 +12,7 @@ from torch import nn
 
 from .. import rng
 from ..context import RunContext
-from ..data.loader_state import generator_states, restore_generators
+from ..data.generators import generator_states, restore_generators
 from ..data.stage_loaders import StageLoaders
 from ..state import Phase, Request, StopReason
 from .batches import BatchRunner

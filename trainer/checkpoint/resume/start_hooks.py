@@ -17,8 +17,8 @@ from ... import rng
 from ...context import RunContext
 from ...core.callback import Callback
 from ...core.hooks import Hook
+from ...data.generators import generator_states, restore_generators
 from ...data.iterables import StatefulLoader
-from ...data.loader_state import generator_states, restore_generators
 from ...data.stage_loaders import StageLoaders
 from ...metrics import metric_objects
 from ...state import Phase, Stage
