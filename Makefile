@@ -4,13 +4,16 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet -c constraints.txt --config-settings editable_mode=strict -e
 SOURCES := pyproject.toml constraints.txt $(shell find trainer callbacks loggers -name '*.py')
 
-.PHONY: demo test test-simulated-gpu lint bench bench-gpu
+.PHONY: demo test test-slow test-simulated-gpu lint bench bench-gpu
 
 demo: .venv/examples.installed
 	$(BIN)/treadle fit --config examples/digits/config.yaml
 
 test: .venv/dev.installed
-	$(BIN)/pytest -n auto --dist worksteal
+	$(BIN)/pytest -n auto --dist worksteal -m "not slow"
+
+test-slow: .venv/dev.installed
+	$(BIN)/pytest -n auto --dist worksteal -m slow
 
 # Needs g++ and a CPU-only torch. run.py builds the simulator in build/, when its sources or torch change.
 test-simulated-gpu: .venv/dev.installed

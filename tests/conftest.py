@@ -23,6 +23,7 @@ FOLDERS_WITH_GPU_RNG = {"checkpoints"}
 def pytest_configure(config):
     config.addinivalue_line("markers", "real_gpu: only real hardware can judge it; implies `cuda`")
     config.addinivalue_line("markers", "cpu_only: is about the CPU, so is left out on the simulated GPU")
+    config.addinivalue_line("markers", "slow: left out of `make test`, and run by `make test-slow`")
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m cuda` selects.
