@@ -37,6 +37,12 @@ class Communicator:
     """
 
     rank_info = SINGLE_PROCESS
+    data_parallel_size = 1
+    """The number of shards into which the data is divided. Ranks that share their data count once."""
+    data_parallel_rank = 0
+    """Which of those shards this rank reads."""
+    data_parallel_group: dist.ProcessGroup | None = None
+    """This rank and one rank for each other shard of the data. `None` means all ranks, as in torch."""
 
     def __init__(self) -> None:
         self._functions: dict[str, Callable[..., None]] = {}
@@ -109,6 +115,7 @@ class DistributedCommunicator(Communicator):
     def __init__(self, rank_info: RankInfo, device: torch.device, backend: str) -> None:
         super().__init__()
         self.rank_info = rank_info
+        self.data_parallel_rank, self.data_parallel_size = rank_info.rank, rank_info.world_size
         self.status = RankStatus()
         self._device, self._backend = device, backend
         self._step_sync: StepSync | None = None
