@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 if TYPE_CHECKING:
-    from .ddp import DDPStrategy
+    from .data_parallel import DataParallelStrategy
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
@@ -31,7 +31,7 @@ def layers_to_sync(module: nn.Module, sync_batchnorm: bool) -> list[nn.Module]:
 class SyncedForward:
     """Replaces the `forward` of one batch norm, so that the layer's class and state stay as they are."""
 
-    def __init__(self, layer: Any, strategy: DDPStrategy | None) -> None:
+    def __init__(self, layer: Any, strategy: DataParallelStrategy | None) -> None:
         self._layer, self._strategy = layer, strategy
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -52,7 +52,7 @@ class SyncedForward:
         return (output if layer.bias is None else output + layer.bias.view(per_channel)).to(batch.dtype)
 
 
-def _global_moments(values: Tensor, strategy: DDPStrategy) -> tuple[Tensor, Tensor, Tensor]:
+def _global_moments(values: Tensor, strategy: DataParallelStrategy) -> tuple[Tensor, Tensor, Tensor]:
     """Return the count, mean and variance of each channel, over all ranks."""
     variance, mean = torch.var_mean(values, [0, *range(2, values.ndim)], correction=0)
     own_count = torch.full_like(mean, 0 if strategy.is_in_filler_step else values.numel() // values.shape[1])

@@ -34,16 +34,19 @@ _REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 class Strategy:
     """Decides where the model, its state and its gradients are. Users know it as `trainer.strategy`.
 
-    It hands out and takes back the state for a checkpoint, but writes no file.
+    It hands out and takes back the state for a checkpoint, but writes no file. A strategy's constructor
+    takes only options. The Trainer attaches a copy to its device, so one object can serve several Trainers.
     """
 
     device_mesh: DeviceMesh | None = None
     saves_shards = False
     """Whether `model_state` and `optimizer_state` return this rank's shards, for each rank to write."""
 
-    def __init__(self, root_device: torch.device, communicator: Communicator | None = None) -> None:
+    def attach(self, root_device: torch.device, communicator: Communicator, sync_batchnorm: bool) -> None:
+        """Give the strategy this rank's device and communicator, and the Trainer's `sync_batchnorm`."""
         self.root_device = root_device
-        self.communicator = communicator or Communicator()
+        self.communicator = communicator
+        self._sync_batchnorm = sync_batchnorm
         rank_info = self.communicator.rank_info
         self.global_rank, self.world_size = rank_info.rank, rank_info.world_size
         self.local_rank = rank_info.local_rank

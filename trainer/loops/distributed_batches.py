@@ -8,7 +8,7 @@ from typing import Any, cast
 from .. import rng
 from ..data.limited import LimitedLoader
 from ..data.resumable import Fetched
-from ..distributed.ddp import DDPStrategy
+from ..distributed.data_parallel import DataParallelStrategy
 from ..metrics import metric_objects
 from ..state import Stage
 from .batches import BatchOutcome, BatchRunner
@@ -25,7 +25,7 @@ class DistributedBatchRunner(BatchRunner):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._strategy = cast(DDPStrategy, self._context.strategy)
+        self._strategy = cast(DataParallelStrategy, self._context.strategy)
         self._communicator = self._strategy.communicator
         self._fetch = partial(self._fetch_in_step, self._fetch)
         self._filler_batch: Any = None
