@@ -7,7 +7,7 @@ import torch
 from ..accelerator import ACCELERATORS, choose_device_type
 from ..settings import check_count
 from ..utils.messages import describe, did_you_mean, notice
-from .communicator import DistributedCommunicator
+from .communicator import Communicator, DistributedCommunicator
 from .ddp import DDPStrategy
 from .environment import SINGLE_PROCESS, RankInfo, rank_info_from_env, started_by_srun
 from .strategy import Strategy
@@ -47,7 +47,9 @@ def choose_strategy(
         _check_matches_job(rank_info, len(indices), num_nodes)
     device = _gpu_of_rank(device_type, indices, rank_info) if kind.is_gpu else torch.device(device_type)
     if name == "auto" and rank_info.world_size == 1:
-        return Strategy(device)
+        chosen = Strategy()
+        chosen.attach(device, Communicator(), sync_batchnorm)
+        return chosen
     has_own_gpu = kind.is_gpu and len(set(indices)) == len(indices)  # NCCL cannot share one between ranks.
     communicator = DistributedCommunicator(
         rank_info, device, kind.collective_backend if has_own_gpu else "gloo"
@@ -55,8 +57,11 @@ def choose_strategy(
     if name.startswith("fsdp"):
         from .fsdp import FSDPStrategy  # torch's FSDP is slow to import.
 
-        return FSDPStrategy(device, communicator, sync_batchnorm, saves_shards=name == "fsdp_sharded")
-    return DDPStrategy(device, communicator, sync_batchnorm)
+        chosen = FSDPStrategy(saves_shards=name == "fsdp_sharded")
+    else:
+        chosen = DDPStrategy()
+    chosen.attach(device, communicator, sync_batchnorm)
+    return chosen
 
 
 def _strategy_name(strategy: object) -> str:

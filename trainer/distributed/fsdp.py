@@ -18,25 +18,17 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..utils import nested
-from .communicator import DistributedCommunicator
-from .ddp import DDPStrategy
+from .data_parallel import DataParallelStrategy
 from .strategy import Weight
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _LAYERS = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.MultiheadAttention)
 
 
-class FSDPStrategy(DDPStrategy):
+class FSDPStrategy(DataParallelStrategy):
     """Each rank holds a shard of the parameters, of their gradients and of the optimizers' state."""
 
-    def __init__(
-        self,
-        root_device: torch.device,
-        communicator: DistributedCommunicator,
-        sync_batchnorm: bool,
-        saves_shards: bool,
-    ) -> None:
-        super().__init__(root_device, communicator, sync_batchnorm)
+    def __init__(self, *, saves_shards: bool = False) -> None:
         self.saves_shards = saves_shards
         self._parameters: list[Tensor] = []
 
