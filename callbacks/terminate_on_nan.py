@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from treadle.accelerator import Event, accelerator_for
+from treadle.accelerator import Event, accelerator_for, copy_to_host
 from treadle.core.callback import Callback
 from treadle.utils.messages import warn
 
@@ -27,9 +27,8 @@ class TerminateOnNaN(Callback):
 
     def on_before_backward(self, trainer: Trainer, pl_module: Module, loss: Tensor) -> None:
         """Send the loss to the host. It is read later, when the device has other work in its queue."""
-        accelerator = accelerator_for(loss.device)
-        self._losses.append(loss.detach().to("cpu", non_blocking=accelerator.is_gpu))
-        self._arrived = accelerator.record_event()
+        self._losses.append(copy_to_host(loss.detach()))
+        self._arrived = accelerator_for(loss.device).record_event()
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from treadle import accelerator, rng
-from treadle.accelerator import ACCELERATORS, Accelerator, CUDAAccelerator, choose_device_type
+from treadle.accelerator import ACCELERATORS, CUDAAccelerator, choose_device_type
 
 
 class Imaginary(CUDAAccelerator):
@@ -27,30 +27,23 @@ class Imaginary(CUDAAccelerator):
 
 @pytest.fixture
 def imaginary(monkeypatch):
-    monkeypatch.setattr(accelerator, "ACCELERATORS", {"xpu": Imaginary, **ACCELERATORS})
+    monkeypatch.setattr(accelerator, "ACCELERATORS", {"hpu": Imaginary, **ACCELERATORS})
     yield
     accelerator.accelerator_for.cache_clear()
 
 
 def test_it_can_be_chosen(imaginary):
-    assert [choose_device_type(name) for name in ("auto", "gpu", "xpu", "cpu")] == [
-        "xpu",
-        "xpu",
-        "xpu",
+    assert [choose_device_type(name) for name in ("auto", "gpu", "hpu", "cpu")] == [
+        "hpu",
+        "hpu",
+        "hpu",
         "cpu",
     ]
-
-
-def test_a_gpu_cannot_inherit_what_would_make_its_resumes_inexact():
-    with pytest.raises(TypeError, match=r"Forgetful .* must define .*is_initialized.*get_rng_state"):
-
-        class Forgetful(Accelerator):
-            is_gpu = True
 
 
 def test_its_rng_state_is_captured_and_restored(imaginary):
     state = rng.capture()
     drawn = torch.rand(1, generator=Imaginary.generator)
-    assert rng.capture(state)["xpu"] != state["xpu"]
+    assert rng.capture(state)["hpu"] != state["hpu"]
     rng.restore(state)
     assert torch.rand(1, generator=Imaginary.generator) == drawn

@@ -1,7 +1,7 @@
 """Everything that depends on the kind of device, and moving data between the host and a device.
 
 The rest of Treadle asks `accelerator_for(device)` and names only the CPU. To add one, subclass
-`Accelerator` as `CUDAAccelerator` does, and enter the class in `ACCELERATORS`, before "cpu". Only
+`GPUAccelerator` as `XPUAccelerator` does, and enter the class in `ACCELERATORS`, before "cpu". Only
 `compile="static"` has code of its own for each kind, and it refuses those that it does not know.
 """
 
@@ -11,13 +11,13 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, cached_property
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
 
 from .utils import nested
-from .utils.messages import did_you_mean
+from .utils.messages import did_you_mean, notice, warn
 
 # What torch raises when a device has failed. Any further use of that device would raise it again.
 DeviceError = torch.AcceleratorError
@@ -43,44 +43,40 @@ class _FinishedEvent:
         pass
 
 
-# The CPU's versions of these would be wrong for a GPU without any error, so each kind of GPU needs its own.
-_REQUIRED_OF_A_GPU = (
-    "is_available", "device_count", "is_initialized", "set_up", "record_event", "synchronize",
-    "get_rng_state", "set_rng_state", "manual_seed",
-)  # fmt: skip
-
-
 class Accelerator:
     """One device. The defaults are the CPU's, which finishes each operation before the call returns."""
 
-    # A GPU has memory of its own and queues its work. Copies from it need pinned memory and an `Event`.
+    # A GPU has memory of its own and queues its work, so reading a value from it makes the host wait.
     is_gpu = False
+    # Whether copies may be non-blocking. Those to the host then need pinned memory and an `Event`.
+    copies_asynchronously = False
+    is_chosen_by_auto = True
     has_fused_adam = False
-    # The back end of `torch.distributed` for ranks that each have a device to themselves.
-    collective_backend = "gloo"
+    # The back end of `torch.distributed` for ranks that each have a device to themselves, if there is one.
+    collective_backend: str | None = "gloo"
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
-    def __init_subclass__(cls) -> None:
-        inherited = [name for name in _REQUIRED_OF_A_GPU if getattr(cls, name) is getattr(Accelerator, name)]
-        if cls.is_gpu and inherited:
-            raise TypeError(f"{cls.__name__} has is_gpu = True, so it must define {', '.join(inherited)}.")
-
-    @staticmethod
-    def is_available() -> bool:
+    @classmethod
+    def is_available(cls) -> bool:
         """Whether this machine has such a device."""
         return True
 
-    @staticmethod
-    def device_count() -> int:
+    @classmethod
+    def device_count(cls) -> int:
         """How many of them `devices="auto"` takes."""
         return 1
 
-    @staticmethod
-    def is_initialized() -> bool:
+    @classmethod
+    def is_initialized(cls) -> bool:
         """Whether this process uses such a GPU, so that its RNG state is saved. Asking must not start one."""
         return False
+
+    @cached_property
+    def widest_float(self) -> torch.dtype:
+        """The most precise floating-point type that the device can hold."""
+        return torch.float64
 
     def set_up(self) -> None:
         """Make this the calling thread's current device. Each run calls it first, and may call it again."""
@@ -119,15 +115,13 @@ class CPUAccelerator(Accelerator):
     has_fused_adam = True
 
 
-class CUDAAccelerator(Accelerator):
-    """A GPU that torch reaches through `torch.cuda`."""
+class GPUAccelerator(Accelerator):
+    """A device that torch reaches through `torch.accelerator`, and through a module such as `torch.xpu`."""
 
+    module: ClassVar[Any]
     is_gpu = True
-    has_fused_adam = True
-    collective_backend = "cpu:gloo,cuda:nccl"
+    copies_asynchronously = True
 
-    # A copy of up to this size is so quick that a second stream would only add overhead.
-    _OVERLAP_BYTES = 64 * 1024
     _MEMORY_STATS = (
         "allocated_bytes.all.current",
         "allocated_bytes.all.peak",
@@ -138,26 +132,71 @@ class CUDAAccelerator(Accelerator):
         "num_ooms",
     )
 
-    @staticmethod
-    def is_available() -> bool:
-        """Whether torch sees a GPU."""
-        return torch.cuda.is_available()
+    @classmethod
+    def is_available(cls) -> bool:
+        """Whether torch sees such a GPU."""
+        return bool(cls.module.is_available())
 
-    @staticmethod
-    def device_count() -> int:
-        """How many GPUs torch sees."""
-        return torch.cuda.device_count()
+    @classmethod
+    def device_count(cls) -> int:
+        """How many of them torch sees."""
+        return int(cls.module.device_count())
 
-    @staticmethod
-    def is_initialized() -> bool:
-        """Whether this process has a CUDA context."""
-        return bool(torch.cuda.is_initialized())
+    @classmethod
+    def is_initialized(cls) -> bool:
+        """Whether this process has a context on such a GPU."""
+        return bool(cls.module.is_initialized())
 
     def set_up(self) -> None:
         """Select the GPU and create its context, so that its RNG state exists from the run's start."""
-        torch.cuda.set_device(self.device)
-        torch.cuda.init()
+        self.module.set_device(self.device)
+        self.module.init()
         protect_forks()
+
+    def copy_to_device(self, tensor: Tensor) -> Tensor:
+        """Queue the copy. On a GPU without float64, such a tensor becomes float32."""
+        if tensor.dtype is torch.float64 and self.widest_float is not torch.float64:
+            warn(f"{self.device} has no float64, so the batch's float64 tensors are converted to float32.")
+            tensor = tensor.float()
+        return tensor.to(self.device, non_blocking=self.copies_asynchronously)
+
+    def record_event(self) -> Event:
+        """An event at the end of the current stream."""
+        return torch.accelerator.current_stream(self.device).record_event()
+
+    def synchronize(self) -> None:
+        """Wait for all of the GPU's streams."""
+        torch.accelerator.synchronize(self.device)
+
+    def memory_stats(self) -> dict[str, int]:
+        """The main figures of torch's caching allocator."""
+        stats = self.module.memory_stats(self.device)
+        return {name: stats.get(name, 0) for name in self._MEMORY_STATS}
+
+    def get_rng_state(self) -> Tensor:
+        """The state of the GPU's default generator."""
+        state: Tensor = self.module.get_rng_state(self.device)
+        return state
+
+    def set_rng_state(self, state: Tensor) -> None:
+        """Restore the state only if it differs: setting it makes cuDNN reseed the dropout of its RNNs."""
+        if not torch.equal(state, self.get_rng_state()):
+            self.module.set_rng_state(state, self.device)
+
+    def manual_seed(self, seed: int) -> None:
+        """Seed the current GPU's default generator."""
+        self.module.manual_seed(seed)
+
+
+class CUDAAccelerator(GPUAccelerator):
+    """A GPU that torch reaches through `torch.cuda`."""
+
+    module = torch.cuda
+    has_fused_adam = True
+    collective_backend = "cpu:gloo,cuda:nccl"
+
+    # A copy of up to this size is so quick that a second stream would only add overhead.
+    _OVERLAP_BYTES = 64 * 1024
 
     def copy_to_device(self, tensor: Tensor) -> Tensor:
         """Queue the copy. A large one gets its own stream, where it overlaps the previous batch's work."""
@@ -181,31 +220,65 @@ class CUDAAccelerator(Accelerator):
         event.record(torch.cuda.current_stream(self.device))
         return event
 
-    def synchronize(self) -> None:
-        """Wait for all of the GPU's streams."""
-        torch.cuda.synchronize(self.device)
+
+class XPUAccelerator(GPUAccelerator):
+    """An Intel GPU."""
+
+    module = torch.xpu
+    is_chosen_by_auto = False
+    collective_backend = "cpu:gloo,xpu:xccl"
+
+    @cached_property
+    def widest_float(self) -> torch.dtype:
+        """Only some models have float64."""
+        return torch.float64 if torch.xpu.get_device_properties(self.device).has_fp64 else torch.float32
+
+
+class MPSAccelerator(GPUAccelerator):
+    """The one GPU of an Apple processor.
+
+    Every copy waits, since torch pins no memory for it, and may free the source of a copy that is queued.
+    """
+
+    module = torch.mps
+    is_chosen_by_auto = False
+    copies_asynchronously = False
+    collective_backend = None
+    _is_set_up = False
+
+    @cached_property
+    def widest_float(self) -> torch.dtype:
+        """Metal has no float64."""
+        return torch.float32
+
+    @classmethod
+    def is_initialized(cls) -> bool:
+        """Whether a run has used the GPU. torch itself does not tell."""
+        return MPSAccelerator._is_set_up
+
+    def set_up(self) -> None:
+        """There is no device to select, and no context to create."""
+        MPSAccelerator._is_set_up = True
+
+    def record_event(self) -> Event:
+        """Events are only used to wait for copies, and these have finished."""
+        return _FinishedEvent()
 
     def memory_stats(self) -> dict[str, int]:
-        """The main figures of torch's caching allocator."""
-        stats = torch.cuda.memory_stats(self.device)
-        return {name: stats.get(name, 0) for name in self._MEMORY_STATS}
-
-    def get_rng_state(self) -> Tensor:
-        """The state of the GPU's default generator."""
-        return torch.cuda.get_rng_state(self.device)
-
-    def set_rng_state(self, state: Tensor) -> None:
-        """Restore the state only if it differs: setting it makes cuDNN reseed the dropout of its RNNs."""
-        if not torch.equal(state, self.get_rng_state()):
-            torch.cuda.set_rng_state(state, self.device)
-
-    def manual_seed(self, seed: int) -> None:
-        """Seed the current GPU's default generator."""
-        torch.cuda.manual_seed(seed)
+        """The bytes in tensors, and those that the driver has given to this process."""
+        return {
+            "allocated_bytes.all.current": torch.mps.current_allocated_memory(),
+            "reserved_bytes.all.current": torch.mps.driver_allocated_memory(),
+        }
 
 
-# The kinds of device, by `torch.device.type`. `accelerator="auto"` takes the first that is available.
-ACCELERATORS: dict[str, type[Accelerator]] = {"cuda": CUDAAccelerator, "cpu": CPUAccelerator}
+# The kinds of device, by `torch.device.type`. "auto" and "gpu" take the first that suits and is available.
+ACCELERATORS: dict[str, type[Accelerator]] = {
+    "cuda": CUDAAccelerator,
+    "xpu": XPUAccelerator,
+    "mps": MPSAccelerator,
+    "cpu": CPUAccelerator,
+}
 
 
 @cache
@@ -224,9 +297,22 @@ def choose_device_type(accelerator: str) -> str:
         )
     for device_type, kind in ACCELERATORS.items():
         is_meant = accelerator in ("auto", device_type) or (accelerator == "gpu" and kind.is_gpu)
-        if is_meant and kind.is_available():
+        if not (is_meant and kind.is_available()):
+            continue
+        if accelerator != "auto" or kind.is_chosen_by_auto:
             return device_type
-    raise ValueError(f'accelerator={accelerator!r}, but torch sees no GPU. Use accelerator="auto" or "cpu".')
+        _mention_unused(device_type)
+    raise ValueError(
+        f'accelerator={accelerator!r}, but torch sees no GPU of that kind. Use accelerator="auto" or "cpu".'
+    )
+
+
+@cache
+def _mention_unused(device_type: str) -> None:
+    notice(
+        f'This machine has a GPU, which accelerator="{device_type}" would use. "auto" does not choose it, '
+        "since Treadle has run only on a simulation of it."
+    )
 
 
 def initialized_gpus() -> list[Accelerator]:
@@ -240,7 +326,7 @@ def initialized_gpus() -> list[Accelerator]:
 
 def can_pin_memory() -> bool:
     """Whether there is a GPU to pin memory for. Without one, `DataLoader(pin_memory=True)` does nothing."""
-    return any(kind.is_gpu and kind.is_available() for kind in ACCELERATORS.values())
+    return any(kind.copies_asynchronously and kind.is_available() for kind in ACCELERATORS.values())
 
 
 @contextmanager
@@ -279,6 +365,11 @@ def move_to(batch: Any, device: torch.device) -> Any:
     return nested.map_leaves(batch, move)
 
 
+def copy_to_host(tensor: Tensor) -> Tensor:
+    """Start a copy to the CPU. It may be read once an event that is recorded after this call is reached."""
+    return tensor.to("cpu", non_blocking=accelerator_for(tensor.device).copies_asynchronously)
+
+
 def cast_floats(batch: Any, dtype: torch.dtype | None) -> Any:
     """A batch with its floating-point tensors cast, also within objects that have a `to` method.
 
@@ -313,7 +404,7 @@ class AsyncHostCopy:
         groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
         for scalar in scalars:
             groups.setdefault((scalar.device, scalar.dtype), []).append(scalar)
-        self._copies = [(group, torch.stack(group).to("cpu", non_blocking=True)) for group in groups.values()]
+        self._copies = [(group, copy_to_host(torch.stack(group))) for group in groups.values()]
         devices = {device for device, _ in groups}
         self._events = [accelerator_for(device).record_event() for device in devices]
 

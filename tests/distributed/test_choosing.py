@@ -44,7 +44,7 @@ def test_slurms_first_host(monkeypatch, nodes, first):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"strategy": "ddp_spawn"}, 'Use strategy="ddp" from a script'),
+        ({"strategy": "ddp_sharded"}, 'Use strategy="ddp"'),
         ({"strategy": "deepspeed_stage_3"}, 'Use strategy="fsdp"'),
         ({"strategy": "fdsp"}, "Did you mean 'fsdp'"),
         ({"strategy": object()}, "an object of type object"),

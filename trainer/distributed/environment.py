@@ -4,7 +4,11 @@ import functools
 import math
 import os
 import re
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple, ParamSpec, TypeVar
 
 import torch.distributed as dist
@@ -13,6 +17,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 FOLDER_AT_START = os.getcwd()  # The launcher starts the ranks here, since the script may change folder.
 _INTERACTIVE_JOB_NAMES = ("bash", "interactive")  # Those of `srun --pty bash` and of `salloc`.
+_SHELLS = ("bash", "sh", "dash", "zsh", "ksh", "csh", "tcsh", "fish")
 
 
 class RankInfo(NamedTuple):
@@ -45,7 +50,34 @@ def rank_info_from_env() -> RankInfo | None:
 
 def started_by_srun() -> bool:
     """Whether this is one of several tasks of a SLURM step. A batch script itself is not in a step."""
-    return int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
+    return int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and not is_in_slurm_shell()
+
+
+def is_in_slurm_shell() -> bool:
+    """Whether this command was typed into one of several tasks, as after `srun -n 4 --pty bash`.
+
+    The other tasks then do not run it. The variables cannot tell for certain, since an `srun` inside that
+    shell passes them on, so they count only where the task's own command cannot be read.
+    """
+    env = os.environ
+    if int(env.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
+        return False
+    if is_interactive():
+        return True
+    try:
+        program, *arguments = Path(f"/proc/{env['SLURM_TASK_PID']}/cmdline").read_bytes().split(b"\0")
+    except (KeyError, OSError):
+        return "SLURM_PTY_PORT" in env or env.get("SLURM_JOB_NAME") in _SHELLS
+    has_script = any(argument and not argument.startswith(b"-") for argument in arguments)
+    return os.path.basename(os.fsdecode(program)) in _SHELLS and not has_script
+
+
+def is_interactive() -> bool:
+    """Whether this is a notebook or a prompt, whose code cannot be run again in another process."""
+    ipython = sys.modules.get("IPython")
+    is_ipython = "ipykernel" in sys.modules or (ipython is not None and ipython.get_ipython() is not None)
+    has_script = hasattr(sys.modules["__main__"], "__file__") or sys.argv[0] in ("-c", "-m")
+    return is_ipython or hasattr(sys, "ps1") or not has_script
 
 
 def slurm_rendezvous() -> dict[str, str]:
@@ -77,8 +109,37 @@ def is_requeued() -> bool:
     return slurm_job_id() is not None and int(os.environ.get("SLURM_RESTART_COUNT") or 0) > 0
 
 
+@dataclass
+class _Independence:
+    """Whether this process works by itself, although it was started as a rank of a job."""
+
+    is_in_lone_run: bool = False
+    are_all_trainers_apart: bool | None = None  # `None` until there is a Trainer.
+
+
+_independence = _Independence()
+
+
+def note_trainer(is_apart: bool) -> None:
+    """Record whether a new Trainer runs apart from the job. While all do, this process is its own rank 0."""
+    if rank_info_from_env() is not None:
+        _independence.are_all_trainers_apart = is_apart and _independence.are_all_trainers_apart is not False
+
+
+@contextmanager
+def running_alone(is_alone: bool) -> Iterator[None]:
+    """Wrap a run. One that has a single rank logs and prints, whichever rank of a job this process is."""
+    before, _independence.is_in_lone_run = _independence.is_in_lone_run, is_alone
+    try:
+        yield
+    finally:
+        _independence.is_in_lone_run = before
+
+
 def is_rank_zero() -> bool:
-    """Whether this is rank 0, or the only process."""
+    """Whether this is rank 0, or works by itself."""
+    if _independence.is_in_lone_run or _independence.are_all_trainers_apart:
+        return True
     rank_info = rank_info_from_env()
     return rank_info is None or rank_info.rank == 0
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ..accelerator import cast_floats
+from ..accelerator import accelerator_for, cast_floats
 from ..utils.messages import did_you_mean
 from ..utils.torch_private import convert_tensors, found_overflow
 
@@ -37,6 +37,11 @@ class Precision:
                 f"{name!r}.{did_you_mean(self.name, _TYPES)}"
             )
         self.stored_type, self._autocast_type = _TYPES[self.name]
+        if self.stored_type is torch.float64 and accelerator_for(device).widest_float is not torch.float64:
+            raise ValueError(
+                f'precision="64-true" needs float64, which {device} does not have. Use precision="32-true", '
+                'or accelerator="cpu".'
+            )
         self._device_type = device.type
         self.scaler = torch.amp.GradScaler(device.type) if self._autocast_type is torch.float16 else None
 
