@@ -35,6 +35,8 @@ class Task:
     done: int
     """Batches, those before a resume included."""
     seconds: float = 0.0
+    run_seconds_left: float = math.inf
+    """For a training epoch, the estimated time until the whole fit ends."""
     began_at: int = field(init=False)
     began: float = field(default_factory=time.monotonic)
 
@@ -62,9 +64,12 @@ class Task:
 
     @property
     def clock(self) -> str:
-        """The time gone and the time left, such as `0:04<0:06`."""
+        """The time gone, the time left and the time left in the fit, such as `0:04<0:06 ETA 2:46`."""
         left = (self.total - self.done) * self.pace if self.has_total else 0
-        return _clock(self.seconds) + (f"<{_clock(left)}" if left else "")
+        text = _clock(self.seconds) + (f"<{_clock(left)}" if left else "")
+        if 0 < self.run_seconds_left < math.inf:
+            text += f" ETA {_clock(self.run_seconds_left)}"
+        return text
 
     @property
     def timing(self) -> str:
@@ -95,7 +100,9 @@ def _bar_line(task: Task, metrics: Mapping[str, Any], width: int) -> Text:
     values = "  ".join(_values(metrics))
     room = width - cell_len(f"{task.label}  {task.count}  {values}")
     # Fixed allowances keep the layout from flickering as the numbers change.
-    for_clock, for_timing = max(len(task.clock), 9) + 2, max(len(task.timing), 20) + 2
+    for_eta = 9 if task.run_seconds_left < math.inf else 0
+    for_clock = max(len(task.clock), 9 + for_eta) + 2
+    for_timing = max(len(task.timing), 20 + for_eta) + 2
     if room >= for_timing + SHORTEST_BAR * task.has_total:
         timing, room = f"  {task.timing}", room - for_timing
     else:

@@ -83,10 +83,10 @@ class ProgressBar(Callback):
 
     @property
     def train_description(self) -> str:
-        """The label of a training epoch."""
+        """The label of a training epoch. It counts from 1, unlike `trainer.current_epoch`."""
         max_epochs = self.trainer.max_epochs
-        last = f"/{max_epochs - 1}" if max_epochs and max_epochs > 0 else ""
-        return f"Epoch {self.trainer.current_epoch}{last}"
+        total = f"/{max_epochs}" if max_epochs and max_epochs > 0 else ""
+        return f"Epoch {self.trainer.current_epoch + 1}{total}"
 
     @property
     def validation_description(self) -> str:
@@ -270,6 +270,8 @@ class ProgressBar(Callback):
         """Refresh the bar. Its total is read again, since a later start hook may have changed the data."""
         task.total = self.total_train_batches if task is self._epoch else self._evaluation_total(trainer)
         task.advance(trainer.batches_done)
+        if task is self._epoch:
+            task.run_seconds_left = trainer.estimated_seconds_left
 
     def _begin(self, trainer: Trainer, task: Task) -> None:
         if self._display is None and (self.is_enabled or self._makes_way):

@@ -17,8 +17,10 @@ from .core.module import Module
 from .distributed.strategy import Strategy
 from .metrics.tracker import MetricTracker
 from .profilers import Profiler
+from .results.curves import Curves
 from .settings import Settings
 from .state import Progress, Stage, TrainerState
+from .timing import Stopwatch
 
 if TYPE_CHECKING:
     from .checkpoint.resume.start_hooks import StartHooks
@@ -72,6 +74,8 @@ class RunContext:
     metric_tracker: MetricTracker = field(init=False)
     callbacks_by_key: dict[str, Callback] = field(init=False)
     """The callbacks under their `state_key`. A second one with the same key gets `#1` added, and so on."""
+    curves: Curves = field(default_factory=Curves)
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
     # Filled in by `Run` as it sets up.
     ckpt_path: str | None = None
@@ -114,7 +118,8 @@ class RunContext:
         return self.loggers if self.strategy.is_global_zero and not self.fast_dev_run else []
 
     def log_metrics(self, metrics: Mapping[str, float], step: int) -> None:
-        """Hand a point to every logger, on rank 0."""
+        """Add a point to the curves, and hand it to every logger on rank 0."""
+        self.curves.add(metrics, step)
         for logger in self.writing_loggers:
             logger.log_metrics(dict(metrics), step)
 

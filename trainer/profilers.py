@@ -23,6 +23,8 @@ from .utils.messages import notice, printable
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_LEAST_SHARE = 0.0005
+
 
 class Profiler:
     """The base class, which measures nothing. Override `profile` and `summary`.
@@ -119,12 +121,13 @@ class SimpleProfiler(Profiler):
         super().stop()
 
     def summary(self) -> str:
-        """One row for each name, the slowest first."""
+        """One row for each name, the slowest first. A name whose share rounds to 0.0% has none."""
         total = sum(self.seconds.values())
-        width = max((len(printable(name)) for name in self.seconds), default=0)
+        shown = {name: seconds for name, seconds in self.seconds.items() if seconds > total * _LEAST_SHARE}
+        width = max((len(printable(name)) for name in shown), default=0)
         lines = [f"Profile of {self.stage}: {total:.3f} s"]
         lines.append(f"{'Part':<{width}}  {'Calls':>8}  {'Mean ms':>10}  {'Total s':>9}  {'Share':>6}")
-        for name, seconds in sorted(self.seconds.items(), key=lambda item: -item[1]):
+        for name, seconds in sorted(shown.items(), key=lambda item: -item[1]):
             calls = self.calls[name]
             counted = f"{calls:>8}  {1000 * seconds / calls:>10.3f}" if calls else ""
             lines.append(

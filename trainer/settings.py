@@ -83,19 +83,34 @@ class ValidationSchedule:
     """The time between validations if `val_check_interval` is a duration, and otherwise infinite."""
     every_n_epochs: int | None
     sanity_batches: int | float
+    at_start: bool
+    every_n_steps: int | None = None
+    """If this is set, validation goes by `global_step`, and by none of the above."""
 
     @classmethod
     def parse(
-        cls, interval: int | float | Duration | None, every_n_epochs: int | None, sanity_batches: int | None
+        cls,
+        interval: int | float | Duration | None,
+        every_n_epochs: int | None,
+        every_n_steps: int | None,
+        at_start: bool,
+        sanity_batches: int | None,
     ) -> "ValidationSchedule":
         """The schedule that these arguments of the Trainer ask for."""
         check_count("check_val_every_n_epoch", every_n_epochs, 1, optional=True)
         check_count("num_sanity_val_steps", sanity_batches, -1, optional=True)
-        sanity: int | float = 2 if sanity_batches is None else sanity_batches
-        if sanity == -1:
-            sanity = math.inf
+        check_count("val_every_n_steps", every_n_steps, 1, optional=True)
+        check_flag("val_at_start", at_start)
+        if sanity_batches is None:
+            sanity_batches = 0 if at_start else 2  # A whole validation finds all that the check would.
+        sanity = math.inf if sanity_batches == -1 else sanity_batches
+        if every_n_steps is not None:
+            if interval is not None or every_n_epochs not in (1, None):
+                other = "check_val_every_n_epoch" if interval is None else "val_check_interval"
+                raise ValueError(f"val_every_n_steps and {other} both say when to validate. Give only one.")
+            return cls(1.0, math.inf, None, sanity, at_start, every_n_steps)
         if isinstance(interval, str | timedelta | dict):
-            return cls(1.0, to_seconds(interval, "val_check_interval"), every_n_epochs, sanity)
+            return cls(1.0, to_seconds(interval, "val_check_interval"), every_n_epochs, sanity, at_start)
         batches = batches_or_fraction("val_check_interval", interval)
         if batches == 0:
             raise ValueError(
@@ -106,7 +121,7 @@ class ValidationSchedule:
                 f"With check_val_every_n_epoch=None, val_check_interval counts batches across epochs, so it "
                 f"expected a whole number, and received {interval}."
             )
-        return cls(batches, math.inf, every_n_epochs, sanity)
+        return cls(batches, math.inf, every_n_epochs, sanity, at_start)
 
     def batches_between(self, epoch_length: int | float) -> int | None:
         """The batches from one validation to the next, or `None` if they go by epochs or time."""

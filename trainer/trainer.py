@@ -132,6 +132,8 @@ class Trainer:
         overfit_batches: int | float = 0.0,
         val_check_interval: int | float | str | timedelta | dict[str, float] | None = None,
         check_val_every_n_epoch: int | None = 1,
+        val_every_n_steps: int | None = None,
+        val_at_start: bool = False,
         num_sanity_val_steps: int | None = None,
         log_every_n_steps: int | None = None,
         enable_checkpointing: bool | None = None,
@@ -178,6 +180,8 @@ class Trainer:
             overfit_batches: Train and validate on this many batches, or this fraction, unshuffled.
             val_check_interval: Validate after this many batches, this fraction of an epoch, or this time.
             check_val_every_n_epoch: Validate only in every nth epoch. Null counts batches across epochs.
+            val_every_n_steps: Validate whenever global_step is a multiple of this, and not by epochs.
+            val_at_start: Run and log a whole validation before the first update.
             num_sanity_val_steps: Validation batches to try before training: 2 by default, and -1 for all.
             log_every_n_steps: Send values to the loggers every so many steps: 50 by default.
             enable_checkpointing: Add a ModelCheckpoint if there is none (the default).
@@ -218,11 +222,18 @@ class Trainer:
             limits = dict.fromkeys(names, int(fast_dev_run))
             max_epochs, max_steps, max_time = 1, int(fast_dev_run), None
             val_check_interval, check_val_every_n_epoch, num_sanity_val_steps = None, 1, 0
+            val_every_n_steps, val_at_start = None, False
         if deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS reads it when it starts.
         self._settings = Settings(
             Limits.parse(max_epochs, max_steps, max_time, min_epochs, min_steps),
-            ValidationSchedule.parse(val_check_interval, check_val_every_n_epoch, num_sanity_val_steps),
+            ValidationSchedule.parse(
+                val_check_interval,
+                check_val_every_n_epoch,
+                val_every_n_steps,
+                val_at_start,
+                num_sanity_val_steps,
+            ),
             UpdateSettings(accumulate_grad_batches, gradient_clip_val, gradient_clip_algorithm),
             OutputSettings(
                 output_memory, keep_outputs, 50 if log_every_n_steps is None else log_every_n_steps
@@ -537,6 +548,8 @@ class Trainer:
     min_steps = _Setting[int | None]("limits.min_steps")
     val_check_interval = _Setting[int | float]("validation.interval")
     check_val_every_n_epoch = _Setting[int | None]("validation.every_n_epochs")
+    val_every_n_steps = _Setting[int | None]("validation.every_n_steps")
+    val_at_start = _Setting[bool]("validation.at_start")
     num_sanity_val_steps = _Setting[int | float]("validation.sanity_batches")
     log_every_n_steps = _Setting[int]("outputs.log_every_n_steps")
     gradient_clip_val = _Setting[float | None]("updates.clip_value")
@@ -589,6 +602,11 @@ class Trainer:
         if self._fit is None:
             raise RuntimeError("estimated_stepping_batches needs the data. Read it in configure_optimizers.")
         return self._fit.estimated_steps()
+
+    @property
+    def estimated_seconds_left(self) -> float:
+        """How long the fit will take to reach its limits at its pace so far. Infinity if that is unknown."""
+        return self._fit.estimated_seconds_left() if self._fit else float("inf")
 
     # The module, callbacks, loggers and optimizers. Those that belong to a run are the latest run's.
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import math
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -19,6 +18,7 @@ from . import rng
 from .core.callback import Callback
 from .data.generators import find_generators, generator_states, restore_generators
 from .optimization.config import read_optimizer_config
+from .results.curves import import_pyplot
 from .utils import nested, omega
 from .utils.copying import deep_copy
 from .utils.messages import notice, warn
@@ -94,11 +94,8 @@ class LearningRateSweep:
 
     def plot(self, suggest: bool = False, show: bool = False, ax: Axes | None = None) -> Figure | SubFigure:
         """Draw the smoothed loss by rate, on `ax` or in a new figure. `suggest` marks the suggestion."""
-        if importlib.util.find_spec("matplotlib") is None:
-            raise ModuleNotFoundError("The plot needs matplotlib. Run `pip install matplotlib`.")
-        from matplotlib import pyplot
-
-        axes = ax or pyplot.subplots()[1]
+        pyplot = import_pyplot()
+        axes: Axes = ax or pyplot.subplots()[1]
         curve = self.smoothed
         axes.plot(self.lrs, curve)
         axes.set(xlabel="Learning rate", ylabel="Loss", xscale="linear" if self.mode == "linear" else "log")

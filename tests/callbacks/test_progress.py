@@ -82,7 +82,7 @@ def test_a_pipe_gets_a_line_every_1000_steps_and_one_per_epoch(capsys):
     trainer(max_epochs=2).fit(Counter(), batches(1100), batches(3))
     lines = capsys.readouterr().out.splitlines()
     assert [line.split("  ")[0] for line in lines] == [
-        "Epoch 0/1: 1000/1100", "Epoch 0/1: 1100/1100", "Epoch 1/1: 900/1100", "Epoch 1/1: 1100/1100"
+        "Epoch 1/2: 1000/1100", "Epoch 1/2: 1100/1100", "Epoch 2/2: 900/1100", "Epoch 2/2: 1100/1100"
     ]  # fmt: skip
     assert "index=999" in lines[0].split()
     assert {"index=1099", "val=0.25", "late=1"} <= set(lines[3].split())
@@ -94,21 +94,21 @@ def test_a_pipe_gets_a_line_when_a_minute_has_passed(capsys, monkeypatch):
     monkeypatch.setattr(progress, "monotonic", lambda: clock.now)
     model = Counter(lambda module, batch_idx: setattr(clock, "now", clock.now + 25))
     trainer(max_epochs=1).fit(model, batches(7))
-    assert places(capsys) == ["Epoch 0/0: 3/7", "Epoch 0/0: 6/7", "Epoch 0/0: 7/7"]
+    assert places(capsys) == ["Epoch 1/1: 3/7", "Epoch 1/1: 6/7", "Epoch 1/1: 7/7"]
 
 
 def test_accumulation_still_counts_batches(capsys):
     trainer(ProgressBar(2), max_epochs=1, accumulate_grad_batches=2).fit(Counter(), batches(10))
-    assert places(capsys) == ["Epoch 0/0: 4/10", "Epoch 0/0: 8/10", "Epoch 0/0: 10/10"]
+    assert places(capsys) == ["Epoch 1/1: 4/10", "Epoch 1/1: 8/10", "Epoch 1/1: 10/10"]
 
 
 def test_a_resumed_run_counts_on(capsys):
     trainer(max_epochs=1, max_steps=5, enable_checkpointing=True).fit(Counter(), batches(10))
-    assert places(capsys) == ["Epoch 0/0: 5/5"]
+    assert places(capsys) == ["Epoch 1/1: 5/5"]
     trainer(ProgressBar(4), max_epochs=1, enable_checkpointing=True).fit(
         Counter(), batches(10), ckpt_path="last"
     )
-    assert places(capsys) == ["Epoch 0/0: 8/10", "Epoch 0/0: 10/10"]
+    assert places(capsys) == ["Epoch 1/1: 8/10", "Epoch 1/1: 10/10"]
 
 
 def test_max_steps_gives_the_total_after_a_stop_inside_a_window(capsys):
@@ -116,19 +116,19 @@ def test_max_steps_gives_the_total_after_a_stop_inside_a_window(capsys):
     runner = trainer(max_steps=3, accumulate_grad_batches=4)
     for _ in range(2):
         runner.fit(model, batches(100))
-    assert places(capsys) == ["Epoch 0: 5/12", "Epoch 0: 12/12"]
+    assert places(capsys) == ["Epoch 1: 5/12", "Epoch 1: 12/12"]
 
 
 def test_a_terminated_run_shows_where_it_stopped(capsys):
     model = Counter(lambda module, batch_idx: batch_idx == 2 and module.trainer.terminate())
     trainer(max_epochs=1).fit(model, batches(10))
-    assert places(capsys) == ["Epoch 0/0: 3/10"]
+    assert places(capsys) == ["Epoch 1/1: 3/10"]
 
 
 def test_a_stream_has_no_total_unless_max_steps_gives_one(capsys):
     trainer(max_epochs=1).fit(Counter(), itertools.repeat(torch.zeros(1), 3))
     trainer(max_steps=3, accumulate_grad_batches=2).fit(Counter(), itertools.repeat(torch.zeros(1)))
-    assert places(capsys) == ["Epoch 0/0: 3", "Epoch 0: 6/6"]
+    assert places(capsys) == ["Epoch 1/1: 3", "Epoch 1: 6/6"]
 
 
 def test_evaluation_counts_over_all_loaders(capsys):
@@ -161,7 +161,7 @@ def test_prints_and_logging_stay_whole_above_the_bar(terminal, monkeypatch):
     trainer(bar := ProgressBar(), max_epochs=1).fit(Counter(lambda module, index: say[index]()), batches(5))
     *said, last_bar, end = screen.lines()
     assert said == ["[/bold] " + "x" * 200, "half and half", "logged"]
-    assert re.fullmatch(r"Epoch 0/0 ━+ 5/5 .*it/s .*index=4.*", last_bar)
+    assert re.fullmatch(r"Epoch 1/1 ━+ 5/5 .*it/s .*index=4.*", last_bar)
     assert end == "" and "write" not in vars(screen)
 
 
@@ -178,7 +178,7 @@ def test_an_exception_leaves_the_terminal_clean(terminal):
     screen = terminal()
     with pytest.raises(ZeroDivisionError):
         trainer(max_epochs=1).fit(Counter(lambda module, batch_idx: 1 / (2 - batch_idx)), batches(5))
-    assert screen.lines()[0].startswith("Epoch 0/0")
+    assert screen.lines()[0].startswith("Epoch 1/1")
     assert screen.lines()[1:] == [""] and "write" not in vars(screen)
 
 
@@ -187,7 +187,7 @@ def test_quick_epochs_do_not_each_draw(terminal, monkeypatch):
     screen = terminal()
     trainer(max_epochs=20).fit(Counter(), batches(2), batches(1))
     assert screen.getvalue().count("\r") == 2
-    assert screen.lines()[0].startswith("Epoch 19/19")
+    assert screen.lines()[0].startswith("Epoch 20/20")
 
 
 @pytest.mark.parametrize("columns", [10, 30, 60, 80, 200])
@@ -196,7 +196,7 @@ def test_the_bar_fits_the_window_and_names_stay_text(terminal, columns):
 
     screen = terminal(columns)
     display = displays.open_display()
-    display.show(displays.Task("Epoch 3/9", 300, 120), {"損失": 0.5, "[red]\x1b[2J": 1.0})
+    display.show(displays.Task("Epoch 4/10", 300, 120), {"損失": 0.5, "[red]\x1b[2J": 1.0})
     display.close()
     line, _ = screen.lines()
     assert cell_len(line) < columns and "\x1b" not in line
@@ -222,7 +222,7 @@ def test_a_notebook_gets_one_output_that_is_updated(monkeypatch):
     monkeypatch.setitem(sys.modules, "IPython", ipython)
     trainer(max_epochs=2).fit(Counter(), batches(3))
     assert [kind for kind, _ in shown] == ["new"] + ["update"] * (len(shown) - 1)
-    assert re.match("Epoch 1/1 ━+ 3/3", shown[-1][1])
+    assert re.match("Epoch 2/2 ━+ 3/3", shown[-1][1])
 
 
 def test_the_metrics_table_is_plain_in_a_pipe(capsys):
@@ -270,4 +270,4 @@ def test_the_total_follows_a_change_in_a_later_start_hook(capsys):
     schedule = treadle.callbacks.GradientAccumulationScheduler({0: 3})
     options = {"logger": False, "enable_checkpointing": False, "enable_model_summary": False}
     treadle.Trainer(callbacks=[ProgressBar(1), schedule], max_steps=2, **options).fit(Counter(), batches(9))
-    assert places(capsys) == ["Epoch 0: 3/6", "Epoch 0: 6/6"]
+    assert places(capsys) == ["Epoch 1: 3/6", "Epoch 1: 6/6"]

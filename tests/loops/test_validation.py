@@ -1,8 +1,9 @@
 import pytest
 import torch
-from toys import Net, listener, loader, net, trainer
+from toys import Net, Points, assert_equal, listener, loader, net, trainer
 
 import treadle
+from treadle.callbacks import EarlyStopping, ModelCheckpoint
 
 
 @pytest.mark.parametrize(
@@ -17,6 +18,14 @@ import treadle
         ({"limit_train_batches": 0.5}, [2, 4]),
         ({"limit_val_batches": 0}, []),
         ({"max_steps": 7, "val_check_interval": 2}, [2, 4, 7]),
+        ({"val_every_n_steps": 3}, [3, 6, 9]),
+        ({"val_every_n_steps": 5}, [5, 10]),
+        ({"val_every_n_steps": 7}, [7]),
+        ({"val_every_n_steps": 2, "accumulate_grad_batches": 2}, [2, 4, 6]),
+        ({"val_every_n_steps": 4, "max_steps": 8}, [4, 8]),
+        ({"val_at_start": True}, [0, 5, 10]),
+        ({"val_at_start": True, "check_val_every_n_epoch": 2}, [0, 10]),
+        ({"val_at_start": True, "val_every_n_steps": 4, "num_sanity_val_steps": None}, [0, 4, 8]),
     ],
 )
 def test_when_it_validates(options, steps):
@@ -24,6 +33,71 @@ def test_when_it_validates(options, steps):
     heard = listener(on_validation_start=lambda trainer: seen.append(trainer.global_step))
     trainer(max_epochs=2, callbacks=[heard], **options).fit(Net(), loader(), loader())
     assert seen == steps
+
+
+@pytest.mark.parametrize("every", [1, 2, 3])
+def test_validation_by_steps_follows_updates_of_a_stream_with_short_windows_and_skipped_batches(every):
+    class Stream:
+        def __iter__(self):
+            for batch in loader():
+                yield from (batch, None)
+
+    seen = []
+    heard = listener(on_validation_start=lambda trainer: seen.append(trainer.global_step))
+    options = {"max_epochs": 2, "accumulate_grad_batches": 2, "val_every_n_steps": every}
+    trainer(callbacks=[heard], **options).fit(Net(), Stream(), loader())
+    assert seen == list(range(every, 7, every))
+
+
+@pytest.mark.parametrize("other", [{"val_check_interval": 2}, {"check_val_every_n_epoch": 2}])
+def test_two_validation_schedules_are_refused(other):
+    with pytest.raises(ValueError, match=f"val_every_n_steps and {next(iter(other))} both"):
+        trainer(val_every_n_steps=3, **other)
+
+
+def test_checkpoints_and_early_stopping_follow_a_validation_by_steps():
+    model = net(validation_step=lambda self, _: self.log("val", abs(self.global_step - 4.0)))
+    callbacks = [ModelCheckpoint(monitor="val"), EarlyStopping("val", patience=2)]
+    options = {"max_epochs": 3, "val_every_n_steps": 2, "enable_checkpointing": True}
+    run = trainer(callbacks=callbacks, **options).fit(model, loader(), loader())
+    assert run.global_step == 8 and run.best_checkpoint.endswith("step=4.ckpt")
+
+
+def test_the_validation_at_the_start_is_whole_and_logged_and_changes_nothing_after_it():
+    def configure_optimizers(self):
+        optimizer = Net.configure_optimizers(self)
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", patience=0)
+        return {"optimizer": optimizer, "lr_scheduler": plateau, "monitor": "val"}
+
+    def fit(val_at_start):
+        model, points = net(0.5, configure_optimizers=configure_optimizers), Points()
+        stopping = EarlyStopping("val", mode="max", patience=2)
+        fitter = trainer(max_epochs=5, logger=points, callbacks=[stopping], val_at_start=val_at_start)
+        run = fitter.fit(model, loader(shuffle=True), loader(12))
+        return model, points.of("val"), run.history
+
+    with_it, (first, *later), history = fit(True)
+    without, points, plain_history = fit(False)
+    assert first == (0, pytest.approx(Net().loss(loader(12).dataset.tensors).item()))
+    assert (later, history) == (points, plain_history)
+    assert_equal(with_it, without)
+
+
+@pytest.mark.parametrize("hook", ["on_train_epoch_start", "on_validation_batch_end", "on_validation_end"])
+@pytest.mark.parametrize("step", [0, 5])
+def test_a_resume_neither_repeats_nor_skips_a_validation_by_steps_or_at_the_start(hook, step):
+    options = {"max_epochs": 2, "val_at_start": True, "val_every_n_steps": 5, "enable_checkpointing": True}
+    whole, unbroken = Net(0.5), Points()
+    trainer(logger=unbroken, **options).fit(whole, loader(shuffle=True), loader())
+
+    stop = listener(**{hook: lambda trainer, *_: trainer.global_step == step and trainer.terminate()})
+    points = Points()
+    stopped = trainer(logger=points, callbacks=[stop], default_root_dir="stopped", **options)
+    path = stopped.fit(Net(0.5), loader(shuffle=True), loader()).last_checkpoint
+    resumed = Net(0.5)
+    trainer(logger=points, **options).fit(resumed, loader(shuffle=True), loader(), ckpt_path=path)
+    assert points.of("val") == unbroken.of("val")
+    assert_equal(resumed, whole)
 
 
 def test_the_sanity_check_runs_two_batches_and_leaves_no_value():

@@ -41,6 +41,7 @@ PARTS: tuple[parts.Part, ...] = (
     LoopState("fit_state"),  # The next phase, and the history.
     LoopState("conditions"),  # Torch's version, the device and the precision. They are only compared.
     LoopState("metric_tracker", RELOAD),
+    parts.LoggedCurves(Load.AFTER_ON_FIT_START),
     LoopState("train_metrics", RELOAD),
     LoopState("torchmetrics", RELOAD),
     LoopState("optimization", RELOAD),  # The accumulation window, with its gradients.
@@ -104,7 +105,8 @@ class CheckpointManager:
         """Gather a checkpoint and write it. `Trainer.save_checkpoint` describes the arguments."""
         context = self._context
         # An optimizer with train and eval modes converts the weights, and a checkpoint holds those of eval.
-        with context.optimizer_config.modes.saving() if context.optimization else nullcontext():
+        eval_weights = context.optimizer_config.modes.saving() if context.optimization else nullcontext()
+        with context.stopwatch.on("checkpoints"), eval_weights:
             self._write(self._gather(weights_only), paths, replaces, background)
         if not background:
             context.strategy.barrier("save_checkpoint")

@@ -293,6 +293,19 @@ class Optimizers(Part):
             self.load(context, resume, again=True)
 
 
+class LoggedCurves(Part):
+    """The thinned values that `FitResult.plot` draws, and their extremes. They are the same on all ranks."""
+
+    is_per_rank = True
+
+    def save(self, context: RunContext, into: dict[str, Any]) -> None:
+        into["curves"] = context.curves.state_dict()
+
+    def load(self, context: RunContext, resume: ResumeState) -> None:
+        if resume.rank_state is not None:
+            context.curves.load_state_dict(resume.rank_state.get("curves", {}))
+
+
 class StartHookCalls(Part):
     """What each start hook saw at its first call, so that a resume can repeat the call. See `StartHooks`."""
 

@@ -64,6 +64,7 @@ class EvaluationLoop:
         max_batches: int | float = math.inf,
         keep: bool | None = None,
         before_end_hook: Callable[[Epoch], None] | None = None,
+        is_monitored: bool = True,
     ) -> EpochResult[Any]:
         """Run an epoch, or the rest of the one that `load_state_dict` was given.
 
@@ -71,6 +72,7 @@ class EvaluationLoop:
             max_batches: The most batches to take from each loader.
             keep: Overrides the Trainer's `keep_outputs`.
             before_end_hook: Runs between the epoch-end hooks and `on_*_end`, unless the run has halted.
+            is_monitored: Whether callbacks and schedulers that monitor a metric may act on the values.
         """
         module, state = self._context.module, self._context.state
         self.loaders.load()
@@ -83,7 +85,7 @@ class EvaluationLoop:
             with self._without_gradients():
                 self._start(epoch)
                 self._run_loaders(epoch, max_batches)
-                updates_monitors = epoch.is_complete and self._stage is not Stage.SANITY_CHECKING
+                updates_monitors = epoch.is_complete and is_monitored
                 has_ended = not self._requests.halted and epoch.call_end_hooks(
                     self._requests, updates_monitors
                 )

@@ -82,6 +82,7 @@ class FitLoop:
             finish_resume: In a resumed fit, restores the state after the start hooks have run again.
         """
         self._start_training(finish_resume)
+        self._schedule.start_estimate(self._batches_done())
         while self._handle_requests():
             phase = self.fit_state.phase
             if phase is TRAIN:
@@ -204,7 +205,8 @@ class FitLoop:
             self.epoch.open()
         self.epoch.number = self._progress.epoch
         self.fit_state.validated_at_batch = -1
-        return TRAIN
+        self.fit_state.has_batches_left = True
+        return Phase.VALIDATE if self._schedule.is_before_first_batch() else TRAIN
 
     def _after_epoch_start(self) -> None:
         self._loader.resumable.set_epoch(self._progress.epoch)
@@ -216,7 +218,8 @@ class FitLoop:
 
     def open_loader(self) -> None:
         """Open the training loader. Its length is known only now, since the start hooks may change it."""
-        self._loader.open(self._progress.epoch)
+        with self._context.stopwatch.on("data"):
+            self._loader.open(self._progress.epoch)
         self.fit_state.epoch_length = self._loader.length
         self._schedule.set_epoch_length(self._loader.length)
 
@@ -249,7 +252,9 @@ class FitLoop:
             return self._close_loader()
         elif outcome == "put back":
             return TRAIN
-        is_validation_due = self._schedule.validates_within_epoch and self._poll_validation_schedule()
+        is_validation_due = self._schedule.validates_within_epoch and self._poll_validation_schedule(
+            self._closes_window and self._has_batch_to_finish
+        )
         if is_last and self._has_batch_to_finish:
             loader.next()  # A sampler may draw random numbers as it runs out, as it would in a plain loop.
             return self._close_loader()
@@ -264,11 +269,11 @@ class FitLoop:
         self._log_step()
         self._writer.raise_if_failed()
 
-    def _poll_validation_schedule(self) -> bool:
-        """Return whether the batch count calls for a validation, and request one if the clock does."""
+    def _poll_validation_schedule(self, closes_window: bool = False) -> bool:
+        """Return whether the counters call for a validation, and request one if the clock does."""
         if self._schedule.is_validation_time():
             self._context.state.pending_requests |= Request.VALIDATE
-        return self._schedule.should_validate()
+        return self._schedule.should_validate(closes_window)
 
     def _close_window(self, is_applied: bool) -> None:
         """End the accumulation window. If its last batch has not stepped the optimizers, this does."""
@@ -329,22 +334,29 @@ class FitLoop:
             module.on_validation_model_zero_grad()
         self.last_validation = None
         self._optimizer_modes.eval()
-        with self.rng_and_flags.during_evaluation():
+        with self._context.stopwatch.on("validation"), self.rng_and_flags.during_evaluation():
             self.validation.loaders.load(self._progress.epoch)
-            self.last_validation = self.validation.run(before_end_hook=before_end_hook)
+            self.last_validation = self.validation.run(
+                before_end_hook=before_end_hook, is_monitored=self._is_validation_monitored()
+            )
         self.epoch.resume_logging()
+
+    def _is_validation_monitored(self) -> bool:
+        """False for `val_at_start`, which is only logged, so that it changes nothing that follows."""
+        return not (self.fit_state.has_batches_left and self._schedule.is_before_first_batch())
 
     def _record_validation(self, epoch: Epoch) -> Phase:
         fit_state = self.fit_state
         fit_state.validated_at_batch = self._progress.total_batches
         fit_state.validated_at_seconds = fit_state.seconds
-        fit_state.validation_metrics |= epoch.metrics.epoch_values
-        fit_state.has_validated |= epoch.is_complete
+        if self._is_validation_monitored():
+            fit_state.validation_metrics |= epoch.metrics.epoch_values
+            fit_state.has_validated |= epoch.is_complete
         self._requests.take(Request.VALIDATE)
         return TRAIN if fit_state.has_batches_left else Phase.END_EPOCH
 
     def _after_validation(self, epoch: Epoch) -> None:
-        if epoch.is_complete:
+        if epoch.is_complete and self._is_validation_monitored():
             self._metric_tracker.sync_step_values(self.train_metrics)
             ends_epoch = not self.fit_state.has_batches_left
             self.optimization.scheduling.after_validation(set(epoch.metrics.epoch_values), ends_epoch)
@@ -386,6 +398,13 @@ class FitLoop:
         """The limit on epochs or steps that stops the fit here, if there is one."""
         return self._schedule.limit_reached()
 
+    def seconds_left(self) -> float:
+        """An estimate of the time until a limit stops the fit, or infinity."""
+        return self._schedule.seconds_left(self._batches_done())
+
+    def _batches_done(self) -> int:
+        return self.epoch.batches_done if self.epoch else 0
+
     def check_sanity(self, make_loop: Callable[[Stage], EvaluationLoop]) -> None:
         """Run a few validation batches that leave no trace in the RNG state, the metrics or the logs."""
         context = self._context
@@ -404,7 +423,7 @@ class FitLoop:
             context.state.stage = Stage.SANITY_CHECKING
             self._hooks.on_sanity_check_start()
             if self._requests.should_continue():
-                make_loop(Stage.SANITY_CHECKING).run(max_batches)
+                make_loop(Stage.SANITY_CHECKING).run(max_batches, is_monitored=False)
             self._hooks.on_sanity_check_end()
         context.state.stage = None
         self._metric_tracker.clear()

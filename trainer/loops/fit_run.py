@@ -99,7 +99,8 @@ class FitRun(Run):
             self._warn_of_surprises()
             if self._start_or_skip_training(resume):
                 after_start_hooks = partial(checkpoints.restore_after_hooks, resume)
-                self._loop.run(after_start_hooks if resume.is_resumed else None)
+                with context.stopwatch.on("step"):
+                    self._loop.run(after_start_hooks if resume.is_resumed else None)
         self._tear_down()
 
     # The steps of a fit, in their order.
@@ -208,7 +209,8 @@ class FitRun(Run):
             self.checkpoints.load(resume, Load.AFTER_ON_FIT_START)
         else:
             if not resume.is_resumed:
-                loop.check_sanity(self._make_evaluation_loop)
+                with context.stopwatch.on("validation"):
+                    loop.check_sanity(self._make_evaluation_loop)
             if context.settings.data.limits["train"]:
                 loop.train_loaders.load()
             rng.seed_per_rank(context.strategy.global_rank)
@@ -256,7 +258,8 @@ class FitRun(Run):
         if context.state.stop_reason is not None:
             stop = self.checkpoints.note_stop()
             stop.logger_states = logger_states(context)
-        context.hooks.on_save_point()
+        with context.stopwatch.on("checkpoints"):
+            context.hooks.on_save_point()
 
     @contextmanager
     def _keeping_state_for_another_fit(self, resume: ResumeState) -> Iterator[None]:
@@ -339,6 +342,8 @@ class FitRun(Run):
             last_validation=loop.last_validation,
             best_checkpoint=best_path,
             last_checkpoint=last_path,
+            time=context.stopwatch.read(),
+            _curves=context.curves,
         )
 
     def estimated_steps(self) -> int | float:
@@ -357,6 +362,10 @@ class FitRun(Run):
                 window_sizes = map(callback.get_accumulate_grad_batches, range(epochs))
                 return min(max_steps, sum(math.ceil(batches / size) for size in window_sizes))
         return min(max_steps, math.ceil(batches / settings.updates.accumulate) * epochs)
+
+    def estimated_seconds_left(self) -> float:
+        """The time until the limits will stop this fit."""
+        return self._loop.seconds_left() if self.has_loop else math.inf
 
     @property
     def running_epoch(self) -> Epoch | None:

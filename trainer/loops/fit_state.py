@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from torch import nn
 
@@ -74,6 +74,14 @@ class FitState:
         self._encoded_history = []
 
 
+class _Position(NamedTuple):
+    """How far a fit has come, in the unit of each limit."""
+
+    epochs: float
+    steps: int
+    seconds: float
+
+
 class FitSchedule:
     """Answers whether to validate and whether to stop. Asking changes nothing.
 
@@ -89,12 +97,13 @@ class FitSchedule:
         self._fit_state = fit_state
         self._has_validation = has_validation
         self._batches_between_validations: int | None = None
-        self.validates_within_epoch = False
-        """Whether validation goes by a count of batches or by the clock, and not by epochs."""
+        self.validates_within_epoch = has_validation and self._validation.every_n_steps is not None
+        """Whether validation goes by steps, by a count of batches or by the clock, and not by epochs."""
+        self._began_at: _Position | None = None
 
     def set_epoch_length(self, batches: int | float) -> None:
         """Work out the validation interval for the epoch that begins or is resumed."""
-        if self._has_validation:
+        if self._has_validation and self._validation.every_n_steps is None:
             interval = self._batches_between_validations = self._validation.batches_between(batches)
             self.validates_within_epoch = interval is not None or self._validation.seconds < math.inf
 
@@ -121,6 +130,31 @@ class FitSchedule:
         is_uncounted = self._fit_state.phase is Phase.NEXT_EPOCH
         return self._progress.epoch + 1 if is_uncounted else self._progress.epoch
 
+    def start_estimate(self, batches_done: int) -> None:
+        """Measure the pace from here, where this call of `fit` begins to train."""
+        self._began_at = self._position(batches_done)
+
+    def seconds_left(self, batches_done: int) -> float:
+        """The time until the first limit, at the pace so far. Validations and saves are part of the pace."""
+        if self._began_at is None:
+            return math.inf
+        began, now, limits = self._began_at, self._position(batches_done), self._limits
+        elapsed = now.seconds - began.seconds
+        estimates = [limits.max_seconds - now.seconds]
+        if limits.max_steps >= 0 and now.steps > began.steps:
+            estimates.append((limits.max_steps - now.steps) * elapsed / (now.steps - began.steps))
+        if limits.max_epochs >= 0 and now.epochs > began.epochs:
+            estimates.append((limits.max_epochs - now.epochs) * elapsed / (now.epochs - began.epochs))
+        return max(0, min(estimates))
+
+    def _position(self, batches_done: int) -> "_Position":
+        fit_state = self._fit_state
+        epochs: float = self._epochs_ended()
+        if fit_state.phase not in BETWEEN_EPOCHS:
+            length = max(fit_state.epoch_length, batches_done, 1)
+            epochs += batches_done / length if fit_state.has_batches_left else 1
+        return _Position(epochs, self._progress.global_step, fit_state.seconds)
+
     def can_validate(self) -> bool:
         """Whether this epoch has validation, and none has run since the latest batch."""
         has_trained_since = self._fit_state.validated_at_batch != self._progress.total_batches
@@ -130,8 +164,23 @@ class FitSchedule:
             and self._validation.validates_in_epoch(self._progress.epoch)
         )
 
-    def should_validate(self) -> bool:
-        """Whether a validation interval in batches ends with the latest batch."""
+    def is_before_first_batch(self) -> bool:
+        """Whether this is the moment of `val_at_start`: the run's first epoch has begun, but no batch."""
+        progress = self._progress
+        is_untrained = progress.epoch == progress.global_step == progress.total_batches == 0
+        return self._has_validation and self._validation.at_start and is_untrained
+
+    def should_validate(self, closes_window: bool) -> bool:
+        """Whether an interval in batches or steps ends with the latest batch.
+
+        Args:
+            closes_window: Whether that batch ends an accumulation window that is yet to be counted.
+        """
+        if self._validation.every_n_steps is not None:
+            step = self._progress.global_step + 1 if closes_window else self._progress.global_step
+            is_after_update = closes_window or self._progress.batches_in_window == 0
+            is_due = is_after_update and step > 0 and step % self._validation.every_n_steps == 0
+            return is_due and self.can_validate()
         if self._batches_between_validations is None:
             return False
         counts_across_epochs = self._validation.every_n_epochs is None

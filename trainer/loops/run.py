@@ -254,7 +254,8 @@ class Run:
         context = self.context
         for loaders in context.stage_loaders.values():
             loaders.close()
-        context.writer.wait()
+        with context.stopwatch.on("checkpoints"):
+            context.writer.wait()
         context.strategy.barrier("the last checkpoint")
         context.state.stage = None
         if context.state.fn is TrainerFn.FITTING:

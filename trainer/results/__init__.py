@@ -1,10 +1,11 @@
 """Every step's output: how it is kept, and the typed results through which it is read.
 
-Start at `types.py` for what users read, and at `store.py` for how the loop records an output. The store
+Start at `types.py` and `fit.py` for what users read, and at `store.py` for how an output is kept. The store
 splits each output into leaves (`layout.py`) and copies their bytes into large blocks (`blocks.py`).
 """
 
+from .fit import FitResult
 from .store import OutputStore
-from .types import BatchResult, EpochResult, FitResult, StepResult
+from .types import BatchResult, EpochResult, StepResult
 
 __all__ = ["BatchResult", "EpochResult", "FitResult", "OutputStore", "StepResult"]

@@ -1,4 +1,4 @@
-"""The results that users read: of a step, a batch, an epoch and a fit."""
+"""The results that users read: of a step, a batch and an epoch."""
 
 from __future__ import annotations
 
@@ -12,14 +12,13 @@ import torch
 from torch import Tensor
 from typing_extensions import TypeVar
 
-from ..state import Stage, StopReason
+from ..state import Stage
 from ..utils import nested
 from ..utils.messages import did_you_mean
 from .layout import Key, Kind, Layout, Slot
 from .store import OutputStore, Rows, equal_spans
 
 T = TypeVar("T", covariant=True, default=Any)
-V = TypeVar("V", covariant=True, default=Any)
 
 
 class FrozenMetrics(dict[str, float]):
@@ -249,23 +248,6 @@ class EpochResult(Generic[T]):
             for stack in self._store.tensors(self._rows[span], slots[0]):
                 yield slice(start, start + len(stack)), stack
                 start += len(stack)
-
-
-@dataclass(frozen=True)
-class FitResult(Generic[T, V]):
-    """What `Trainer.fit` returns. `T` and `V` are the training and validation steps' output types."""
-
-    stop_reason: StopReason
-    global_step: int
-    metrics: Mapping[str, float]
-    """The latest value of everything that was logged."""
-    history: Sequence[Mapping[str, float]]
-    """Each epoch's training and validation metrics."""
-    last_epoch: EpochResult[T]
-    """The last training epoch that this call ran, whole or in part. It has no steps if none ran."""
-    last_validation: EpochResult[V] | None
-    best_checkpoint: str | None
-    last_checkpoint: str | None
 
 
 def _find(layout: Layout, key: Key) -> tuple[nested.Structure, list[Slot]]:

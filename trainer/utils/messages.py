@@ -2,18 +2,25 @@
 
 import difflib
 import logging
+import os
 import re
 import sys
 import threading
+import traceback
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TextIO
 
+import torch
 from torch import Tensor
 
 REPEAT_EVERY = 1000
+
+_NO_LINE = ("<treadle>", 0)
+_TORCH_FOLDER = os.path.join(torch.__path__[0], "")
+_STANDARD_LIBRARY = os.path.join(os.path.dirname(os.__file__), "")
 
 
 class TreadleWarning(UserWarning):
@@ -45,13 +52,42 @@ def first_few(names: Sequence[str]) -> str:
 
 
 def warn(message: str) -> None:
-    """Issue a `TreadleWarning` from the caller's line."""
-    warnings.warn(message, TreadleWarning, stacklevel=2)
+    """Issue a `TreadleWarning` at the line of the user's code that led here, or at no line."""
+    for level, (frame, _) in enumerate(traceback.walk_stack(sys._getframe()), 1):
+        if _is_users_file(frame.f_code.co_filename):
+            warnings.warn(message, TreadleWarning, stacklevel=level)
+            return
+    warnings.warn_explicit(message, TreadleWarning, *_NO_LINE)
+
+
+def _users_line() -> tuple[str, int]:
+    """The file and line of the innermost call in the user's code."""
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if _is_users_file(frame.f_code.co_filename):
+            return frame.f_code.co_filename, line
+    return _NO_LINE
+
+
+def _is_users_file(filename: str) -> bool:
+    """Whether a file is neither Treadle's, torch's nor Python's, nor an installed command's launcher."""
+    if filename.startswith((*_own_folders(), _TORCH_FOLDER, "<frozen")):
+        return False
+    is_standard = filename.startswith(_STANDARD_LIBRARY) and "-packages" not in filename
+    return not is_standard and os.path.basename(filename) != "treadle"
+
+
+def _own_folders() -> tuple[str, ...]:
+    """The folders of Treadle's source, of which a checkout has three."""
+    packages = (sys.modules.get(name) for name in ("treadle", "treadle.callbacks", "treadle.loggers"))
+    return tuple(os.path.join(package.__path__[0], "") for package in packages if package)
 
 
 @contextmanager
 def throttled_warnings() -> Iterator[None]:
-    """Show a repeated warning the first time, then every 1000th time with its count."""
+    """Show a repeated warning the first time, then every 1000th time with its count.
+
+    A library's warning that points into Treadle, as its caller, is shown at the user's line instead.
+    """
     if threading.current_thread() is not threading.main_thread():  # All threads share the filters.
         yield
         return
@@ -68,6 +104,8 @@ def throttled_warnings() -> Iterator[None]:
     ) -> None:
         key = (filename, lineno, re.sub(r"[-+]?\d[\d.e+-]*", "", str(message)))
         counts[key] += 1
+        if filename.startswith(_own_folders()):
+            filename, lineno = _users_line()
         if counts[key] == 1:
             show(message, category, filename, lineno, file, line)
         elif counts[key] % REPEAT_EVERY == 0:
