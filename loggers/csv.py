@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self, cast
 
 from treadle.settings import check_count
 from treadle.utils.files import is_url
+from treadle.utils.messages import spreadsheet_text
 
 from . import files
 from .folder import FolderLogger
@@ -26,15 +27,10 @@ Position = int | tuple[int, list[Row]]
 """How many rows a run has written; or, if an upload is late, how many are stored and the rows to follow."""
 
 
-def _text(text: str) -> str:
-    """Escape text so that a spreadsheet does not take it for a formula."""
-    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
-
-
 def _cell(name: str, value: Any) -> Any:
     if type(value) in (float, int):
         return value
-    return _text(value) if isinstance(value, str) else number(name, value)
+    return spreadsheet_text(value) if isinstance(value, str) else number(name, value)
 
 
 def _encode(lines: Iterable[Iterable[Any]]) -> bytes:
@@ -167,7 +163,7 @@ class CSVLogger(FolderLogger):
         if not self._should_write:
             return
         row = {
-            _text(name): _cell(name, value)
+            spreadsheet_text(name): _cell(name, value)
             for name, value in prefixed(metrics, self._prefix, self.LOGGER_JOIN_CHAR).items()
         }
         if self._table is None:

@@ -13,13 +13,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TextIO
 
-import torch
-from torch import Tensor
-
 REPEAT_EVERY = 1000
 
+_OWN_PACKAGES = ("treadle", "treadle.callbacks", "treadle.loggers")  # In a checkout, they lie side by side.
 _NO_LINE = ("<treadle>", 0)
-_TORCH_FOLDER = os.path.join(torch.__path__[0], "")
 _STANDARD_LIBRARY = os.path.join(os.path.dirname(os.__file__), "")
 
 
@@ -70,15 +67,15 @@ def _users_line() -> tuple[str, int]:
 
 def _is_users_file(filename: str) -> bool:
     """Whether a file is neither Treadle's, torch's nor Python's, nor an installed command's launcher."""
-    if filename.startswith((*_own_folders(), _TORCH_FOLDER, "<frozen")):
+    if filename.startswith((*_folders_of("torch", *_OWN_PACKAGES), "<frozen")):
         return False
     is_standard = filename.startswith(_STANDARD_LIBRARY) and "-packages" not in filename
     return not is_standard and os.path.basename(filename) != "treadle"
 
 
-def _own_folders() -> tuple[str, ...]:
-    """The folders of Treadle's source, of which a checkout has three."""
-    packages = (sys.modules.get(name) for name in ("treadle", "treadle.callbacks", "treadle.loggers"))
+def _folders_of(*names: str) -> tuple[str, ...]:
+    """The source folders of those of these packages that have been imported."""
+    packages = map(sys.modules.get, names)
     return tuple(os.path.join(package.__path__[0], "") for package in packages if package)
 
 
@@ -104,7 +101,7 @@ def throttled_warnings() -> Iterator[None]:
     ) -> None:
         key = (filename, lineno, re.sub(r"[-+]?\d[\d.e+-]*", "", str(message)))
         counts[key] += 1
-        if filename.startswith(_own_folders()):
+        if filename.startswith(_folders_of(*_OWN_PACKAGES)):
             filename, lineno = _users_line()
         if counts[key] == 1:
             show(message, category, filename, lineno, file, line)
@@ -134,6 +131,8 @@ def did_you_mean(name: str, valid: Iterable[str]) -> str:
 
 def describe(value: object) -> str:
     """A short account of a value, for the "received" half of an error."""
+    from torch import Tensor  # `import treadle` imports this module, and must not import torch.
+
     if isinstance(value, Tensor):
         return f"a {value.dtype} tensor of shape {list(value.shape)}"
     if isinstance(value, dict):
@@ -141,6 +140,11 @@ def describe(value: object) -> str:
     if value is None or isinstance(value, bool | int | float | str):
         return repr(value)
     return f"an object of type {type(value).__name__}"
+
+
+def spreadsheet_text(text: str) -> str:
+    """`text`, escaped so that a spreadsheet does not take it for a formula."""
+    return f"'{text}" if text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
 
 
 def printable(text: str) -> str:
