@@ -148,7 +148,7 @@ def test_a_reference_may_be_relative_computed_or_lead_through_another(printed, w
     later = """
     x-sizes: {small: [2, 3], pick: small, first: "${.small.0}"}
     x-alias: ${x-sizes}
-    model: {width: "${x-alias.first}", inputs: "${x-sizes.${x-sizes.pick}[-1]}"}
+    model: {width: "${x-alias.first}", inputs: "${x-sizes.${x-sizes.pick}[1]}"}
     """
     arguments = printed("-c", write(later))["model"]["init_args"]
     assert (arguments["width"], arguments["inputs"]) == (2, 3)

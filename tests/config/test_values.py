@@ -1,5 +1,6 @@
 """A value means what its type hint and its writer mean."""
 
+import math
 from datetime import timedelta
 from pathlib import Path
 
@@ -53,6 +54,7 @@ CASES = [
     ("untyped: 3", 3),
     ("function: torch.nn.functional.relu", nn.functional.relu),
     ("kind: torch.nn.GELU", nn.GELU),
+    ("library: math", math),
     ("dtype: bfloat16", torch.bfloat16),
     ("dtype: torch.float16", torch.float16),
 ]

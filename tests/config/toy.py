@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 import torch
@@ -121,6 +122,7 @@ class Typed(treadle.Module):
         layers: dict[str, list[nn.Module]] | None = None,
         function: Callable[[torch.Tensor], torch.Tensor] | None = None,
         kind: type[nn.Module] = nn.ReLU,
+        library: ModuleType | None = None,
         dtype: torch.dtype = torch.float32,
         optimizer: Callable[[Iterable], torch.optim.Optimizer] = torch.optim.SGD,
     ):

@@ -1,5 +1,6 @@
 """What a type hint accepts, and how a scalar's text is converted to fit one."""
 
+import importlib
 import inspect
 import os
 import re
@@ -135,9 +136,11 @@ def _convert(candidate: Any, option: Any) -> Any:
         or callables_in([option])
     ):
         return NO_FIT
-    try:  # jsonargparse knows the remaining types, such as float, Path and timedelta.
-        parser = _parser(option)
-        return parser.instantiate(parser.parse_object({"value": candidate})).value
+    try:
+        if option is types.ModuleType:
+            return importlib.import_module(str(candidate))
+        # jsonargparse knows the remaining types, such as float, Path and timedelta.
+        return _parser(option).parse_object({"value": candidate}).value
     except (ArgumentError, ImportError, AttributeError, ValueError):
         return NO_FIT
 

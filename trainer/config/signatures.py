@@ -124,27 +124,30 @@ def _with_forwarded(target: Callable[..., Any], own: list[Parameter]) -> list[Pa
         names = _add_arguments(ArgumentParser(exit_on_error=False), target, skip=set())
     except ValueError:  # jsonargparse cannot handle one of the hints.
         return own
-    by_name = {one.name: one for one in own if one.kind is not Kind.VAR_KEYWORD}
     var_keyword = [one for one in own if one.kind is Kind.VAR_KEYWORD]
     inherited, ends_open = _inherited(target)
     if var_keyword and typing.get_origin(var_keyword[0].hint) is typing.Unpack:
         inherited = {one.name: one for one in parameters(typing.get_args(var_keyword[0].hint)[0])}
         ends_open = False
 
-    found = []
+    declared = {one.name for one in own}
+    forwarded = []
     for name in names:
-        if name in by_name:
-            found.append(by_name[name])
-            continue
-        one = inherited.get(name, Parameter(name, Any, Kind.KEYWORD_ONLY))
-        needs_position = not var_keyword and one.kind is Kind.POSITIONAL_OR_KEYWORD
-        kind = Kind.POSITIONAL_ONLY if needs_position else one.kind
-        found.append(dataclasses.replace(one, kind=kind, is_forwarded=True))
-    # jsonargparse leaves out optional parameters whose names start with an underscore.
-    found += [one for name, one in by_name.items() if name not in names and name.startswith("_")]
+        if name not in declared:
+            one = inherited.get(name, Parameter(name, Any, Kind.KEYWORD_ONLY))
+            needs_position = not var_keyword and one.kind is Kind.POSITIONAL_OR_KEYWORD
+            kind = Kind.POSITIONAL_ONLY if needs_position else one.kind
+            forwarded.append(dataclasses.replace(one, kind=kind, is_forwarded=True))
+    reaches_base = any(one.name in inherited for one in forwarded)
+
+    # jsonargparse 4 never lists `*args`, so it counts as the target's own unless a base class is reached.
+    def is_kept(one: Parameter) -> bool:
+        if one.kind is Kind.VAR_POSITIONAL:
+            return one.name in names or not reaches_base
+        return one.kind is not Kind.VAR_KEYWORD
+
     # A caller's leading arguments, such as an optimizer's parameters, must stay first.
-    found.sort(key=lambda one: one.kind is Kind.KEYWORD_ONLY)
-    reaches_base = any(one.is_forwarded and one.name in inherited for one in found)
+    found = sorted([*filter(is_kept, own), *forwarded], key=lambda one: one.kind is Kind.KEYWORD_ONLY)
     return found if reaches_base and not ends_open else found + var_keyword
 
 
