@@ -33,7 +33,7 @@ TORCH, SCRIPT = "import torch", "a plain script, to its first step"
 # What is timed: its arguments for Python, and what it is compared with.
 CONTENDERS = {
     TORCH: (["-c", "import torch"], TORCH),
-    "import treadle": (["-c", "import treadle"], TORCH),
+    "import treadle": (["-c", "from treadle import Trainer"], TORCH),
     "treadle fit --help": (["-m", "treadle", "fit", "--help"], TORCH),
     SCRIPT: (["-c", BY_HAND], SCRIPT),
     "treadle fit, to its first step": (["-m", "treadle", "fit", "--config", "config.yaml"], SCRIPT),

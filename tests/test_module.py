@@ -88,7 +88,9 @@ def test_importing_treadle_brings_in_no_optional_weight():
         "torch.distributed.fsdp",
         "torchmetrics",
     ]
-    code = f"import sys, treadle; print([name for name in {heavy} if name in sys.modules])"
+    code = (
+        f"import sys; from treadle import Trainer; print([name for name in {heavy} if name in sys.modules])"
+    )
     assert (
         subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
         == "[]\n"

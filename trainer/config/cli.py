@@ -1,4 +1,4 @@
-"""The `treadle` command, and `CLI`, which gives a user's own script the same command line."""
+"""The commands that run a config, and `CLI`, which gives a user's own script the same command line."""
 
 import argparse
 import json
@@ -27,7 +27,7 @@ from ..results import EpochResult, FitResult
 from ..state import TrainerFn
 from ..trainer import Trainer
 from ..utils import files
-from ..utils.errors import is_bad_input
+from ..utils.errors import exit_with_error, is_bad_input
 from ..utils.files import write_atomically
 from ..utils.messages import did_you_mean, notice, printable
 from .classes import add_import_paths, find_class
@@ -127,7 +127,7 @@ class CLI(Experiment):
 
 
 def main(args: Sequence[str] | None = None) -> None:
-    """The `treadle` command."""
+    """The commands `treadle fit`, `validate`, `test` and `predict`."""
     CLI(args=args)
 
 
@@ -290,14 +290,9 @@ def _brief_errors(config: Section) -> Iterator[None]:
     except MonitorError as error:
         for path, scalar in scalars(config):
             if path[-1] == "monitor" and scalar == error.name:
-                _fail(Location(scalar.source, path).error(str(error)))
+                exit_with_error(Location(scalar.source, path).error(str(error)))
         raise  # The config does not name this monitor, so the user's code does.
     except Exception as error:
         if isinstance(error, ConfigError | CheckpointError | FolderInUseError) or is_bad_input(error):
-            _fail(error)
+            exit_with_error(error)
         raise
-
-
-def _fail(error: Exception) -> NoReturn:
-    print(f"Error: {error}", file=sys.stderr)
-    raise SystemExit(2)

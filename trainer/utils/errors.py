@@ -1,6 +1,7 @@
 """Marks the errors that a user mends by changing an argument or a file, and not by changing code."""
 
-from typing import TypeVar
+import sys
+from typing import NoReturn, TypeVar
 
 ErrorT = TypeVar("ErrorT", bound=Exception)
 
@@ -20,3 +21,9 @@ def bad_input(error: ErrorT) -> ErrorT:
 def is_bad_input(error: BaseException) -> bool:
     """Whether `error` was marked by `bad_input`."""
     return "is_bad_input" in vars(error)
+
+
+def exit_with_error(error: Exception | str) -> NoReturn:
+    """End a command that was given bad input, with status 2 and no traceback."""
+    print(f"Error: {error}", file=sys.stderr)
+    raise SystemExit(2)
