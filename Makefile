@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet -c constraints.txt --config-settings editable_mode=strict -e
 SOURCES := pyproject.toml constraints.txt $(shell find trainer callbacks loggers -name '*.py')
 
-.PHONY: demo test test-slow test-simulated-gpu lint bench bench-gpu
+.PHONY: demo test test-slow test-lowest test-simulated-gpu lint bench bench-gpu
 
 demo: .venv/examples.installed
 	$(BIN)/treadle fit --config examples/digits/config.yaml
@@ -14,6 +14,12 @@ test: .venv/dev.installed
 
 test-slow: .venv/dev.installed
 	$(BIN)/pytest -n auto --dist worksteal -m slow
+
+# The tests that depend on the packages in lowest.txt, with those at their lower bounds. `make test` has the newest.
+test-lowest: .venv/dev.installed
+	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/lowest -r tests/config/lowest.txt
+	PYTHONPATH=$(CURDIR)/.venv/lowest $(BIN)/pytest -n auto --dist worksteal -m "not slow" tests/config tests/callbacks \
+		tests/checkpoints/test_hyperparameters.py tests/loggers/test_folder_loggers.py tests/loggers/test_logging_a_run.py
 
 # Needs g++ and a CPU-only torch. run.py builds the simulator in build/, when its sources or torch change.
 test-simulated-gpu: .venv/dev.installed
