@@ -32,6 +32,22 @@ class ProcessGroups:
         self.has_failed = False
         self._store = dist.group.WORLD.get_group_store()
         self._run_numbers = itertools.count()
+        self._subgroups: dict[str, dist.ProcessGroup] = {}
+
+    @functools.cached_property
+    def checkpoint_group(self) -> dist.ProcessGroup:
+        """A gloo group for the threads that write shards. All ranks first ask for it together."""
+        return new_host_group()
+
+    def group_along(self, ranks: torch.Tensor, dimension: int) -> dist.ProcessGroup:
+        """This rank's group along one dimension of a grid of all ranks. All ranks call it together."""
+        rows = ranks.movedim(dimension, -1).reshape(-1, ranks.size(dimension)).tolist()
+        if len(rows) == 1:
+            assert dist.group.WORLD is not None
+            return dist.group.WORLD
+        if (key := str(rows)) not in self._subgroups:
+            self._subgroups[key], _ = dist.new_subgroups_by_enumeration(rows, timeout=_timeout())
+        return self._subgroups[key]
 
     def new_run_store(self) -> dist.Store:
         """Return an empty part of the store, on a connection of its own. All ranks call it for each run."""
