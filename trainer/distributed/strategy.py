@@ -39,6 +39,8 @@ class Strategy:
     """
 
     device_mesh: DeviceMesh | None = None
+    autocast_type: torch.dtype | None = None
+    """The type that a mixed precision computes in. The Trainer sets it."""
     saves_shards = False
     """Whether `model_state` and `optimizer_state` return this rank's shards, for each rank to write."""
 
@@ -103,6 +105,10 @@ class Strategy:
     def set_up_model(self, module: nn.Module) -> None:
         """Move the model to its device, after `configure_model` and before any optimizer exists."""
         module.to(self.root_device)
+
+    def wrap_step(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a function that runs `step`, and whose output holds no distributed tensors."""
+        return step
 
     def broadcast_buffers(self) -> None:
         """Give every rank the buffers of rank 0, such as batch norm's statistics, before an evaluation."""
