@@ -64,7 +64,7 @@ class Blocks:
             ctypes.memmove(self._pointer + start, tensor.data_ptr(), nbytes)
         else:
             target = self._open[start : start + nbytes].view(tensor.dtype).view(tensor.shape)
-            target.copy_(tensor.detach(), non_blocking=True)
+            target.copy_(tensor.detach(), non_blocking=self._accelerator.copies_asynchronously)
 
     def append_float(self, value: float) -> int:
         """Add a record of one float32, and return its address."""
@@ -111,7 +111,7 @@ class Blocks:
     def spill(self, budget: int) -> None:
         """Move the oldest blocks to a temporary file, until the rest fit in `budget` bytes."""
         # The GPU may still be copying into the last full block.
-        newest = len(self._blocks) - (2 if self._accelerator.is_gpu else 1)
+        newest = len(self._blocks) - (2 if self._accelerator.copies_asynchronously else 1)
         while self.nbytes > budget and self._first_in_memory < newest:
             if self._file is None:
                 self._file = tempfile.TemporaryFile(prefix="treadle-outputs-")  # noqa: SIM115
@@ -128,7 +128,7 @@ class Blocks:
         size = max(nbytes, min(max(2 * self._capacity, 8 * nbytes, _SMALLEST), _LARGEST))
         self._close()
         with torch.inference_mode(False):
-            if self._accelerator.is_gpu:
+            if self._accelerator.copies_asynchronously:
                 self._open = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
             else:  # Mapped outside the heap, which it would otherwise keep from shrinking.
                 self._open = torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=torch.uint8)
