@@ -6,6 +6,7 @@ This is the loop's hot path, where every function call shows in the time of a sm
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from time import perf_counter
 from typing import Any, Literal
 
 from torch import Tensor
@@ -49,6 +50,7 @@ class BatchRunner:
         self._updates, self._takes_hiddens = updates, takes_hiddens
         self._call = replace(call, function=context.profiled("forward", call.function))
         self._fetch: Callable[[LimitedLoader], Fetched | None] = context.profiled("data", LimitedLoader.next)
+        self._stopwatch = context.stopwatch
         self._transfers = transfers_of(context)
         self._log_buffer = context.metric_tracker.buffer
         self._hooks = context.hooks.for_stage(stage)
@@ -65,7 +67,9 @@ class BatchRunner:
         """Run the loader's next batch, but not its end hook. It may close an accumulation window."""
         if self._may_put_back:
             self._bookmark(loader, True)
+        before_fetch = perf_counter()
         fetched = self._fetch(loader)
+        self._stopwatch.fetch_seconds += perf_counter() - before_fetch
         if fetched is None:
             return self._run_without_batch(epoch, loader, closes_window)
         batch, size = fetched
