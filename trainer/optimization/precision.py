@@ -36,14 +36,14 @@ class Precision:
                 f"precision expected one of {list(_TYPES)}, received "
                 f"{name!r}.{did_you_mean(self.name, _TYPES)}"
             )
-        self.stored_type, self._autocast_type = _TYPES[self.name]
+        self.stored_type, self.autocast_type = _TYPES[self.name]
         if self.stored_type is torch.float64 and accelerator_for(device).widest_float is not torch.float64:
             raise ValueError(
                 f'precision="64-true" needs float64, which {device} does not have. Use precision="32-true", '
                 'or accelerator="cpu".'
             )
         self._device_type = device.type
-        self.scaler = torch.amp.GradScaler(device.type) if self._autocast_type is torch.float16 else None
+        self.scaler = torch.amp.GradScaler(device.type) if self.autocast_type is torch.float16 else None
 
     def convert_module(self, module: nn.Module) -> None:
         """Convert the real floating-point weights and buffers, for a "true" precision.
@@ -72,7 +72,7 @@ class Precision:
 
     def wrap(self, step: Callable[..., Any]) -> Callable[..., Any]:
         """Return a function that runs `step` in this precision."""
-        if self.stored_type is None and self._autocast_type is None:
+        if self.stored_type is None and self.autocast_type is None:
             return step
 
         def in_precision(*arguments: Any) -> Any:
@@ -82,10 +82,10 @@ class Precision:
         return in_precision
 
     def _forward(self) -> AbstractContextManager[Any]:
-        if self._autocast_type is None:
+        if self.autocast_type is None:
             return self.default_type()
         # Autocast's cache would go on serving a weight's old cast after the step has changed the weight.
-        return torch.autocast(self._device_type, self._autocast_type, cache_enabled=False)
+        return torch.autocast(self._device_type, self.autocast_type, cache_enabled=False)
 
     @contextmanager
     def default_type(self) -> Iterator[None]:
@@ -99,7 +99,7 @@ class Precision:
 
     def outside_forward(self) -> AbstractContextManager[Any]:
         """Suspend autocast, for a backward pass or an update that is called from within a step."""
-        if self._autocast_type is None:
+        if self.autocast_type is None:
             return nullcontext()
         return torch.autocast(self._device_type, enabled=False)
 
