@@ -48,7 +48,7 @@ class DataParallelStrategy(Strategy):
         with super().connect(), self._cleanup:
             self._cleanup.callback(self._drop_exchanges)
             yield
-            self.broadcast_buffers()
+            self.sync_buffers()
 
     # The model.
 
@@ -71,7 +71,7 @@ class DataParallelStrategy(Strategy):
         slots = [slot for slot in _buffer_slots(module) if id(getattr(*slot)) in saved_ids]
         self._batch_norm_buffers = [(owner, name) for owner, name in slots if isinstance(owner, BATCH_NORMS)]
         self._other_buffers = [(owner, name) for owner, name in slots if not isinstance(owner, BATCH_NORMS)]
-        self.broadcast_buffers()
+        self.sync_buffers()
 
     def _distribute_parameters(self, module: nn.Module) -> None:
         module.to(self.root_device)
@@ -113,7 +113,7 @@ class DataParallelStrategy(Strategy):
                 bucket, [piece.view(tensor.shape) for piece, tensor in zip(pieces, bucket, strict=True)]
             )
 
-    def broadcast_buffers(self) -> None:
+    def sync_buffers(self) -> None:
         """Give every rank the buffers of rank 0, which are the ones that a checkpoint holds."""
         self._broadcast_tensors(getattr(*slot) for slot in self._batch_norm_buffers + self._other_buffers)
 

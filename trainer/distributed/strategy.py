@@ -110,7 +110,7 @@ class Strategy:
         """Return a function that runs `step`, and whose output holds no distributed tensors."""
         return step
 
-    def broadcast_buffers(self) -> None:
+    def sync_buffers(self) -> None:
         """Give every rank the buffers of rank 0, such as batch norm's statistics, before an evaluation."""
 
     def release(self, module: nn.Module, optimizers: Sequence[Optimizer]) -> None:
