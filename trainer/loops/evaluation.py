@@ -131,7 +131,7 @@ class EvaluationLoop:
         else:
             self._context.module.eval()
         self._hooks.start()
-        self._context.strategy.broadcast_buffers()
+        self._context.strategy.sync_buffers()
         if self._has_started or self._requests.should_continue():
             self._hooks.epoch_start()
             self._has_started = True

@@ -135,6 +135,16 @@ def run_backward(loss: Tensor, inputs: Sequence[Tensor] = ()) -> None:
     run((loss,), (torch.ones_like(loss),), False, False, tuple(inputs), True, True)
 
 
+_queue_callback = find("torch.autograd:Variable._execution_engine.queue_callback")
+
+
+def call_after_backward(function: Callable[[], None]) -> None:
+    """From a hook of a running backward pass, have `function` called when that pass ends."""
+    if _queue_callback is None:  # There is no public way, so name the one that does not need this.
+        raise RuntimeError("With this torch and several ranks, call self.manual_backward(loss).")
+    _queue_callback(function)
+
+
 # Optimizers.
 
 # The public function builds a context manager, which takes ten times as long.
