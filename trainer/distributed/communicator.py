@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..state import Request
 from .environment import SINGLE_PROCESS, RankInfo
+from .mesh import MeshSizes
 from .process_groups import ProcessGroups, join_job, new_host_group
 from .step_sync import StepSync
 from .watchdog import RankStatus, Watchdog
@@ -37,6 +38,10 @@ class Communicator:
     """
 
     rank_info = SINGLE_PROCESS
+    mesh: MeshSizes | None = None
+    """The sizes of the Trainer's `mesh`."""
+    tensor_size = 1
+    """How many neighbouring ranks read the same data, since they split the model's layers between them."""
     data_parallel_size = 1
     """The number of shards into which the data is divided. Ranks that share their data count once."""
     data_parallel_rank = 0
@@ -112,10 +117,15 @@ class DistributedCommunicator(Communicator):
     collective that they call, and contributes nothing to it.
     """
 
-    def __init__(self, rank_info: RankInfo, device: torch.device, backend: str) -> None:
+    def __init__(
+        self, rank_info: RankInfo, device: torch.device, backend: str, mesh: MeshSizes | None = None
+    ) -> None:
         super().__init__()
         self.rank_info = rank_info
-        self.data_parallel_rank, self.data_parallel_size = rank_info.rank, rank_info.world_size
+        self.mesh = mesh
+        self.tensor_size = mesh.get("tensor", 1) if mesh else 1
+        self.data_parallel_rank = rank_info.rank // self.tensor_size
+        self.data_parallel_size = rank_info.world_size // self.tensor_size
         self.status = RankStatus()
         self._device, self._backend = device, backend
         self._step_sync: StepSync | None = None
@@ -146,6 +156,9 @@ class DistributedCommunicator(Communicator):
         self._watchdog = Watchdog(self._store, self.rank_info, self.status, self._send_overdue_message)
         with self._watchdog:
             self.gather_objects(None, "the start of a run")
+            if self.tensor_size > 1:
+                ranks = torch.arange(self.rank_info.world_size, device="cpu").view(-1, self.tensor_size)
+                self.data_parallel_group = groups.group_along(ranks, 0)
             group = new_host_group()  # A run that fails may leave a message unread, so each has its own.
             self._step_sync = StepSync(group, self.status)
             try:
