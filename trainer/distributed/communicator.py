@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from enum import StrEnum
@@ -48,6 +49,8 @@ class Communicator:
     """Which of those shards this rank reads."""
     data_parallel_group: dist.ProcessGroup | None = None
     """This rank and one rank for each other shard of the data. `None` means all ranks, as in torch."""
+    is_in_filler_step = False
+    """Whether this rank has run out of data, and repeats a batch only to take part in the collectives."""
 
     def __init__(self) -> None:
         self._functions: dict[str, Callable[..., None]] = {}
@@ -66,12 +69,16 @@ class Communicator:
         """Return every rank's object, in rank order. `name` identifies the call in error messages."""
         return [obj]
 
+    def gather_data_parallel(self, obj: T, name: str = "gather_objects") -> list[T]:
+        """As `gather_objects`, but of the ranks that share their data only the first one's object counts."""
+        return [obj]
+
     def broadcast(self, obj: T, src: int) -> T:
         """Return the object that rank `src` passed."""
         return obj
 
     def gather_tensor(self, tensor: Tensor, group: dist.ProcessGroup | None) -> Tensor:
-        """Stack every rank's tensor along a new first dimension. With one rank, none is added."""
+        """Gather a tensor as `Module.all_gather` describes. With one rank, it is returned as it is."""
         return tensor
 
     def register(self, name: str, function: Callable[..., None]) -> None:
@@ -212,6 +219,13 @@ class DistributedCommunicator(Communicator):
         self._before_collective()
         return [call.content for call in self._exchange(_Call(name, obj)) if call]
 
+    def gather_data_parallel(self, obj: T, name: str = "gather_objects") -> list[T]:
+        """Return one object for each shard of the data, except those whose ranks stand by."""
+        self._before_collective()
+        counts = self.rank_info.rank % self.tensor_size == 0
+        calls = self._exchange(_Call(name, obj if counts else None))
+        return [call.content for call in calls[:: self.tensor_size] if call]
+
     def broadcast(self, obj: T, src: int) -> T:
         """Return the object that rank `src` passed."""
         self._before_collective()
@@ -221,16 +235,31 @@ class DistributedCommunicator(Communicator):
         return call.content  # type: ignore[no-any-return]
 
     def gather_tensor(self, tensor: Tensor, group: dist.ProcessGroup | None) -> Tensor:
-        """Check that the shapes agree first, since torch would hang or crash if they did not."""
+        """Exchange the shapes first, since torch would hang or crash if they differed."""
         if self.rank_info.world_size == 1:
             return tensor
-        if group is None:
-            if self._before_collective():  # Ranks that stand by can join only an object collective.
-                tensors = self.gather_objects(tensor.detach().cpu(), "all_gather")
-                _check_same_shape([list(part.shape) for part in tensors])
-                return torch.stack(tensors).to(tensor.device)
-            _check_same_shape(self.gather_objects(list(tensor.shape), "all_gather"))
-        return self.gather_stacked(tensor, group)
+        shape = None if self.is_in_filler_step else list(tensor.shape)
+        are_ranks_standing_by = self._before_collective()
+        if group is not None:
+            shapes: list[list[int] | None] = [None] * group.size()
+            with self.status.waiting_in("all_gather"):
+                dist.all_gather_object(shapes, shape, group)
+        elif are_ranks_standing_by:  # They can join only an object collective.
+            parts = self.gather_data_parallel(tensor.detach().cpu(), "all_gather")
+            _common_shape([list(part.shape) for part in parts])
+            return _join(parts).to(tensor.device)
+        else:
+            shapes = self.gather_data_parallel(shape, "all_gather")
+            group = self.data_parallel_group
+        if None not in shapes and shapes.count(shape) == len(shapes):
+            return self.gather_stacked(tensor, group)
+        real_shapes = {rank: shape for rank, shape in enumerate(shapes) if shape is not None}
+        if not real_shapes:  # The whole group runs filler batches.
+            return tensor.unsqueeze(0)
+        size = math.prod(_common_shape(list(real_shapes.values())))
+        flat = tensor.flatten()[:size]
+        padded = self.gather_stacked(torch.cat([flat, flat.new_zeros(size - len(flat))]), group)
+        return _join([padded[rank, : math.prod(shape)].view(shape) for rank, shape in real_shapes.items()])
 
     def gather_stacked(self, tensor: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
         """Stack tensors that are known to have one shape. Gradients flow back to each rank's tensor."""
@@ -289,6 +318,8 @@ class DistributedCommunicator(Communicator):
         """Publish what this rank is doing through the store, and read what the others have published."""
         if own is Activity.WORKING and self.status.collective == _SYNC_REQUESTS:
             own = Activity.SYNCING
+        elif self.status.collective not in (None, _SYNC_REQUESTS):  # As when the ranks compare their loaders.
+            own = Activity.WORKING
         activities = [Activity.WORKING] * self.rank_info.world_size
         with suppress(dist.DistError):  # The watchdog reports a store that is gone.
             self._store.set(f"activity/{self.rank_info.rank}", own)
@@ -304,12 +335,22 @@ class DistributedCommunicator(Communicator):
         self.gather_objects(None, "the end of an interrupted run")
 
 
-def _check_same_shape(shapes: list[list[int]]) -> None:
-    if any(shape != shapes[0] for shape in shapes):
+def _common_shape(shapes: list[list[int]]) -> list[int]:
+    """The largest of the ranks' shapes, which may differ only in their first dimension."""
+    largest = max(shapes, key=math.prod)
+    if any(math.prod(shape) and (len(shape), shape[1:]) != (len(largest), largest[1:]) for shape in shapes):
         raise ValueError(
-            f"all_gather expected one shape on all ranks, received {shapes}. Pad the tensor, "
-            "use drop_last=True, or return it from the step and read the epoch's result."
+            f"all_gather expected shapes that differ only in their first dimension, received {shapes}. "
+            "Pad the tensor, or return it from the step and read the epoch's result."
         )
+    return largest
+
+
+def _join(parts: list[Tensor]) -> Tensor:
+    """Stack parts of one shape. Others are concatenated, and the new first dimension then has size 1."""
+    if all(part.shape == parts[0].shape for part in parts):
+        return torch.stack(parts)
+    return torch.cat([part for part in parts if part.numel()] or parts[:1]).unsqueeze(0)
 
 
 class _AllGather(torch.autograd.Function):
