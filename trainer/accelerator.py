@@ -11,7 +11,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, cached_property
-from typing import Any, ClassVar, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -118,7 +118,7 @@ class CPUAccelerator(Accelerator):
 class GPUAccelerator(Accelerator):
     """A device that torch reaches through `torch.accelerator`, and through a module such as `torch.xpu`."""
 
-    module: ClassVar[Any]
+    module: Any
     is_gpu = True
     copies_asynchronously = True
 

@@ -1,7 +1,7 @@
-"""A simulated GPU inside a CPU-only torch, on which unchanged code sees `cuda` tensors.
+"""A simulated GPU inside a CPU-only torch, on which unchanged code sees `cuda`, `xpu` or `mps` tensors.
 
-`run.py` builds it and starts Python with it. `backend/` is the device itself, in C++; `cuda.py`,
-`kernels.py` and `collectives.py` add what torch has in Python. docs/testing.md says what it checks.
+`run.py` builds it and starts Python with it. `backend/` is the device itself, in C++; the other modules add
+what torch has in Python. docs/testing.md says what it checks.
 This module is what tests use. Importing it changes nothing.
 """
 

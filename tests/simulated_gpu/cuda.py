@@ -42,7 +42,7 @@ def set_device(device: torch.types.Device) -> None:
     torch.accelerator.set_device_index(_index(device))
 
 
-def _exchange_device(index: int) -> int:
+def exchange_device(index: int) -> int:
     """What `with torch.cuda.device(...)` calls on entering and leaving. A negative index changes nothing."""
     previous = current_device()
     if index >= 0:
@@ -118,14 +118,14 @@ def graph(cuda_graph: CUDAGraph, pool=None, stream=None, capture_error_mode="glo
 # Random numbers. torch's own functions work on `torch.cuda.default_generators`.
 
 
-def _make_default_generators() -> tuple[torch.Generator, ...]:
-    generators = tuple(torch.Generator(f"cuda:{index}") for index in range(device_count()))
+def make_default_generators() -> tuple[torch.Generator, ...]:
+    generators = tuple(torch.Generator(f"{library.kind()}:{index}") for index in range(device_count()))
     for generator in generators:
         _backend.set_default_generator(generator._cdata)
     return generators
 
 
-def _call_at_once(function, **options) -> None:
+def call_at_once(function, **options) -> None:
     """torch puts off seeding until CUDA is initialised. These generators exist from the start."""
     function()
 
@@ -142,17 +142,22 @@ def memory_stats(device: torch.types.Device = None) -> dict[str, int]:
 def _new_storage(cls, *args, **kwargs) -> torch.UntypedStorage:
     """`deepcopy` and `torch.load` make a storage by its size, which a CPU-only torch refuses for CUDA."""
     device = kwargs.get("device")
-    if device is None or torch.device(device).type != "cuda":
+    if device is None or torch.device(device).type != library.kind():
         return _new_host_storage(cls, *args, **kwargs)
     return torch.empty(args or 0, dtype=torch.uint8, device=device).untyped_storage()
 
 
 def _resize_storage(storage: torch.UntypedStorage, nbytes: int) -> torch.UntypedStorage:
     """FSDP frees and refills its parameters this way, which is refused likewise."""
-    if storage.device.type != "cuda":
+    if storage.device.type != library.kind():
         return _resize_host_storage(storage, nbytes)
     _backend.resize_device_storage(storage._cdata, nbytes)
     return storage
+
+
+def allow_device_storages() -> None:
+    torch.UntypedStorage.__new__ = _new_storage
+    torch.UntypedStorage.resize_ = _resize_storage
 
 
 def install() -> None:
@@ -162,12 +167,12 @@ def install() -> None:
         "is_available": lambda: True,
         "init": init,
         "_lazy_init": lambda: init(),
-        "_lazy_call": _call_at_once,
+        "_lazy_call": call_at_once,
         "device_count": device_count,
         "current_device": current_device,
         "set_device": set_device,
-        "_exchange_device": _exchange_device,
-        "_maybe_exchange_device": lambda index: _exchange_device(index),
+        "_exchange_device": exchange_device,
+        "_maybe_exchange_device": lambda index: exchange_device(index),
         "get_device_name": lambda device=None: "Simulated GPU",
         "get_device_capability": lambda device=None: (8, 0),
         "is_bf16_supported": lambda including_emulation=True: True,
@@ -190,7 +195,6 @@ def install() -> None:
     for module in (torch.cuda, torch.cuda.random, torch.cuda.memory, torch.cuda.graphs):
         for name in replacements.keys() & vars(module).keys():
             setattr(module, name, replacements[name])
-    torch.cuda.default_generators = _make_default_generators()
-    torch.UntypedStorage.__new__ = _new_storage
-    torch.UntypedStorage.resize_ = _resize_storage
+    torch.cuda.default_generators = make_default_generators()
+    allow_device_storages()
     torch.backends.cudnn.enabled = False  # Or recurrent layers would warn that it is missing.

@@ -2,6 +2,8 @@
 
 import torch
 
+from . import library
+
 _aten = torch.library.Library("aten", "IMPL")  # Its kernels last as long as it does.
 
 
@@ -40,5 +42,5 @@ def install() -> None:
         "_thnn_fused_gru_cell": gru_cell,
     }
     for name, kernel in kernels.items():
-        for key in ("CUDA", "AutogradCUDA"):
+        for key in (library.kind().upper(), f"Autograd{library.kind().upper()}"):
             _aten.impl(name, kernel, key)

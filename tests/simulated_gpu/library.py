@@ -6,6 +6,7 @@ import os
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 
 PATH_VARIABLE = "SIMULATED_GPU_LIBRARY"
+KIND_VARIABLE = "SIMULATED_DEVICE"
 
 # The type of the result, then those of the arguments.
 _SIGNATURES = {
@@ -32,6 +33,11 @@ _SIGNATURES = {
 def path() -> str | None:
     """Where `run.py` built the library, or `None` in a process that it did not start."""
     return os.environ.get(PATH_VARIABLE)
+
+
+def kind() -> str:
+    """The type of the simulated device: "cuda", "xpu" or "mps"."""
+    return os.environ[KIND_VARIABLE]
 
 
 @functools.cache

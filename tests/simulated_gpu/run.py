@@ -2,6 +2,7 @@
 
 python tests/simulated_gpu/run.py -m pytest
 python tests/simulated_gpu/run.py my_script.py
+SIMULATED_DEVICE=mps python tests/simulated_gpu/run.py my_script.py
 """
 
 import hashlib
@@ -13,7 +14,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from library import PATH_VARIABLE
+from library import KIND_VARIABLE, PATH_VARIABLE
 
 HERE = Path(__file__).resolve().parent
 SOURCES = HERE / "backend"
@@ -64,6 +65,7 @@ def main() -> None:
     library = build(find_torch())
     folders = [str(HERE / "startup"), str(HERE.parent), os.environ.get("PYTHONPATH")]
     environment = {PATH_VARIABLE: str(library), "PYTHONPATH": os.pathsep.join(filter(None, folders))}
+    environment[KIND_VARIABLE] = os.environ.get(KIND_VARIABLE, "cuda")
     os.execve(sys.executable, [sys.executable, *sys.argv[1:]], os.environ | environment)
 
 

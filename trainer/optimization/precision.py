@@ -37,10 +37,12 @@ class Precision:
                 f"{name!r}.{did_you_mean(self.name, _TYPES)}"
             )
         self.stored_type, self.autocast_type = _TYPES[self.name]
-        if self.stored_type is torch.float64 and accelerator_for(device).widest_float is not torch.float64:
+        # torch's loss scaler divides in float64, except on mps.
+        needs_float64 = self.name == "64-true" or (self.name == "16-mixed" and device.type != "mps")
+        if needs_float64 and accelerator_for(device).widest_float is not torch.float64:
             raise ValueError(
-                f'precision="64-true" needs float64, which {device} does not have. Use precision="32-true", '
-                'or accelerator="cpu".'
+                f'precision="{self.name}" needs float64, which {device} does not have. Use "32-true" or '
+                '"bf16-mixed", or accelerator="cpu".'
             )
         self._device_type = device.type
         self.scaler = torch.amp.GradScaler(device.type) if self.autocast_type is torch.float16 else None

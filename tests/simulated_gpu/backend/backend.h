@@ -15,15 +15,21 @@ using at::Tensor;
 using c10::Device;
 using c10::DeviceIndex;
 
-// The kind of device that is simulated. Outside cuda.cpp, only these lines name it.
-constexpr auto kDeviceType = c10::DeviceType::CUDA;
-constexpr auto kDenseKey = c10::DispatchKey::CUDA;
-constexpr auto kSparseKey = c10::DispatchKey::SparseCUDA;
+// The kind of device that is simulated: "cuda", "xpu" or "mps". run.py sets the variable.
+inline const c10::DeviceType kDeviceType = Device(std::getenv("SIMULATED_DEVICE")).type();
+inline const c10::DispatchKey kDenseKey = c10::computeDispatchKey({}, at::kStrided, Device(kDeviceType));
+inline const c10::DispatchKey kSparseKey = c10::computeDispatchKey({}, at::kSparse, Device(kDeviceType));
 
 constexpr DeviceIndex kMaxDevices = 8;
 
 inline bool is_on_device(const Tensor& tensor) {
   return tensor.defined() && tensor.device().type() == kDeviceType;
+}
+
+// No Apple GPU has float64, and the Intel GPU that is simulated is one of those without.
+inline void check_type(at::ScalarType type) {
+  bool is_double = type == at::kDouble || type == at::kComplexDouble;
+  TORCH_CHECK_TYPE(!is_double || kDeviceType == c10::kCUDA, kDeviceType, " doesn't support float64.");
 }
 
 // Kernels hold one of these, to hide their inner calls from autograd, autocast, Python and the profiler.

@@ -62,6 +62,7 @@ class HostViews {
         return dense_like(result, c10::TensorImpl::VIEW, std::move(storage), original.key_set());
       }
     }
+    check_type(result.scalar_type());
     return dense_like(result, copy_to_device(result.storage()), c10::DispatchKeySet(kDenseKey));
   }
 

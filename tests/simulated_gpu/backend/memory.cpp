@@ -11,7 +11,7 @@ namespace simulated {
 namespace {
 
 // An allocator that knows its live blocks, to answer `is_pinned` and `memory_stats`.
-template <c10::DeviceType Type>
+template <bool kIsOnHost>
 class Pool final : public c10::Allocator {
  public:
   // It is never destroyed, since tensors may still be freed while the process exits.
@@ -28,7 +28,7 @@ class Pool final : public c10::Allocator {
       allocated_ += nbytes;
       peak_ = std::max(peak_, allocated_);
     }
-    Device device = Type == c10::kCPU ? Device(Type) : Device(Type, current_device());
+    Device device = kIsOnHost ? Device(c10::kCPU) : Device(kDeviceType, current_device());
     return {block, block, &release, device};
   }
 
@@ -70,10 +70,10 @@ class Pool final : public c10::Allocator {
   int64_t peak_ = 0;
 };
 
-using DevicePool = Pool<kDeviceType>;
-using PinnedPool = Pool<c10::kCPU>;
+using DevicePool = Pool<false>;
+using PinnedPool = Pool<true>;
 
-const c10::AllocatorRegisterer<kDeviceType> allocator_registration(&DevicePool::get());
+[[gnu::unused]] const bool is_allocator_set = (c10::SetAllocator(kDeviceType, &DevicePool::get()), true);
 
 }  // namespace
 

@@ -16,6 +16,7 @@ Tensor empty(
     std::optional<bool> pin_memory,
     std::optional<at::MemoryFormat> format) {
   check_not_forked();
+  check_type(c10::dtype_or_default(dtype));
   TORCH_CHECK(!pin_memory.value_or(false), "Only dense CPU tensors can be pinned");
   c10::DeviceGuard guard(device.value_or(kDeviceType));
   return at::detail::empty_generic(
@@ -30,6 +31,7 @@ Tensor empty_strided(
     std::optional<Device> device,
     std::optional<bool>) {
   check_not_forked();
+  check_type(c10::dtype_or_default(dtype));
   c10::DeviceGuard guard(device.value_or(kDeviceType));
   return at::detail::empty_strided_generic(
       sizes, strides, device_allocator(), c10::DispatchKeySet(kDenseKey), c10::dtype_or_default(dtype));
@@ -48,6 +50,10 @@ Tensor& copy(Tensor& destination, const Tensor& source, bool non_blocking) {
   InsideKernel inside;
   check_not_forked();
   bool is_upload = source.is_cpu(), is_download = destination.is_cpu();
+  // A real one allows these, but does not keep the host's memory alive or unchanged until they are done.
+  TORCH_CHECK(
+      kDeviceType != c10::kMPS || !non_blocking || !(is_upload || is_download),
+      "A non-blocking copy between the host and MPS is not safe.");
   bool is_to_pinned = is_download && is_pinned(destination.const_data_ptr());
   if ((is_upload || is_download) && !non_blocking) {
     wait_for_device(Wait::kHidden, "a blocking copy between the host and the device");

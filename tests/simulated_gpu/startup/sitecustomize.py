@@ -4,6 +4,7 @@ Python runs this file at start-up, because `run.py` puts its folder on PYTHONPAT
 test starts have the device too, and those that never import torch pay nothing.
 """
 
+import importlib
 import os
 import sys
 from importlib.machinery import PathFinder, SourceFileLoader
@@ -28,9 +29,9 @@ class TorchLoader(SourceFileLoader):
 
         super().exec_module(module)
 
-        from simulated_gpu import collectives, cuda, kernels
+        from simulated_gpu import collectives, kernels
 
-        cuda.install()
+        importlib.import_module(f"simulated_gpu.{library.kind()}").install()
         kernels.install()
         collectives.install()
 
