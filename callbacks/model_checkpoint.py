@@ -203,6 +203,12 @@ class ModelCheckpoint(CheckpointFiles):
         self._updated_at = None
         self._finite.excuse(pl_module)
 
+    def adopt(self, folder: str | None, last_path: str) -> None:
+        """Called in a notebook's process with the folder and last file of the ranks that it forked."""
+        self._last_path = last_path
+        if folder is not None:
+            self._choose_dirpath(folder)
+
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
         """Make up for a save that was due when the run stopped."""
         self._timed_save_at = time.monotonic()

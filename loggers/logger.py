@@ -88,6 +88,9 @@ class Logger(ABC):
         """Called on the other ranks with the result of rank 0's `open`. From then on nothing is written."""
         self._is_on_other_rank = True
 
+    def adopt(self, version: int | str | None) -> None:
+        """Called in a notebook's process with the version to which the ranks that it forked have logged."""
+
     def hand_over(self) -> None:
         """Called before the launcher starts the ranks, which run the script again and log in its place."""
 

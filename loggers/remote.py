@@ -77,6 +77,10 @@ class RemoteLogger(Logger):
             self._unsent, self._unsent_params = [], []
         return {"version": self._version}
 
+    def adopt(self, version: int | str | None) -> None:
+        """Name the run that rank 0 has logged to."""
+        self._version = str(version)
+
     def follow(self, identity: dict[str, Any]) -> None:
         """Name rank 0's run, and send nothing."""
         super().follow(identity)

@@ -59,11 +59,11 @@ def test_bad_arguments(arguments, message):
         make_trainer(**arguments)
 
 
-def test_a_notebook_is_told_what_to_do(monkeypatch):
+def test_a_notebook_cannot_span_machines(monkeypatch):
     monkeypatch.setitem(sys.modules, "__main__", types.ModuleType("__main__"))
     monkeypatch.setattr(sys, "argv", [""])
     with pytest.raises(RuntimeError, match=r"notebook.*Put the training in a script"):
-        make_trainer(devices=2).fit(Net(), loader(6))
+        make_trainer(devices=2, num_nodes=2).fit(Net(), loader(6))
 
 
 def test_several_machines_need_a_rendezvous_address(monkeypatch):

@@ -5,12 +5,12 @@ import multiprocessing
 import os
 import signal
 import socket
-import subprocess
 import sys
 import threading
 import time
-from contextlib import ExitStack, suppress
-from typing import NoReturn
+from collections.abc import Mapping
+from contextlib import ExitStack, closing, suppress
+from typing import NoReturn, Protocol
 
 import torch
 import torch.distributed as dist
@@ -18,47 +18,83 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, Subproce
 
 from ..utils.errors import bad_input
 from ..utils.signals import STOP_SIGNALS
-from .environment import FOLDER_AT_START, RankInfo
+from .environment import FOLDER_AT_START, RankInfo, is_interactive
 from .watchdog import BYSTANDER_STATUS, GRACE_SECONDS
 
 _FORWARDED = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
-_Processes = dict[int, "subprocess.Popen[bytes]"]
+
+
+class Process(Protocol):
+    """What `supervise` needs of a rank's process. A `Popen` has it."""
+
+    pid: int
+
+    def poll(self) -> int | None:
+        """The exit status, or `None` while it runs."""
+
+    def send_signal(self, number: int, /) -> None:
+        """Signal it, if it still runs."""
+
+    def wait(self) -> object:
+        """Wait until it has ended."""
+
+
+class LocalStore:
+    """The store of a job on one machine, at a free port that no other machine can reach."""
+
+    def __init__(self) -> None:
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        host, port = self._address = self._listener.getsockname()
+        self.env = {"MASTER_ADDR": host, "MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+        """The variables with which the ranks find it."""
+        if sys.platform == "linux":
+            self.env["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME", "lo")
+
+    def serve(self) -> None:
+        """Answer the ranks for as long as this object lives. This starts a thread, so fork before it."""
+        host, port = self._address
+        self._store = dist.TCPStore(host, port, is_master=True, master_listen_fd=self._listener.detach())
 
 
 def launch(first: RankInfo) -> NoReturn:
     """Start this node's ranks, of which `first` is the lowest, and exit with the job's status."""
     arguments = _arguments()
-    with ExitStack() as cleanup:
-        shared_env = (
-            _single_node_env(cleanup) if first.world_size == first.local_world_size else _multi_node_env()
-        )
-        threads_per_rank = max(1, torch.get_num_threads() // first.local_world_size)
-        shared_env["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", str(threads_per_rank))
-        shared_env |= {"WORLD_SIZE": str(first.world_size), "LOCAL_WORLD_SIZE": str(first.local_world_size)}
-        local_ranks = range(first.local_world_size)
-        os.chdir(FOLDER_AT_START)
-        sys.stdout.flush()
-        # torch would install a handler for an ignored signal too, which would undo nohup for the ranks.
-        forwarded = [name for name in _FORWARDED if signal.getsignal(signal.Signals[name]) != signal.SIG_IGN]
-        os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = ",".join(forwarded)
-        context = start_processes(
-            name="treadle",
-            entrypoint=sys.executable,
-            args=dict.fromkeys(local_ranks, arguments),
-            envs={n: shared_env | {"RANK": str(first.rank + n), "LOCAL_RANK": str(n)} for n in local_ranks},
-            logs_specs=DefaultLogsSpecs(os.devnull),
-        )
-        assert isinstance(context, SubprocessContext)
-        processes = {first.rank + n: handler.proc for n, handler in context.subprocess_handlers.items()}
-        cleanup.callback(context.close)
-        cleanup.callback(_kill, processes)
-        raise SystemExit(_supervise(processes, forwarded))
+    if first.world_size == first.local_world_size:
+        store = LocalStore()
+        store.serve()
+        shared_env = store.env
+    else:
+        shared_env = _multi_node_env()
+    threads_per_rank = max(1, torch.get_num_threads() // first.local_world_size)
+    shared_env["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", str(threads_per_rank))
+    shared_env |= {"WORLD_SIZE": str(first.world_size), "LOCAL_WORLD_SIZE": str(first.local_world_size)}
+    local_ranks = range(first.local_world_size)
+    os.chdir(FOLDER_AT_START)
+    sys.stdout.flush()
+    os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = ",".join(number.name for number in _forwarded_signals())
+    context = start_processes(
+        name="treadle",
+        entrypoint=sys.executable,
+        args=dict.fromkeys(local_ranks, arguments),
+        envs={n: shared_env | {"RANK": str(first.rank + n), "LOCAL_RANK": str(n)} for n in local_ranks},
+        logs_specs=DefaultLogsSpecs(os.devnull),
+    )
+    assert isinstance(context, SubprocessContext)
+    with closing(context):
+        handlers = context.subprocess_handlers
+        raise SystemExit(supervise({first.rank + n: handler.proc for n, handler in handlers.items()}))
+
+
+def _forwarded_signals() -> list[signal.Signals]:
+    """A signal that is ignored stays so, or `nohup` would not reach the ranks."""
+    numbers = [signal.Signals[name] for name in _FORWARDED]
+    return [number for number in numbers if signal.getsignal(number) not in (signal.SIG_IGN, None)]
 
 
 def _arguments() -> tuple[str, ...]:
     """Return the arguments that Python was started with, or raise if they cannot be run again."""
     script = getattr(sys.modules["__main__"], "__file__", "")
-    if "ipykernel" in sys.modules or not (os.path.exists(script) or sys.argv[0] == "-c"):
+    if is_interactive() or not (os.path.exists(script) or sys.argv[0] == "-c"):
         where = "a notebook or an interactive session"
     elif multiprocessing.parent_process() or threading.current_thread() is not threading.main_thread():
         where = "a thread or a worker process"
@@ -72,17 +108,6 @@ def _arguments() -> tuple[str, ...]:
     )
 
 
-def _single_node_env(cleanup: ExitStack) -> dict[str, str]:
-    """Host the job's store on a free port that no other machine can reach."""
-    listener = socket.create_server(("127.0.0.1", 0))
-    host, port = listener.getsockname()
-    store = dist.TCPStore(host, port, is_master=True, master_listen_fd=listener.detach())
-    cleanup.callback(lambda: store)  # This keeps a reference, without which the store would stop serving.
-    if sys.platform == "linux":
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    return {"MASTER_ADDR": host, "MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
-
-
 def _multi_node_env() -> dict[str, str]:
     if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK") if name not in os.environ]:
         message = (
@@ -94,8 +119,8 @@ def _multi_node_env() -> dict[str, str]:
     return {}
 
 
-def _supervise(processes: _Processes, forwarded: list[str]) -> int:
-    """Forward signals, and return the job's status. torch's own wait would kill a rank that saves slowly."""
+def supervise(processes: Mapping[int, Process]) -> int:
+    """Forward signals to the ranks until they have ended, and return the job's status."""
     received: list[int] = []
 
     def forward(number: int, frame: object) -> None:
@@ -103,8 +128,16 @@ def _supervise(processes: _Processes, forwarded: list[str]) -> int:
         for process in processes.values():
             process.send_signal(number)
 
-    for name in forwarded:
-        signal.signal(signal.Signals[name], forward)
+    with ExitStack() as cleanup:
+        if threading.current_thread() is threading.main_thread():
+            for number in _forwarded_signals():
+                cleanup.callback(signal.signal, number, signal.signal(number, forward))
+        cleanup.callback(_kill, processes)
+        return _wait(processes, received)
+
+
+def _wait(processes: Mapping[int, Process], received: list[int]) -> int:
+    """Wait for all ranks, or briefly once one has failed. torch's wait would kill one that saves slowly."""
     failures: dict[int, int] = {}  # In the order in which they were seen.
     deadline = math.inf
     while True:
@@ -113,12 +146,12 @@ def _supervise(processes: _Processes, forwarded: list[str]) -> int:
         is_second_ctrl_c = received.count(signal.SIGINT) > 1
         if None not in statuses.values() or time.monotonic() > deadline:
             return 128 + signal.SIGINT if is_second_ctrl_c else _report(failures)
-        if is_second_ctrl_c or not all(map(_stop_status, failures.values())):
+        if is_second_ctrl_c or not all(map(stop_status, failures.values())):
             deadline = min(deadline, time.monotonic() + GRACE_SECONDS + 1)
         time.sleep(0.05)
 
 
-def _stop_status(status: int) -> int | None:
+def stop_status(status: int) -> int | None:
     """Return the shell's exit status if the rank ended by a stop signal, and `None` if it failed."""
     return next((128 + number for number in STOP_SIGNALS if status in (-number, 128 + number)), None)
 
@@ -127,21 +160,22 @@ def _report(failures: dict[int, int]) -> int:
     """Name the rank that failed first, and return the job's status."""
     at_fault = {rank: status for rank, status in failures.items() if status != BYSTANDER_STATUS}
     for rank, status in at_fault.items():
-        if not _stop_status(status):
+        if not stop_status(status):
             how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"
             with suppress(OSError):  # The terminal may be gone.
                 print(f"The job has failed: rank {rank} {how}.", file=sys.stderr)
             return status if status > 0 else 128 - status
     for status in at_fault.values():
-        if stop_status := _stop_status(status):
-            return stop_status
+        if by_signal := stop_status(status):
+            return by_signal
     return 1 if failures else 0
 
 
-def _kill(processes: _Processes) -> None:
+def _kill(processes: Mapping[int, Process]) -> None:
     """Kill the ranks that did not end well, with their loader workers, which share their process group."""
     for process in processes.values():
         if process.poll() != 0:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
+            process.send_signal(signal.SIGKILL)  # It may not have a group of its own yet.
             process.wait()

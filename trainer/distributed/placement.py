@@ -34,7 +34,7 @@ class Placement:
 
 
 def start_method(strategy: str) -> str | None:
-    """How ranks are started for the length of one run, or `None` if the script is run again for them."""
+    """How child ranks are started for each run, or `None` if the script is run again for them."""
     named = START_METHODS.get(strategy.partition("_find_unused")[0])
     return named or ("fork" if is_interactive() else None)
 

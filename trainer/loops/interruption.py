@@ -30,7 +30,7 @@ from treadle.loggers.sender import SIGNALLED
 from ..accelerator import accelerator_for
 from ..data.limited import LimitedLoader
 from ..distributed.communicator import Activity
-from ..distributed.environment import is_rank_zero, slurm_job_id
+from ..distributed.environment import rank_info_from_env, slurm_job_id
 from ..distributed.watchdog import name_ranks
 from ..state import Request, TrainerFn, TrainerState
 from ..utils.messages import notice, printable, warn
@@ -195,7 +195,8 @@ class _Interruption:
     def requeue(self) -> None:
         """After SIGUSR1, have rank 0 ask SLURM to run the job again."""
         job = slurm_job_id()
-        if job is None or not self._state.signal & Request.SIGUSR1 or not is_rank_zero():
+        task = rank_info_from_env()  # Also of tasks that each train alone, only the first asks.
+        if job is None or not self._state.signal & Request.SIGUSR1 or (task is not None and task.rank > 0):
             return
         notice(f"Requeueing SLURM job {printable(job)}.")
         try:
