@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from ..accelerator import accelerator_for
 from .environment import RankInfo, rank_info_from_env, slurm_rendezvous, started_by_srun
+from .network import choose_gloo_interface
 from .watchdog import name_ranks, stall_seconds
 
 _LENGTH_BYTES = 8
@@ -28,6 +29,8 @@ class ProcessGroups:
 
     def __init__(self) -> None:
         assert dist.group.WORLD is not None
+        # The script may have made the default group itself, with NCCL alone.
+        choose_gloo_interface(dist.group.WORLD.get_group_store(), dist.get_rank(), dist.get_world_size())
         self.host_group = new_host_group()
         self.has_failed = False
         self._store = dist.group.WORLD.get_group_store()
@@ -88,6 +91,7 @@ def join_job(rank_info: RankInfo, device: torch.device, backend: str) -> Process
     if not dist.is_initialized():
         accelerator_for(device).set_up()
         store = dist.HashStore() if rank_info.world_size == 1 else _fresh_store(rank_info)
+        choose_gloo_interface(store, rank_info.rank, rank_info.world_size)
         dist.init_process_group(
             backend, store=store, rank=rank_info.rank, world_size=rank_info.world_size, timeout=_timeout()
         )
