@@ -8,9 +8,7 @@ from distributed.ranks import on_ranks
 from distributed.toys import Net, Own, assert_same, by_hand, loader, make_trainer, rank, samples, weights
 from torch import nn
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
-from torch.utils.checkpoint import checkpoint
 
-from treadle.distributed import gradients
 from treadle.utils.torch_private import copy_each
 
 both = pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
@@ -212,22 +210,6 @@ def test_sparse_gradients(size, declared):
     make_trainer().fit(model, loader(20))
     assert_same(model, by_hand(Looks(), samples(20).split(6)))
     assert model.table.weight.grad.is_sparse
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-@on_ranks(2)
-def test_buckets_that_are_sent_during_the_backward_pass(size, reentrant):
-    class Wide(Net):
-        def loss(self, batch):
-            hidden = self.layers[:3](batch)
-            head = partial(checkpoint, self.layers[3], use_reentrant=True) if reentrant else self.layers[3]
-            return (head(hidden) * head(-hidden) * self.scale - batch[:, :2]).square().mean()
-
-    model = Wide(width=40_000, lr=1e-4)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(gradients, "_BUCKET_BYTES", 1000)
-        make_trainer(accumulate_grad_batches=2).fit(model, loader(26))
-    assert_same(model, by_hand(Wide(width=40_000, lr=1e-4), samples(26).split(12)), rtol=0, atol=1e-6)
 
 
 @on_ranks(2)

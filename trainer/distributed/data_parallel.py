@@ -1,52 +1,52 @@
-"""Data parallelism: each rank holds the whole model, and the ranks exchange gradients once per update."""
+"""What DDP and FSDP share: ranks that start from one model, train on their own data, and average."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from ..accelerator import accelerator_for, local_shard
 from ..utils.torch_private import copy_each
-from .batchnorm import BATCH_NORMS, SyncedForward, layers_to_sync
+from .batchnorm import BATCH_NORMS, layers_to_sync, synchronised, without_own_samples
 from .communicator import Communicator, DistributedCommunicator
-from .gradients import GradientExchange, host_payload_size
+from .gradients import GradientAverager
 from .strategy import Strategy, Weight
 
-_MAX_STEP_SYNC_PAYLOAD = 2**18  # In numbers, over all ranks.
-_MAX_EXCHANGES = 8
+_MAX_AVERAGERS = 8
 _MAX_COALESCED_BYTES = 2**20
 _BufferSlot = tuple[nn.Module, str]  # A buffer's module and name. The module may replace the tensor itself.
 
 
 class DataParallelStrategy(Strategy):
-    """Data parallelism without torch's wrapper, so that any step may use any parameters, or none."""
+    """Keeps the ranks' weights and buffers alike, and averages their gradients after the backward pass."""
 
     communicator: DistributedCommunicator
 
     def attach(self, root_device: torch.device, communicator: Communicator, sync_batchnorm: bool) -> None:
         """See `Strategy.attach`."""
         super().attach(root_device, communicator, sync_batchnorm)
-        self.is_in_filler_step = False
-        self._cleanup = ExitStack()  # It takes this strategy's hooks off the model when a run ends.
-        self._exchanges: dict[tuple[int, ...], GradientExchange] = {}
+        self.cleanup = ExitStack()  # It takes this strategy's hooks off the model when a run ends.
+        self._averagers: dict[tuple[int, ...], GradientAverager] = {}  # By their parameters' ids.
         self._sparse_parameters: set[Tensor] = set()
         self._synced_layers: list[nn.Module] = []
         self._batch_norm_buffers: list[_BufferSlot] = []  # Training writes these, but does not read them.
         self._other_buffers: list[_BufferSlot] = []
         self._batch_has_trained = False
-        self._backward_has_collectives = False  # As under FSDP, or with a synchronised batch norm.
+        self.backward_has_collectives = False  # As under FSDP, or with a synchronised batch norm.
 
     @contextmanager
     def connect(self) -> Iterator[None]:
         """Join the other ranks for one run, and leave every rank with the same buffers when it ends."""
         self._batch_norm_buffers, self._other_buffers = [], []
-        with super().connect(), self._cleanup:
-            self._cleanup.callback(self._drop_exchanges)
+        with super().connect(), self.cleanup:
+            self.cleanup.callback(self._close_averagers)
             yield
             self.sync_buffers()
 
@@ -63,9 +63,8 @@ class DataParallelStrategy(Strategy):
         }
         self._synced_layers = layers_to_sync(module, self._sync_batchnorm) if self.world_size > 1 else []
         for layer in self._synced_layers:
-            vars(layer)["forward"] = SyncedForward(layer, self)
-            self._cleanup.callback(vars(layer).pop, "forward")
-        self._backward_has_collectives = bool(self._synced_layers)
+            self.cleanup.enter_context(synchronised(layer, self.communicator, self.root_device))
+        self.backward_has_collectives = bool(self._synced_layers)
         # Buffers that are not saved are caches and constants, which may differ in shape between ranks.
         saved_ids = {id(tensor) for tensor in module.state_dict(keep_vars=True).values()}
         slots = [slot for slot in _buffer_slots(module) if id(getattr(*slot)) in saved_ids]
@@ -76,9 +75,6 @@ class DataParallelStrategy(Strategy):
     def _distribute_parameters(self, module: nn.Module) -> None:
         module.to(self.root_device)
         self._broadcast_tensors(module.parameters())
-        payload_size = host_payload_size(list(module.parameters()))
-        if self.root_device.type == "cpu" and payload_size * self.world_size <= _MAX_STEP_SYNC_PAYLOAD:
-            self.communicator.step_sync.reserve_payload(payload_size)
 
     def _check_same_parameters(self, module: nn.Module) -> None:
         if lazy := [name for name, parameter in module.named_parameters() if is_lazy(parameter)]:
@@ -100,6 +96,8 @@ class DataParallelStrategy(Strategy):
         """Overwrite the tensors with rank 0's. Small ones of one type and device share a collective."""
         buckets: dict[object, list[Tensor]] = defaultdict(list)
         for tensor in tensors:
+            if local_shard(tensor) is not tensor:  # Each rank has its own shard.
+                continue
             is_large = tensor.nbytes > _MAX_COALESCED_BYTES
             buckets[id(tensor) if is_large else (tensor.dtype, tensor.device)].append(tensor)
         for bucket in buckets.values():
@@ -135,110 +133,97 @@ class DataParallelStrategy(Strategy):
                     buffer = getattr(owner, name)
                     undo.callback(setattr, owner, name, buffer)
                     setattr(owner, name, buffer.clone())
-            undo.callback(setattr, self, "is_in_filler_step", self.is_in_filler_step)
-            self.is_in_filler_step = True
+            for layer in self._synced_layers:
+                undo.enter_context(without_own_samples(layer))
+            communicator = self.communicator
+            undo.callback(setattr, communicator, "is_in_filler_step", communicator.is_in_filler_step)
+            communicator.is_in_filler_step = True
             yield
+
+    def wrap_training_step(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        """Return the function that runs a training step."""
+        return step
 
     # Gradients.
 
     def _gather_tensor(self, tensor: Tensor, group: dist.ProcessGroup | None) -> Tensor:
         if tensor.requires_grad and torch.is_grad_enabled() and group is None:
-            self._backward_has_collectives = True
+            self.backward_has_collectives = True
         return super()._gather_tensor(tensor, group)
 
     def should_run_backward(self, has_loss: bool) -> bool:
         """Return whether to run it. One with collectives in it must run on all ranks or on none."""
         self._batch_has_trained = True
-        if self._backward_has_collectives:
+        if self.backward_has_collectives:
             return all(self.communicator.gather_objects(has_loss, "a backward pass"))
         return has_loss
 
-    def choose_unit(self, unit: Weight) -> Weight:
-        """Return the ranks' mean unit if the backward pass mixes their gradients, else this rank's own."""
-        return self._sum_over_ranks(unit) / self.world_size if self._backward_has_collectives else unit
+    def mean_over_ranks(self, value: Weight) -> Weight:
+        """Average a number over the ranks. On a GPU it stays a tensor, so that the host does not wait."""
+        dtype = accelerator_for(self.root_device).widest_float
+        total = torch.zeros((), dtype=dtype, device=self.root_device) + value
+        with self.communicator.collective("a mean over the ranks"):
+            dist.all_reduce(total, group=self.communicator.data_parallel_group)
+        return (total.item() if total.is_cpu else total) / self.communicator.data_parallel_size
 
-    def _sum_over_ranks(self, value: Weight) -> Weight:
-        """Sum a number over the ranks. On a GPU the sum stays a tensor, so that the host does not wait."""
-        total = torch.zeros((), dtype=torch.float64, device=self.root_device) + value
-        with self.communicator.collective("a sum over the ranks"):
-            dist.all_reduce(total)
-        return total.item() if total.is_cpu else total
+    def before_last_backward(self, loss: Tensor, parameters: list[Tensor]) -> Tensor:
+        """Say that `average_gradients` follows the next backward pass. Returns the loss to start it from."""
+        return self._averager_of(parameters).begin(loss)
 
-    def before_last_backward(self, parameters: list[Tensor], unit: Weight, total: float) -> None:
-        """Overlap a large model's exchange with the backward pass, unless that has its own collectives."""
-        if not self.communicator.step_sync.payload_size and not self._backward_has_collectives:
-            self._exchange_of(parameters).overlap(unit, total)
+    def average_gradients(self, parameters: list[Tensor], weight: float) -> Weight | None:
+        """Make the gradients the ranks' plain mean. Return the sum of their weights, or `None` if it is 0."""
+        self._batch_has_trained = True
+        averager = self._averager_of(parameters)
+        with self.communicator.collective("the gradient exchange"):
+            total = averager.finish(weight)
+        for parameter in parameters if self._sparse_parameters else ():
+            if parameter in self._sparse_parameters:
+                self._average_sparse(parameter)
+        return total
 
-    def finish_gradients(self, parameters: list[Tensor], unit: Weight, total: float | None) -> bool:
-        """Turn all ranks' gradients into their weighted mean, and return whether they had any weight."""
-        return self._average_gradients(parameters, unit, 0 if total is None else total) is not None
-
-    def _average_gradients(self, parameters: list[Tensor], unit: Weight, total: float) -> Weight | None:
-        """Exchange the gradients. Return 1 / the ranks' total weight, or `None` if they had none."""
-        # Not `communicator.collective`, which would send the step message that the gradients may travel in.
-        status = self.communicator.status
-        status.progress += 1
-        with status.waiting_in("the gradient exchange"):
-            factor, newly_sparse = self._exchange_of(parameters).finish(unit, total, self._all_reduce_on_host)
-        if newly_sparse:
-            self._sparse_parameters.update(newly_sparse)
-            self._drop_exchanges()
-        if self._sparse_parameters and factor is not None:
-            for parameter in parameters:
-                if parameter in self._sparse_parameters:
-                    self._average_sparse(parameter, unit * factor if total > 0 else None)
-        return factor
-
-    def _average_sparse(self, parameter: Tensor, factor: Weight | None) -> None:
-        own = None if factor is None or parameter.grad is None else (parameter.grad * factor).cpu()
+    def _average_sparse(self, parameter: Tensor) -> None:
+        """NCCL cannot all-reduce a sparse tensor, so an embedding's gradients are gathered on the host."""
+        own = None if parameter.grad is None else (parameter.grad / self.world_size).cpu()
         gradients = [gradient for gradient in self.gather_objects(own) if gradient is not None]
         # Dense ones go first, since torch can add a sparse tensor to a dense one but not the reverse.
         gradients.sort(key=lambda gradient: gradient.is_sparse)
         parameter.grad = sum(gradients[1:], gradients[0]).to(parameter.device) if gradients else None
 
-    def _all_reduce_on_host(self, tensor: Tensor) -> None:
-        step_sync = self.communicator.step_sync
-        if len(tensor) <= step_sync.payload_size and tensor.dtype is torch.float32:
-            step_sync.all_reduce(tensor)
-        else:
-            step_sync.send_deferred()
-            dist.all_reduce(tensor, group=self.communicator.host_group)
-
-    def _exchange_of(self, parameters: list[Tensor]) -> GradientExchange:
+    def _averager_of(self, parameters: list[Tensor]) -> GradientAverager:
+        """Return the averager of those that are trainable now. Each optimizer and each unfreezing has one."""
         sparse = self._sparse_parameters
         dense = [p for p in parameters if p.requires_grad and not (sparse and p in sparse)]
         key = tuple(map(id, dense))
-        if key not in self._exchanges:
-            if len(self._exchanges) == _MAX_EXCHANGES:  # Layers are being unfrozen, one after another.
-                self._drop_exchanges()
-            self._exchanges[key] = GradientExchange(dense, self.root_device)
-        return self._exchanges[key]
+        if key not in self._averagers:
+            if len(self._averagers) == _MAX_AVERAGERS:  # Each holds a copy of its gradients.
+                self._close_averagers()
+            with self.communicator.collective("the set-up of the gradient exchange"):
+                self._averagers[key] = self._make_averager(dense)
+        return self._averagers[key]
 
-    def _drop_exchanges(self) -> None:
-        for exchange in self._exchanges.values():
-            exchange.remove_hooks()
-        self._exchanges.clear()
+    def _make_averager(self, parameters: list[Tensor]) -> GradientAverager:
+        return GradientAverager(parameters, self.root_device, self.communicator.data_parallel_group)
 
-    def before_manual_backward(self, loss: Tensor, weight: float) -> Tensor:
-        """Return the loss, already weighted if the backward pass itself mixes the ranks' gradients."""
-        self._batch_has_trained = True
-        if self._backward_has_collectives:
-            return loss * (weight * self.world_size / self._sum_over_ranks(weight))
-        return loss
+    def _close_averagers(self) -> None:
+        while self._averagers:
+            self._averagers.popitem()[1].close()
 
-    def after_manual_backward(self, module: nn.Module, weight: float) -> None:
-        """Average the gradients. What they held before is the same on all ranks, so the mean keeps it."""
-        weight = 1 if self._backward_has_collectives else weight
-        self._average_gradients(list(module.parameters()), weight, weight)
+    def hook_state(self) -> dict[str, Any] | None:
+        """Return what a communication hook remembers on this rank, for a checkpoint."""
+        return None
+
+    def load_hook_state(self, saved: dict[str, Any]) -> None:
+        """Load what `hook_state` returned."""
 
     def mean_loss(self, loss: Tensor | None, weight: float) -> Tensor | None:
         """Return the weighted mean of the ranks' losses."""
-        sums = torch.zeros(2, dtype=torch.float64, device=self.root_device)  # Weighted loss, and weight.
-        if loss is not None:
+        dtype = accelerator_for(self.root_device).widest_float
+        sums = torch.zeros(2, dtype=dtype, device=self.root_device)  # Weighted loss, and weight.
+        if loss is not None and weight:
             sums[1].fill_(weight)
-            sums[0] = torch.where(sums[1] > 0, loss.detach().reshape(()) * sums[1], 0)
+            sums[0] = loss.detach().reshape(()) * sums[1]
         with self.communicator.collective("the mean of a closure's loss"):
-            dist.all_reduce(sums)
+            dist.all_reduce(sums, group=self.communicator.data_parallel_group)
         return (sums[0] / sums[1]).to(torch.float32 if loss is None else loss.dtype)
 
 

@@ -1,193 +1,84 @@
-"""DDP's gradient exchange: the weighted mean of the ranks' gradients, in a few large collectives."""
+"""Averaging gradients over the ranks, when each rank may have other gradients and another weight."""
 
-from collections.abc import Callable
-from functools import partial
+from collections import defaultdict
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
+from ..accelerator import local_shard, move_to
 from ..utils.torch_private import copy_each
 from .strategy import Weight
 
-_BUCKET_BYTES = 16 * 2**20
 
+class GradientAverager:
+    """Averages the gradients of one list of parameters, by a plain all-reduce after the backward pass.
 
-class Bucket:
-    """Some parameters' gradients and `extra` numbers, in one flat tensor of at least single precision."""
-
-    def __init__(
-        self, parameters: list[Tensor], dtype: torch.dtype, device: torch.device, extra: int
-    ) -> None:
-        sizes = [parameter.numel() for parameter in parameters]
-        self.parameters = parameters
-        self.flat = torch.zeros(sum(sizes) + extra, dtype=dtype, device=device)
-        self.body, self.tail = self.flat.split([sum(sizes), extra])
-        self._views = [part.view(p.shape) for part, p in zip(self.body.split(sizes), parameters, strict=True)]
-
-    def copy_in(self, unit: Weight, total: float) -> None:
-        """Copy in gradient * unit. Gradients whose total weight is 0 are left out, since they may be NaN."""
-        pairs = [
-            (view, p.grad)
-            for view, p in zip(self._views, self.parameters, strict=True)
-            if _has_dense_gradient(p)
-        ]
-        if total == 0:
-            pairs = []
-        if len(pairs) < len(self._views):
-            self.body.zero_()
-        if pairs:
-            copy_each(*zip(*pairs, strict=True))
-            self.body.mul_(unit)
-
-    def copy_out(self, factor: Weight, skipped: set[Tensor]) -> None:
-        """Copy the sums, times `factor`, to the gradients of all but the `skipped` parameters."""
-        self.body.mul_(factor)
-        pairs = list(zip(self.parameters, self._views, strict=True))
-        pairs = [pair for pair in pairs if pair[0] not in skipped] if skipped else pairs
-        for parameter, _ in pairs:
-            if parameter.grad is None:
-                parameter.grad = torch.empty_like(parameter)
-        if pairs:
-            copy_each([parameter.grad for parameter, _ in pairs], [view for _, view in pairs])
-
-
-class GradientExchange:
-    """Exchanges the gradients of one list of parameters, which must be the same on all ranks.
-
-    The last bucket also holds the total weight. Each rank's flags (whether it has any weight, whether a
-    bucket was sent too early, and which gradients it has) are needed on the host. On the CPU they travel in
-    that bucket too, and otherwise in a collective of their own, so that nothing waits for the accelerator.
+    A short *summary* travels with the gradients: the rank's weight, and a flag for each gradient. A rank
+    that has some weight and every gradient does not need the others' flags, so it never waits for its GPU.
     """
 
-    def __init__(self, parameters: list[Tensor], device: torch.device) -> None:
-        self._parameters, self._is_on_host = parameters, device.type == "cpu"
-        # A dense gradient's flag is 1. A sparse one's is more than all ranks' dense flags can add up to.
-        self._sparse_flag = dist.get_world_size() + 1
-        *early, last = _in_buckets(parameters) or [[]]
-        if last and (last[0].is_complex() or last[0].device != device):
-            early, last = [*early, last], []
-        num_flags = 2 + len(parameters)
-        extra = 1 + num_flags if self._is_on_host else 1  # The total weight comes first.
-        self._early = [Bucket(group, _sum_type(group[0]), group[0].device, 0) for group in early]
-        self._last = Bucket(last, _sum_type(last[0]) if last else torch.float32, device, extra)
-        self._sent: list[dist.Work] = []
-        self._hooks: list[RemovableHandle] = []
-        self._is_stale = False
+    def __init__(self, parameters: list[Tensor], device: torch.device, group: dist.ProcessGroup | None):
+        self._parameters, self._device, self._group = parameters, device, group
+        self._size = dist.get_world_size(group)
+        self._dense_flag = self._size + 1  # More than all ranks' flags for a sparse gradient, which are 1.
+        self._were_sparse: set[int] = set()
+        has_doubles = any(parameter.dtype is torch.float64 for parameter in parameters)
+        self._summary_type = torch.float64 if has_doubles else torch.float32
 
-    def overlap(self, unit: Weight, total: float) -> None:
-        """Send the early buckets during the next backward pass, in order, each as soon as it is full."""
-        missing = [set(bucket.parameters) for bucket in self._early]
+    def begin(self, loss: Tensor) -> Tensor:
+        """Called before the last backward pass ahead of `finish`. Returns the loss to start that from."""
+        return loss
 
-        def on_gradient(index: int, parameter: Tensor) -> None:
-            self._is_stale |= index < len(self._sent)  # Reentrant checkpointing adds to a gradient again.
-            missing[index].discard(parameter)
-            while len(self._sent) < len(missing) and not missing[len(self._sent)]:
-                self._send_next(unit, total)
+    def finish(self, weight: float) -> Weight | None:
+        """Average the gradients, and return the sum of the ranks' weights, or `None` if that is 0.
 
-        self._hooks = [
-            parameter.register_post_accumulate_grad_hook(partial(on_gradient, index))
-            for index, bucket in enumerate(self._early)
-            for parameter in bucket.parameters
-        ]
+        A parameter is left without a gradient if no rank that has any weight has one for it.
+        """
+        flags = [self._flag(index) * (weight > 0) for index in range(len(self._parameters))]
+        own = torch.tensor([weight, *flags], dtype=self._summary_type, device="cpu")
+        summary = self._average(move_to(own.mul_(self._size), self._device))  # So that the mean is the sum.
+        self._were_sparse.clear()
+        if not weight or flags.count(self._dense_flag) < len(flags):
+            total, *flag_sums = summary.tolist()
+            for parameter, flag_sum in zip(self._parameters, map(round, flag_sums), strict=True):
+                if flag_sum < self._dense_flag:
+                    parameter.grad = parameter.grad.to_sparse(1) if flag_sum else None  # type: ignore[union-attr]
+            if not total:
+                return None
+        return summary[0].item() if summary.is_cpu else summary[0]
 
-    def _send_next(self, unit: Weight, total: float) -> None:
-        bucket = self._early[len(self._sent)]
-        bucket.copy_in(unit, total)
-        self._sent.append(dist.all_reduce(bucket.flat, async_op=True))
+    def close(self) -> None:
+        """Take off the parameters whatever was put on them."""
 
-    def remove_hooks(self) -> None:
-        """Remove the hooks that `overlap` put on the parameters."""
-        while self._hooks:
-            self._hooks.pop().remove()
+    def _flag(self, index: int) -> int:
+        if not self._make_dense(index):
+            return 0
+        return 1 if index in self._were_sparse else self._dense_flag
+
+    def _make_dense(self, index: int) -> bool:
+        """Make a sparse gradient dense until it has been averaged. Return whether there is a gradient."""
+        parameter = self._parameters[index]
+        if (gradient := parameter.grad) is not None and gradient.is_sparse:
+            parameter.grad = gradient.to_dense()
+            self._were_sparse.add(index)
+        return gradient is not None
 
     @torch.no_grad()
-    def finish(
-        self, unit: Weight, total: float, all_reduce_on_host: Callable[[Tensor], None]
-    ) -> tuple[Weight | None, list[Tensor]]:
-        """Make the gradients the weighted mean. `all_reduce_on_host` sums a CPU tensor over the ranks.
+    def _average(self, summary: Tensor) -> Tensor:
+        """Average the gradients, with zeros for those that are missing, and return the mean summary."""
+        by_type = defaultdict(list, {summary.dtype: [summary]})
+        for parameter in self._parameters:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            by_type[parameter.grad.dtype].append(local_shard(parameter.grad))
+        for tensors in by_type.values():
+            flat = self._all_reduce(torch.cat([tensor.reshape(-1) for tensor in tensors]))
+            pieces = flat.split([tensor.numel() for tensor in tensors])
+            copy_each(tensors, list(map(Tensor.view_as, pieces, tensors)))
+        return summary
 
-        Returns 1 / the total weight (`None` if no rank had any), and the parameters that were left
-        alone because a gradient of theirs is sparse.
-        """
-        self.remove_hooks()
-        while len(self._sent) < len(self._early):
-            self._send_next(unit, total)
-        has_weight = total > 0
-        flags = [
-            float(has_weight),
-            float(self._is_stale),
-            *(self._gradient_flag(p, has_weight) for p in self._parameters),
-        ]
-        self._last.copy_in(unit, total)
-        total_weight, summed_flags = self._reduce_last_bucket(total, flags, all_reduce_on_host)
-        anyone_has_weight, is_stale, *counts = summed_flags
-        for work in self._sent:
-            work.wait()
-        self._sent, self._is_stale = [], False
-        if is_stale:
-            return self.finish(unit, total, all_reduce_on_host)
-        if not anyone_has_weight:
-            return None, []
-        factor = (
-            torch.where(total_weight > 0, 1 / total_weight, 0)
-            if isinstance(total_weight, Tensor)
-            else 1 / total_weight
-        )
-        skipped = {
-            p: n for p, n in zip(self._parameters, counts, strict=True) if not 0 < n < self._sparse_flag
-        }
-        for bucket in (*self._early, self._last):
-            bucket.copy_out(factor, set(skipped))
-        for parameter, count in skipped.items():
-            if count == 0:  # No rank has a gradient for it.
-                parameter.grad = None
-        return factor, [parameter for parameter, count in skipped.items() if count]
-
-    def _gradient_flag(self, parameter: Tensor, has_weight: bool) -> int:
-        if (gradient := parameter.grad) is None:
-            return 0
-        return self._sparse_flag if gradient.is_sparse else int(has_weight)
-
-    def _reduce_last_bucket(
-        self, total: float, flags: list[float], all_reduce_on_host: Callable[[Tensor], None]
-    ) -> tuple[Weight, list[float]]:
-        last = self._last
-        if self._is_on_host:
-            last.tail.numpy()[:] = [total, *flags]
-            all_reduce_on_host(last.flat)
-            total_weight, *flags = last.tail.tolist()
-            return total_weight, flags
-        last.tail.fill_(total)
-        self._sent.append(dist.all_reduce(last.flat, async_op=True))
-        on_host = torch.tensor(flags, dtype=torch.float32, device="cpu")
-        all_reduce_on_host(on_host)
-        return last.tail[0], on_host.tolist()
-
-
-def host_payload_size(parameters: list[Tensor]) -> int:
-    """Return the most numbers that an exchange of these parameters, on the CPU, sums in one call."""
-    return 3 + sum(parameter.numel() + 1 for parameter in parameters)
-
-
-def _has_dense_gradient(parameter: Tensor) -> bool:
-    return (gradient := parameter.grad) is not None and not gradient.is_sparse
-
-
-def _sum_type(parameter: Tensor) -> torch.dtype:
-    return torch.promote_types(parameter.dtype, torch.float32)
-
-
-def _in_buckets(parameters: list[Tensor]) -> list[list[Tensor]]:
-    """Group the parameters by type and device, roughly in the order in which a backward pass fills them."""
-    full: list[list[Tensor]] = []
-    filling: dict[object, tuple[list[Tensor], int]] = {}
-    for parameter in reversed(parameters):
-        kind = (_sum_type(parameter), parameter.device)
-        group, size = filling.get(kind, ([], 0))
-        if size >= _BUCKET_BYTES:
-            full, group, size = [*full, group], [], 0
-        group.append(parameter)
-        filling[kind] = (group, size + parameter.nbytes)
-    return full + [group for group, _ in filling.values()]
+    def _all_reduce(self, tensor: Tensor) -> Tensor:
+        """Make a tensor the ranks' mean, in place."""
+        dist.all_reduce(tensor.div_(self._size), group=self._group)
+        return tensor

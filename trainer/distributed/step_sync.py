@@ -8,23 +8,19 @@ single rank makes reaches the others a batch later.
 
 from __future__ import annotations
 
-import functools
 import math
 import threading
 import time
 from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from ..state import Request
 from .watchdog import RankStatus
 
 _REQUEST_BITS = list(Request)
 _MAX_DELAY_FOR_START_HOOK = 5.0  # Seconds.
-_MAX_DELAY_FOR_GRADIENTS = 0.25
 
 
 class StepMessage(NamedTuple):
@@ -33,21 +29,19 @@ class StepMessage(NamedTuple):
     syncing_requests: int = 0
     with_batch: int = 0
     from_hook: int = 0  # It was sent early, because a start hook is calling a collective.
-    with_payload: int = 0
     requests: Request = Request.NONE
 
 
 _NUM_COUNTS = len(StepMessage._fields) - 1
-_HEADER_SIZE = _NUM_COUNTS + len(_REQUEST_BITS)
 
 
 class StepSync:
     """Sends and sums the step messages, on a process group that is used for nothing else.
 
     Each rank sends its message straight to every other, which takes one hop where an all-reduce takes
-    several. A message is *deferred* while a start hook may still put the batch back, or so that a small
-    model's gradients can travel in it as a payload. Meanwhile the user's code may enter a collective with a
-    rank that is waiting for this message, so the watchdog's thread sends a message that is overdue.
+    several. A message is *deferred* while a start hook may still put the batch back. Meanwhile the hook
+    may enter a collective with a rank that is waiting for this message, so the watchdog's thread sends a
+    message that is overdue.
     """
 
     def __init__(self, group: dist.ProcessGroup, status: RankStatus) -> None:
@@ -58,12 +52,7 @@ class StepSync:
         self._work: dist.Work | None = None  # Set from sending a message until its round is closed.
         self._total: StepMessage | None = None
         self._previous_total = StepMessage(with_batch=self._world_size)  # Of the batch that ended last.
-        self.reserve_payload(0)
-
-    def reserve_payload(self, size: int) -> None:
-        """Make every later message carry this many more numbers. All ranks call it together."""
-        self.payload_size = size
-        shape = (2, self._world_size, _HEADER_SIZE + size)
+        shape = (2, self._world_size, _NUM_COUNTS + len(_REQUEST_BITS))
         self._buffers = torch.zeros(shape, dtype=torch.float32, device="cpu").unbind()
         self._inbox, self._outbox = (buffer.numpy() for buffer in self._buffers)
 
@@ -79,17 +68,15 @@ class StepSync:
     def expect_batch(self) -> None:
         """Note that this rank has fetched a batch, which its start hook may still put back."""
         self._close_round_if_undecided()
-        self._defer(_MAX_DELAY_FOR_START_HOOK)
+        with self._lock:
+            self._deadline = time.monotonic() + _MAX_DELAY_FOR_START_HOOK if self._work is None else math.inf
 
     def begin_batch(self) -> None:
         """Tell the others that this rank runs its batch."""
         self._status.progress += 1
         if self._total is not None:  # Its start hook made it sync requests again.
             self._close_round_if_undecided()
-        if self.payload_size and self._previous_total.with_batch == self._world_size:
-            self._defer(_MAX_DELAY_FOR_GRADIENTS)
-        else:
-            self._send(StepMessage(with_batch=1))
+        self._send(StepMessage(with_batch=1))
 
     def does_any_rank_have_a_batch(self) -> bool:
         """Tell the others that this rank has no batch, and wait for their messages."""
@@ -102,7 +89,6 @@ class StepSync:
     def end_batch(self) -> Request:
         """Close the batch's round, and return the requests that other ranks sent in it."""
         self._status.progress += 1
-        self.send_deferred()
         self._previous_total = self._close_round()
         return self._previous_total.requests
 
@@ -113,25 +99,7 @@ class StepSync:
         total = self._wait()
         return total.from_hook > 0 and total.with_batch < self._world_size
 
-    def all_reduce(self, payload: Tensor) -> None:
-        """Sum `payload` over the ranks, in place. It travels in their messages if none was sent yet."""
-        is_deferred = self._deadline != math.inf
-        is_sent = is_deferred and self._send(StepMessage(with_batch=1, with_payload=1), payload)
-        if is_sent and self._wait().with_payload == self._world_size:
-            payloads = self._inbox[:, _HEADER_SIZE : _HEADER_SIZE + len(payload)]
-        else:
-            received = payload.new_empty(self._world_size, len(payload))
-            dist.all_gather(list(received), payload)
-            payloads = received.numpy()
-        # Both ways add in rank order, so they round alike. A loss scale makes gradients overflow on purpose.
-        with np.errstate(all="ignore"):
-            np.copyto(payload.numpy(), functools.reduce(np.add, payloads))
-
     # Sending and receiving.
-
-    def _defer(self, seconds: float) -> None:
-        with self._lock:
-            self._deadline = time.monotonic() + seconds if self._work is None else math.inf
 
     def send_deferred(self, from_hook: bool = False) -> None:
         """Send the deferred message, if there is one."""
@@ -144,16 +112,14 @@ class StepSync:
             if time.monotonic() > self._deadline:
                 self.send_deferred()
 
-    def _send(self, message: StepMessage, payload: Tensor | None = None) -> bool:
+    def _send(self, message: StepMessage) -> bool:
         """Send the message and return true, unless this rank has already sent one in this round."""
         with self._lock:
             if self._work is not None:
                 return False
             bits = [bit in message.requests for bit in _REQUEST_BITS] if message.requests else 0
             self._outbox[:, :_NUM_COUNTS] = message[:_NUM_COUNTS]
-            self._outbox[:, _NUM_COUNTS:_HEADER_SIZE] = bits
-            if payload is not None:
-                self._outbox[:, _HEADER_SIZE : _HEADER_SIZE + len(payload)] = payload.numpy()
+            self._outbox[:, _NUM_COUNTS:] = bits
             inbox, outbox = self._buffers
             self._work = self._group.alltoall_base(inbox, outbox, [], [])
             self._deadline = math.inf
@@ -165,12 +131,10 @@ class StepSync:
             assert self._work is not None
             with self._status.waiting_in("the step sync"):
                 self._work.wait()
-            header = map(int, self._inbox[:, :_HEADER_SIZE].sum(0).tolist())
-            syncing_requests, with_batch, from_hook, with_payload, *bit_counts = header
+            header = map(int, self._inbox.sum(0).tolist())
+            syncing_requests, with_batch, from_hook, *bit_counts = header
             requests = sum(bit for bit, count in zip(_REQUEST_BITS, bit_counts, strict=True) if count)
-            self._total = StepMessage(
-                syncing_requests, with_batch, from_hook, with_payload, Request(requests)
-            )
+            self._total = StepMessage(syncing_requests, with_batch, from_hook, Request(requests))
         return self._total
 
     def _close_round(self) -> StepMessage:

@@ -135,49 +135,16 @@ class Strategy:
         """Load what `optimizer_state` returned under any strategy."""
         optimizer.load_state_dict(state)
 
-    # Gradients. Within an accumulation window, `.grad` holds sum(weight * gradient) / unit. The unit is a
-    # guess at the window's total weight, which `finish_gradients` corrects once the true `total` is known.
-
-    def should_run_backward(self, has_loss: bool) -> bool:
-        """Return whether a backward pass follows the training step that has just run."""
-        return has_loss
-
-    def choose_unit(self, unit: Weight) -> Weight:
-        """Return the unit for a new accumulation window, given the one that this rank proposes."""
-        return unit
-
-    def before_last_backward(self, parameters: list[Tensor], unit: Weight, total: float) -> None:
-        """Called before the last backward pass that changes the gradients ahead of `finish_gradients`."""
+    # Gradients. `DataParallelStrategy` adds the methods that average them.
 
     @contextmanager
     def confine_backward_to(self, parameters: list[Tensor]) -> Iterator[list[Tensor]]:
         """Yield the `inputs` with which a backward pass inside changes only the gradients of `parameters`."""
         yield parameters
 
-    def finish_gradients(self, parameters: list[Tensor], unit: Weight, total: float | None) -> bool:
-        """Turn a window's gradients into their weighted mean, and return whether they had any weight.
-
-        `total` is the sum of this rank's weights, or `None` if it ran no backward pass.
-        """
-        if not total:
-            return False
-        factor = unit / total
-        if not math.isclose(factor, 1, rel_tol=1e-12):
-            for parameter in parameters:
-                if parameter.grad is not None:
-                    parameter.grad.mul_(factor)
-        return True
-
     def clip_norm(self, parameters: list[Tensor], limit: float) -> None:
         """Scale the gradients so that their total norm is at most `limit`."""
         torch.nn.utils.clip_grad_norm_(parameters, limit)
-
-    def before_manual_backward(self, loss: Tensor, weight: float) -> Tensor:
-        """In manual optimization, return the loss to run the backward pass from."""
-        return loss
-
-    def after_manual_backward(self, module: nn.Module, weight: float) -> None:
-        """In manual optimization, make the gradients the weighted mean over the ranks."""
 
     def mean_loss(self, loss: Tensor | None, weight: float) -> Tensor | None:
         """Return the loss for an optimizer's closure: the same on all ranks, so that they step alike."""

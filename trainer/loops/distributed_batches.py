@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
@@ -29,6 +30,8 @@ class DistributedBatchRunner(BatchRunner):
         self._communicator = self._strategy.communicator
         self._fetch = partial(self._fetch_in_step, self._fetch)
         self._filler_batch: Any = None
+        if self._is_training:
+            self._call = replace(self._call, function=self._strategy.wrap_training_step(self._call.function))
 
     def call_end_hook(self) -> None:
         """After a filler batch there is no hook to call, but this rank stands by for the others' hooks."""

@@ -27,7 +27,7 @@ class AccumulationWindow:
 
     They hold the sum of weight * gradient, divided by `unit`. The unit is the total weight that the
     window would have if every loss weighed as much as the first, so equal batches are scaled exactly as
-    `loss / N` scales them. `Strategy.finish_gradients` corrects for the real `total` at the end.
+    `loss / N` scales them. They are corrected for the real `total` at the end.
     """
 
     def __init__(self, optimizer_steps: list[FastOptimizerStep], strategy: Strategy) -> None:
@@ -53,12 +53,9 @@ class AccumulationWindow:
             self._is_reentrant = _graph_has_node(loss, "CheckpointFunctionBackward")
         return self._is_reentrant
 
-    def add(self, loss: Tensor, weight: float, expected_losses: float) -> Tensor:
-        """Count a loss into the window, and return it scaled for the backward pass."""
-        if self.total is None:
-            self.unit = self._strategy.choose_unit(weight * expected_losses or 1)
-            self.total = 0
-        self.total += weight
+    def add(self, loss: Tensor, weight: float) -> Tensor:
+        """Count a loss into the window, which has its unit, and return it scaled for the backward pass."""
+        self.total = (self.total or 0) + weight
         if isinstance(self.unit, Tensor) or weight == 0:
             return loss * (weight / self.unit)
         return loss if weight == self.unit else loss / (self.unit / weight)
@@ -100,6 +97,15 @@ def loss_weight(output: Any, batch_weight: float | None) -> float:
             "Expected one number, 0 or more."
         )
     return number
+
+
+@torch.no_grad()
+def scale_gradients(parameters: list[Tensor], factor: Weight) -> None:
+    """Multiply the gradients in place, unless the factor is known to be 1."""
+    if isinstance(factor, Tensor) or not math.isclose(factor, 1, rel_tol=1e-12):
+        for parameter in parameters:
+            if parameter.grad is not None:
+                local_shard(parameter.grad).mul_(factor)
 
 
 def restore_gradients(parameters: list[Tensor], gradients: list[Tensor | None]) -> None:

@@ -13,7 +13,7 @@ from ..context import RunContext
 from ..utils import nested
 from ..utils.messages import describe
 from ..utils.torch_private import run_backward, version_of
-from .accumulation import AccumulationWindow, loss_weight
+from .accumulation import AccumulationWindow, loss_weight, scale_gradients
 from .base import Optimization
 from .config import OptimizerConfig, SavedOrder
 from .step import FastOptimizerStep
@@ -46,7 +46,7 @@ class AutomaticOptimization(Optimization):
         counts = Counter(parameter for window in self.windows for parameter in window.parameters())
         self._shared = [parameter for parameter, count in counts.items() if count > 1]
         self._shared_owner = self.windows[0]  # The window whose gradients the shared parameters now hold.
-        self._has_unscaled = False
+        self._has_unscaled = self._is_distributed = False
         self._last_total: float = 1
         self._check_loss = context.metric_tracker.buffer.check_loss
         self._run_backward = context.profiled("backward", self._backward_into)
@@ -62,7 +62,7 @@ class AutomaticOptimization(Optimization):
     ) -> None:
         """Add the step's gradient to its accumulation window, which the first loss clears."""
         loss = loss_of(output)
-        if not self._strategy.should_run_backward(loss is not None) or loss is None:
+        if loss is None:
             return
         self._check_loss(loss)
         window, hooks = self.windows[optimizer_idx], self._hooks
@@ -71,10 +71,10 @@ class AutomaticOptimization(Optimization):
         if window.total is None:
             self._zero_grad(window)
         window.loss = loss
-        if window.total is None and self._settings.accumulate == 1 and self._strategy.world_size == 1:
+        if window.total is None and self._settings.accumulate == 1:
             window.unit = window.total = 1  # The update's only loss needs no weight.
         else:
-            loss = self._weigh(window, loss, loss_weight(output, weight), share, updates_now)
+            loss = self._weigh(window, loss, loss_weight(output, weight), share)
             if loss is None:
                 return
         if hooks.on_before_backward:
@@ -107,17 +107,13 @@ class AutomaticOptimization(Optimization):
                 self.update(optimizer_idx, None)
             self.end_split()
 
-    def _weigh(
-        self, window: AccumulationWindow, loss: Tensor, weight: float, share: float, updates_now: bool
-    ) -> Tensor | None:
+    def _weigh(self, window: AccumulationWindow, loss: Tensor, weight: float, share: float) -> Tensor | None:
         """Count a loss into its window, and return it scaled, or `None` if it needs no backward pass."""
-        accumulate, hooks = self._settings.accumulate, self._hooks
-        loss = window.add(loss, weight, accumulate * share if accumulate > 1 else 1)
-        if self._strategy.world_size == 1:
-            return loss if weight else None  # A mean over no samples may well be NaN.
-        if updates_now and window.total is not None and not (hooks.backward or hooks.on_after_backward):
-            self._strategy.before_last_backward(window.parameters(), window.unit, window.total)
-        return loss
+        if window.total is None:
+            accumulate = self._settings.accumulate
+            window.unit = weight * (accumulate * share if accumulate > 1 else 1) or 1
+        loss = window.add(loss, weight)
+        return loss if weight else None  # A mean over no samples may well be NaN.
 
     def _swap_in_shared_gradients(self, window: AccumulationWindow) -> None:
         """Give the parameters that several windows train this window's gradients as their `.grad`."""
@@ -159,16 +155,14 @@ class AutomaticOptimization(Optimization):
     def _finish_gradients(self, window: AccumulationWindow) -> list[FastOptimizerStep]:
         """Average, unscale and clip the window's gradients, and return the optimizers that can step."""
         total, window.total = window.total, None
-        is_mean_already = type(total) is int and type(window.unit) is int and total == window.unit
         if self._shared:
             self._swap_in_shared_gradients(window)
-        if not is_mean_already or self._strategy.world_size > 1:
-            if total is None:  # No backward pass ran, so the last update's gradients are still there.
-                for fast_step in window.optimizer_steps:
-                    fast_step.zero_grad()
-            self._last_total = 0 if total is None else total
-            if not self._strategy.finish_gradients(window.parameters(), window.unit, total):
-                return []
+        if total is None:  # No backward pass ran, so the last update's gradients are still there.
+            for fast_step in window.optimizer_steps:
+                fast_step.zero_grad()
+            return []
+        if (self._is_distributed or total != window.unit) and not self._take_mean(window, total):
+            return []
         ready, hooks = window.optimizer_steps, self._hooks
         if self._scaler is not None:
             ready = [fast_step for fast_step in ready if self._unscale(fast_step.optimizer)]
@@ -182,6 +176,12 @@ class AutomaticOptimization(Optimization):
         elif value:
             self.clip_parameters(window.parameters(), value, algorithm)
         return ready
+
+    def _take_mean(self, window: AccumulationWindow, total: float) -> bool:
+        """Turn the window's gradients into their weighted mean, and return whether they had any weight."""
+        if total:
+            scale_gradients(window.parameters(), window.unit / total)
+        return bool(total)
 
     def _unscale(self, optimizer: Optimizer) -> bool:
         """Undo the fp16 loss scale, and return whether the optimizer has gradients and all are finite."""

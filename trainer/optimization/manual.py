@@ -18,7 +18,7 @@ from .wrappers import parameters_of
 
 
 class ManualOptimization(Optimization):
-    """Adds loss scaling, averaging across ranks and the hooks to the module's own calls."""
+    """Adds loss scaling and the hooks to the module's own calls."""
 
     def __init__(self, context: RunContext, config: OptimizerConfig) -> None:
         super().__init__(context, config)
@@ -47,10 +47,11 @@ class ManualOptimization(Optimization):
             self.end_split()  # This begins another update within one step, which needs a new loss scale.
         with self._context.precision.outside_forward():
             self._hooks.on_before_backward(loss)
-            loss = self._strategy.before_manual_backward(loss, self._weight)
-            self._backward(loss if self._scaler is None else self._scaler.scale(loss), *args, **kwargs)
-            self._strategy.after_manual_backward(self._context.module, self._weight)
+            self._run_backward(loss, *args, **kwargs)
             self._hooks.on_after_backward()
+
+    def _run_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        self._backward(loss if self._scaler is None else self._scaler.scale(loss), *args, **kwargs)
 
     def clip(self, optimizer: Optimizer, value: float | None, algorithm: str | None) -> None:
         """See `Module.clip_gradients`."""
