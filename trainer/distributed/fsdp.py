@@ -19,7 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..utils import nested
 from .data_parallel import DataParallelStrategy
-from .strategy import Weight
+from .gradients import GradientAverager
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _LAYERS = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.MultiheadAttention)
@@ -44,10 +44,10 @@ class FSDPStrategy(DataParallelStrategy):
     def set_up_model(self, module: nn.Module) -> None:
         """Shard the model, unless `configure_model` has done so."""
         super().set_up_model(module)
-        self._backward_has_collectives = self.world_size > 1
+        self.backward_has_collectives = self.world_size > 1
         self._parameters = list(module.parameters())
-        self._cleanup.callback(self._parameters.clear)
-        self._cleanup.callback(register_optimizer_step_pre_hook(_disable_foreach_for_mixed_groups).remove)
+        self.cleanup.callback(self._parameters.clear)
+        self.cleanup.callback(register_optimizer_step_pre_hook(_disable_foreach_for_mixed_groups).remove)
 
     def _distribute_parameters(self, module: nn.Module) -> None:
         if empty := [name for name, parameter in module.named_parameters() if parameter.is_meta]:
@@ -115,24 +115,16 @@ class FSDPStrategy(DataParallelStrategy):
         for parameter, gradient in others.items():
             parameter.grad = gradient
 
-    def _average_gradients(self, parameters: list[Tensor], unit: Weight, total: float) -> Weight | None:
-        factor = super()._average_gradients(_unsharded(parameters), unit, total)
-        if factor is not None:
-            correction = factor * unit * self.world_size
-            if isinstance(correction, Tensor) or correction != 1:
-                for shard in _gradient_shards(parameters):
-                    shard.mul_(correction)
-        return factor
-
-    def before_last_backward(self, parameters: list[Tensor], unit: Weight, total: float) -> None:
-        """Do nothing, since torch already overlaps the shards' collectives with the backward pass."""
+    def _make_averager(self, parameters: list[Tensor]) -> GradientAverager:
+        return super()._make_averager(_unsharded(parameters))  # torch's FSDP averages the shards.
 
     @torch.no_grad()
     def clip_norm(self, parameters: list[Tensor], limit: float) -> None:
         """Clip by the norm of the whole gradient, over all ranks' shards."""
         shards = _gradient_shards(parameters)
         whole = [parameter.grad for parameter in _unsharded(parameters) if parameter.grad is not None]
-        shards_squared = self._sum_over_ranks(torch.nn.utils.get_total_norm(shards).double() ** 2)
+        own_squared = torch.nn.utils.get_total_norm(shards).double() ** 2
+        shards_squared = self.world_size * self.mean_over_ranks(own_squared)
         whole_squared = torch.nn.utils.get_total_norm(whole).double() ** 2
         factor = (limit / ((shards_squared + whole_squared) ** 0.5 + 1e-6)).clamp(max=1)
         for gradient in shards + whole:
@@ -149,7 +141,7 @@ class FSDPStrategy(DataParallelStrategy):
         shards = _gradient_shards(parameters)
         largest = torch.nn.utils.get_total_norm([shard for shard in shards if shard.numel()], math.inf)
         zero_or_nan = torch.as_tensor(
-            self._sum_over_ranks(largest) * 0, dtype=torch.float32, device=self.root_device
+            self.mean_over_ranks(largest) * 0, dtype=torch.float32, device=self.root_device
         )
         stand_ins = [gradient.detach() for gradient in (*shards, zero_or_nan)]
         for stand_in in stand_ins:
