@@ -1,0 +1,108 @@
+"""Hands the loaders that Lightning has requested and checked to Treadle, which iterates and resumes them."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from ..context import RunContext
+from ..data.combined import CombinedLoader
+from ..data.limited import LimitedLoader
+from ..data.stage_loaders import StageLoaders
+from ..state import Stage
+
+
+class Loaders(StageLoaders):
+    """The loaders of one of Lightning's loops, which keeps them in its `CombinedLoader`."""
+
+    def __init__(self, trainer: Any, loop: Any, stage: Stage, context: RunContext) -> None:
+        name, settings = stage.data_name, context.settings.data
+        divides = name in ("val", "test") and trainer._accelerator_connector.use_distributed_sampler
+        settings = replace(settings, use_distributed_sampler=divides)
+        super().__init__(name, self._request, settings, context.progress, context.strategy, is_optional=True)
+        self._trainer, self._loop, self._stage = trainer, loop, stage
+        self._combined: Any = None
+        self.is_zipped = False
+        """Whether a batch is a list with one batch of each loader, which `nest` must put into shape."""
+        self.fetcher: Any = None
+        """What feeds a step that takes `dataloader_iter`."""
+
+    def _request(self) -> Any:
+        trainer, loop, name = self._trainer, self._loop, self._name
+        self._set_up_data()
+        combined = self._combined = loop._combined_loader
+        lengths = [loop.max_batches] if name == "train" else loop.max_batches
+        if combined is None or not any(lengths):
+            return None
+        limit = lengths[0] if name == "train" else getattr(trainer, f"limit_{name}_batches")
+        self._settings.limits[name] = 1.0 if limit == math.inf else limit
+
+        if name == "train" and self._progress.epoch and not (loop.is_resuming or loop.epoch_loop.restarting):
+            _draw_base_seeds(combined.flattened)
+
+        lightning = trainer._lightning
+        stage = lightning.trainer.states.RunningStage(self._stage.value)
+        fetcher = lightning.loops.utilities._select_data_fetcher(trainer, stage)
+        if isinstance(fetcher, lightning.loops.fetchers._DataLoaderIterDataFetcher):
+            if name != "train":
+                combined.limits = lengths
+            fetcher.setup(combined)
+            self.fetcher = loop._data_fetcher = fetcher
+            self._settings.limits[name] = 1.0
+            return _Iterators(fetcher)
+        if name == "predict" and combined._mode != "sequential":
+            raise ValueError(
+                '`trainer.predict()` only supports the `CombinedLoader(mode="sequential")` mode.'
+            )
+        is_single = combined.flattened[0] is combined.iterables
+        self.is_zipped = not is_single and combined._mode != "sequential"
+        return combined.iterables if is_single else CombinedLoader(list(combined.flattened), combined._mode)
+
+    def _set_up_data(self) -> None:
+        """Have Lightning call the loader hook. If loaders are reloaded, a resume needs those of their epoch."""
+        counts = self._trainer.fit_loop.epoch_progress.current
+        epoch = counts.completed
+        if self._trainer.reload_dataloaders_every_n_epochs:
+            counts.completed = self._progress.epoch
+        try:
+            self._loop.setup_data()
+        finally:
+            counts.completed = epoch
+
+    def load(self, epoch: int | None = None) -> list[LimitedLoader]:
+        """Return the loaders. Lightning is told the lengths of those that Treadle has divided."""
+        loaders = super().load(epoch)
+        if self._settings.use_distributed_sampler and self._strategy.world_size > 1 and not self.fetcher:
+            self._loop._max_batches = [loader.length for loader in loaders] or self._loop._max_batches
+        return loaders
+
+    def _is_reload_due(self, epoch: int) -> bool:
+        was_replaced = self._loop._combined_loader is not self._combined  # The Tuner does that.
+        return was_replaced or bool(getattr(self._loop, f"_should_reload_{self._name}_dl"))
+
+    def nest(self, batches: list[Any]) -> Any:
+        """Nest one batch of each loader as the user has nested the loaders."""
+        unflatten = self._trainer._lightning.utilities.combined_loader.tree_unflatten
+        return unflatten(batches, self._combined._spec)
+
+
+def _draw_base_seeds(loaders: list[Any]) -> None:
+    """Lightning opens new loaders twice after the first epoch. The same draws give the same weights."""
+    for loader in loaders:
+        if isinstance(loader, DataLoader):
+            torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
+
+
+class _Iterators:
+    """The loader of a step that fetches its own batches. It gives the same iterator until that runs out."""
+
+    def __init__(self, fetcher: Any) -> None:
+        self._fetch = lambda: fetcher  # Hidden from the search for state within a loader.
+
+    def __iter__(self) -> Iterator[Any]:
+        fetcher = iter(self._fetch())
+        while not fetcher.done:
+            yield next(fetcher)
