@@ -117,9 +117,11 @@ class ThroughputMonitor(Callback):
         rates = {f"{name}_per_sec": float(count) / (now - meter.since) for name, count in meter.work.items()}
         point = {f"{stage}/device/{name}": rate for name, rate in rates.items()}
         if trainer.world_size > 1:
-            point |= {f"{stage}/{name}": rate * trainer.world_size for name, rate in rates.items()}
+            data_shards = trainer.strategy.communicator.data_parallel_size
+            point |= {f"{stage}/{name}": rate * data_shards for name, rate in rates.items()}
         if self.available_flops and "flops_per_sec" in rates:
-            point[f"{stage}/device/mfu"] = rates["flops_per_sec"] / self.available_flops
+            tensor_size = trainer.strategy.communicator.tensor_size  # So many devices share a batch's work.
+            point[f"{stage}/device/mfu"] = rates["flops_per_sec"] / (self.available_flops * tensor_size)
         trainer.log_metrics(point)
         meter.since, meter.work = now, Counter()
 

@@ -78,6 +78,7 @@ class MetricTracker:
         self.may_still_log: Callable[[], bool] = lambda: False
         self._progress = progress
         self._strategy = strategy
+        self._gather = strategy.communicator.gather_data_parallel  # Ranks that share their data count once.
         self._write = write
         self._latest: dict[str, MonitoredValue] = {}
         self._monitored: dict[str, MonitoredValue] = {}
@@ -146,7 +147,7 @@ class MetricTracker:
         """Write every point that any rank has added."""
         self.buffer.fold(wait=True)
         by_time: dict[_PointTime, list[RankValues]] = defaultdict(list)
-        for points in self._strategy.gather_objects(self._points):
+        for points in self._gather(self._points):
             for time, values in points:
                 by_time[time].append(values)
         self._points = []
@@ -161,9 +162,7 @@ class MetricTracker:
     def sync_step_values(self, stage_metrics: StageMetrics, monitor: bool = True) -> None:
         """Make the latest per-step values the same on all ranks."""
         self.buffer.flush()
-        merged, results = self._merge(
-            stage_metrics, self._strategy.gather_objects(stage_metrics.rank_step_values())
-        )
+        merged, results = self._merge(stage_metrics, self._gather(stage_metrics.rank_step_values()))
         self._keep(merged, results, monitor)
 
     def reduce(self, stage_metrics: StageMetrics, monitor: bool) -> None:
@@ -172,7 +171,7 @@ class MetricTracker:
         own = stage_metrics.rank_epoch_values(from_batches=True) | stage_metrics.rank_epoch_values(
             from_batches=False
         )
-        merged, results = self._merge(stage_metrics, self._strategy.gather_objects(own))
+        merged, results = self._merge(stage_metrics, self._gather(own))
         _compute_metric_objects(stage_metrics, merged, results)
         for metric in stage_metrics.by_name.values():
             metric.epoch_reduction = RunningReduction(metric.options.reduce_fx)
@@ -204,7 +203,7 @@ class MetricTracker:
         if any(value.reduction.name == CUSTOM for value in merged.values()):
             custom = _custom_results(stage_metrics, merged)
             # Only the ranks that logged it have the function.
-            for found in self._strategy.gather_objects(custom):
+            for found in self._gather(custom):
                 custom = found | custom
         return merged, _results(stage_metrics, merged, custom)
 
@@ -244,7 +243,7 @@ class MetricTracker:
             if any(metric.options.reduce_fx == CUSTOM for metric in stage_metrics.by_name.values()):
                 own = stage_metrics.rank_step_values() | stage_metrics.rank_epoch_values(from_batches=True)
                 custom = {name: value for name, value in own.items() if value.reduction.name == CUSTOM}
-            _, stage_metrics.saved_results = self._merge(stage_metrics, self._strategy.gather_objects(custom))
+            _, stage_metrics.saved_results = self._merge(stage_metrics, self._gather(custom))
         return {
             "tick": self.buffer.tick,
             "latest": {name: tuple(value) for name, value in self._latest.items()},
