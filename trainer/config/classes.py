@@ -12,6 +12,7 @@ from typing import Any
 
 from treadle.callbacks import LEFT_OUT
 
+from ..distributed import Strategy
 from ..utils.messages import did_you_mean
 from .signatures import parameters
 from .tree import Location
@@ -90,7 +91,7 @@ def _find_by_short_name(name: str, bases: Sequence[type], where: Location) -> tu
 
 
 def _built_in(bases: Sequence[type]) -> Iterator[tuple[str, type]]:
-    for module in map(importlib.import_module, _BUILT_IN):
+    for module in map(importlib.import_module, ["treadle.distributed"] if Strategy in bases else _BUILT_IN):
         for name in getattr(module, "__all__", None) or dir(module):
             cls = getattr(module, name)
             if isinstance(cls, type) and (not bases or any(base in cls.__mro__ for base in bases)):
