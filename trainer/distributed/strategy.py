@@ -123,6 +123,10 @@ class Strategy:
         """Return the model's `state_dict`. All ranks call this, and only rank 0's result need be whole."""
         return module.state_dict()
 
+    def gather_state(self, state: T) -> T:
+        """Return a state in which, on rank 0, each sharded tensor is whole. All ranks call this."""
+        return state
+
     def load_model_state(self, module: nn.Module, state: dict[str, Any], strict: bool) -> None:
         """Load what `model_state` returned under any strategy. `set_up_model` must have run."""
         module.load_state_dict(state, strict=strict)
