@@ -150,6 +150,10 @@ class FolderLogger(Logger):
         if self._given_version is None:
             os.environ[self._handover_key] = str(self.version)
 
+    def adopt(self, version: int | str | None) -> None:
+        """Take over the folder that rank 0 has claimed, so that later runs log there too."""
+        self._version, self._claimed = version, True
+
     def follow(self, identity: dict[str, Any]) -> None:
         """Name rank 0's folder, and write nothing."""
         super().follow(identity)

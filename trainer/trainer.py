@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeVar, cast
@@ -28,6 +29,8 @@ from .core.module import Module
 from .data.limited import LimitedLoader
 from .data.stage_loaders import StageLoaders
 from .distributed import choose_strategy
+from .distributed.communicator import Communicator
+from .loops.child_ranks import ChildRanks, ReturnedFit
 from .loops.evaluation_run import EvaluationRun
 from .loops.fit_run import FitRun
 from .loops.interruption import stopping_on_signals
@@ -242,8 +245,7 @@ class Trainer:
             DataSettings(limits, reload_dataloaders_every_n_epochs, overfit, use_distributed_sampler),
         )
         self._root_dir = files.resolve(default_root_dir or os.getcwd())
-        self.strategy = choose_strategy(accelerator, strategy, devices, num_nodes, sync_batchnorm)
-        """The device (`root_device`), and the collectives `barrier`, `broadcast` and `gather_objects`."""
+        self._choose_strategy()
         self._precision = Precision(precision, self.strategy.root_device)
         self.profiler = arguments.make_profiler(profiler)
         """The profiler, which by default measures nothing."""
@@ -262,7 +264,6 @@ class Trainer:
         self._run: Run | None = None  # The latest run, which may still be under way.
         self._fit: FitRun | None = None  # The latest fit, which another call of `fit` continues.
         self._is_running = False
-        self.strategy.communicator.register("save_checkpoint", self._save_on_this_rank)
         if compile:
             self._enable_compile(compile)
 
@@ -289,7 +290,16 @@ class Trainer:
             weights_only: Pass `False` to load a checkpoint that needs to run code, if you trust it.
         """
         loaders = {"train": train_dataloaders, "val": val_dataloaders}
-        run = FitRun(self._new_context(TrainerFn.FITTING, model, datamodule, loaders))
+        context = self._new_context(TrainerFn.FITTING, model, datamodule, loaders)
+        body = partial(self._run_fit, ckpt_path, weights_only)
+        if self._child_ranks is None:
+            return body(context)
+        return self._child_ranks.run(context, body, self._fit_of(context.module))
+
+    def _run_fit(
+        self, ckpt_path: str | Path | None, weights_only: bool | None, context: RunContext
+    ) -> FitResult[Any, Any]:
+        run = FitRun(context)
         earlier = self._fit_of(run.context.module)
         with self._running(run), stopping_on_signals(run), run:
             resume = run.find_resume_state(ckpt_path, weights_only, earlier)
@@ -778,6 +788,22 @@ class Trainer:
 
     # Starting a run.
 
+    def _choose_strategy(self) -> None:
+        """Build the strategy from the arguments. A child rank does so again, once it knows its rank."""
+        names = ("accelerator", "strategy", "devices", "num_nodes", "sync_batchnorm")
+        self.strategy = choose_strategy(*(self.arguments[name] for name in names))
+        """The device (`root_device`), and the collectives `barrier`, `broadcast` and `gather_objects`."""
+        self._child_ranks = ChildRanks.needed_by(self.strategy, str(self.arguments["strategy"]))
+        if self._child_ranks:  # Between its runs, this process has no other rank to wait for.
+            self.strategy.communicator = Communicator()
+        self.strategy.communicator.register("save_checkpoint", self._save_on_this_rank)
+
+    def _adopt(self, run: Run) -> None:
+        """Make a run that took place on child ranks the latest."""
+        self._run = run
+        if isinstance(run, FitRun):
+            self._fit = run
+
     def _new_context(
         self, fn: TrainerFn, model: object, datamodule: Any, loaders: dict[str, Any]
     ) -> RunContext:
@@ -862,8 +888,24 @@ class Trainer:
             if ckpt_path is None and saver is not None and saver.best_model_path:
                 ckpt_path = "best"
         context = self._new_context(TrainerFn(stage.value), model, datamodule, {stage.data_name: loaders})
+        fit = self._fit_of(context.module)
+        if ckpt_path is None and isinstance(fit, ReturnedFit) and fit.saved.module_lacks_weights:
+            ckpt_path = fit.saved.path
+        options = (ckpt_path, weights_only, self._is_new_module(context.module), keep, verbose)
+        body = partial(self._run_evaluation, stage, *options)
+        return self._child_ranks.run(context, body, fit) if self._child_ranks else body(context)
+
+    def _run_evaluation(
+        self,
+        stage: Stage,
+        ckpt_path: str | Path | None,
+        weights_only: bool | None,
+        is_new_module: bool,
+        keep: bool | None,
+        verbose: bool,
+        context: RunContext,
+    ) -> EpochResult[Any]:
         run = EvaluationRun(context)
-        is_new_module = self._is_new_module(context.module)
         if fit := self._fit_of(context.module):  # Training may have changed the module's hyperparameters.
             run.experiment = fit.lineage.record.experiment
         with self._running(run), stopping_on_signals(run), run:
@@ -910,7 +952,10 @@ class Trainer:
     ) -> None:
         """Have the module's latest fit save, or else the latest run, which has only weights to save."""
         run = self._fit_of(self.module) or self._latest_run()
-        run.checkpoints.save(paths, replaces, weights_only, background and self._is_running)
+        if isinstance(run, ReturnedFit) and (not weights_only or run.saved.module_lacks_weights):
+            run.saved.write(run.context, paths, replaces)
+        else:
+            run.checkpoints.save(paths, replaces, weights_only, background and self._is_running)
         if not self._is_running:  # A run closes the writer when it ends.
             self._writer.close()
 

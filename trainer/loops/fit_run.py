@@ -69,14 +69,14 @@ class FitRun(Run):
                 TypeError(f"Trainer.fit needs {type(module).__name__}.configure_optimizers. Define it.")
             )
         earlier_record = earlier.lineage.record if earlier else None
-        in_memory = earlier._next_resume if earlier else None
+        can_continue = earlier is not None and earlier.can_continue
         self.lineage = self.checkpoints.lineage = Lineage(
             context, self.experiment, earlier_record, weights_only is not False, self._cleanup
         )
-        path = self.lineage.find_checkpoint(ckpt_path, can_continue=in_memory is not None)
+        path = self.lineage.find_checkpoint(ckpt_path, can_continue)
         if path is not None:
             return self._resume_state_in(path, weights_only)
-        return in_memory.for_another_fit(module) if in_memory else ResumeState()
+        return earlier.state_for_another_fit(context) if earlier and can_continue else ResumeState()
 
     def train(self, resume: ResumeState) -> None:
         """Fit, up to and including `teardown`. The table in `checkpoint/manager.py` says what is loaded."""
@@ -249,6 +249,16 @@ class FitRun(Run):
         return False
 
     # Keeping the state from which another call of `fit` goes on.
+
+    @property
+    def can_continue(self) -> bool:
+        """Whether this fit has left a state for another call of `fit`."""
+        return self._next_resume is not None
+
+    def state_for_another_fit(self, context: RunContext) -> ResumeState:
+        """That state, for the fit that has this `context`."""
+        assert self._next_resume is not None
+        return self._next_resume.for_another_fit(context.module)
 
     def _save_point(self) -> None:
         context = self.context

@@ -17,7 +17,7 @@ from ..context import RunContext
 from ..core.hooks import overrides
 from ..core.hyperparameters import logged_hyperparameters
 from ..data.stage_loaders import StageLoaders
-from ..distributed.environment import rank_info_from_env
+from ..distributed.environment import rank_info_from_env, running_alone
 from ..optimization.base import Updates
 from ..state import Stage, TrainerFn
 from ..utils.errors import bad_input
@@ -58,6 +58,7 @@ class Run:
             for logger in context.writing_loggers:
                 logger.hand_over()
         with ExitStack() as cleanup:
+            cleanup.enter_context(running_alone(context.strategy.world_size == 1))
             cleanup.enter_context(context.strategy.connect())
             cleanup.enter_context(throttled_warnings())
             cleanup.enter_context(rng.last_seed_kept())

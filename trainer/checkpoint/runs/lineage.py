@@ -10,7 +10,7 @@ from treadle.callbacks import ModelCheckpoint
 
 from ...context import RunContext
 from ...core.module import Module
-from ...distributed.environment import is_requeued, slurm_job_id
+from ...distributed.environment import is_requeued, rank_info_from_env, slurm_job_id
 from ...utils import files
 from ...utils.messages import notice, printable
 from ..storage.folder import RunStart
@@ -53,6 +53,9 @@ class Lineage:
         job = slurm_job_id()
         if job:  # One job may run several fits of one experiment, such as folds, so each gets a number.
             job = f"{job}#{next(_FITS_IN_THIS_PROCESS)}"
+            task = rank_info_from_env()
+            if task and task.rank and context.strategy.world_size == 1:  # So may each of the job's tasks.
+                job = f"{job}@{task.rank}"
         self.record = RunRecord(experiment, job=job)
         self.start: RunStart | None = RunStart.FRESH
         """`None` until `finalize`, if only the optimizers' settings can tell a fork from a continued run."""
