@@ -3,7 +3,9 @@
 import os
 import pickle
 import shutil
+import threading
 from glob import glob
+from unittest import mock
 
 import pytest
 import torch
@@ -133,3 +135,64 @@ def test_shards_go_with_the_last_file_that_needs_them(size):
     shutil.rmtree(f"moved{rank()}/shards")
     with pytest.raises(treadle.CheckpointError, match="it is sharded"):
         Noisy.load_from_checkpoint(f"moved{rank()}/last.ckpt")
+
+
+@on_ranks(2)
+def test_training_goes_on_while_shards_are_written(size):
+    from treadle.checkpoint.storage import shards
+
+    def write_late(*arguments, write=shards._write):
+        assert has_trained_on.wait(60)
+        write(*arguments)
+
+    def save_then_release(trainer, module, *_):
+        if trainer.global_step == 1:
+            saved.update(weights(module))
+            trainer.save_checkpoint("early.ckpt", background=True)
+        if trainer.global_step == 3:
+            assert not os.path.exists("early.ckpt")
+            trainer.strategy.barrier()
+            has_trained_on.set()
+
+    saved, has_trained_on = {}, threading.Event()
+    trainer = make_trainer(mesh={"shard": 2}, callbacks=LambdaCallback(on_train_batch_end=save_then_release))
+    with mock.patch.object(shards, "_write", write_late):
+        trainer.fit(Net(), loader(18))
+    assert len(glob("shards/*/*.distcp")) == 2
+    torch.testing.assert_close(weights(Net.load_from_checkpoint("early.ckpt")), saved, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("fault", "message"), [("full", "No space"), ("unshared", "does not see the shard")])
+@on_ranks(2)
+def test_a_rank_that_cannot_write_its_shards_leaves_the_earlier_checkpoint(size, fault, message):
+    import torch.distributed.checkpoint as dcp
+
+    class Faulty(dcp.FileSystemWriter):
+        def __init__(self, folder, **options):
+            super().__init__(folder if rank() == 0 else "elsewhere", **options)
+
+        def write_data(self, *arguments):
+            if rank() == 1 and fault == "full":
+                raise OSError("No space")
+            return super().write_data(*arguments)
+
+    model, trainer = Noisy(), make_trainer(strategy="fsdp_sharded")
+    trainer.fit(model, loader(6))
+    trainer.save_checkpoint("one.ckpt")
+    failure = pytest.raises(OSError, match=message if rank() == 0 else None)
+    with mock.patch.object(dcp, "FileSystemWriter", Faulty), failure:
+        trainer.save_checkpoint("one.ckpt")
+    trainer.strategy.barrier()
+    assert len(glob("shards/*")) == 1
+    assert_same(Noisy.load_from_checkpoint("one.ckpt"), model)
+
+
+@on_ranks(2)
+def test_shards_are_gathered_for_a_url(size):
+    model, trainer = Noisy(), make_trainer(strategy="fsdp_sharded")
+    trainer.fit(model, loader(6))
+    with pytest.warns(treadle.TreadleWarning, match="gathers the checkpoint"):
+        trainer.save_checkpoint("memory://sharded/one.ckpt")
+    saved = weights(model)
+    if rank() == 0:
+        torch.testing.assert_close(weights(Noisy.load_from_checkpoint("memory://sharded/one.ckpt")), saved)

@@ -19,6 +19,7 @@ FORMAT_KEY = "treadle_format"
 RUN_KEY = "treadle_run"
 SHARDS_KEY = "treadle_shards"
 SHARDS_FOLDER = "shards"
+SHARDED_KEYS = ("state_dict", "optimizer_states")
 
 
 class CheckpointError(RuntimeError):

@@ -1,7 +1,8 @@
 """Sharded checkpoints: an ordinary checkpoint file whose sharded tensors are in a folder that it names.
 
-All ranks first write their shards to the folder, in the format of `torch.distributed.checkpoint`. Rank 0 then
-writes the file atomically, so a checkpoint is whole or absent. Copies of the file share the folder.
+Each rank copies its shards to the host, and a thread writes them to the folder in the format of
+`torch.distributed.checkpoint`. Rank 0's writer waits for all of them and then writes the file atomically, so
+a checkpoint is whole or absent. Copies of the file share the folder.
 """
 
 import os
@@ -11,7 +12,9 @@ import secrets
 import shutil
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -24,58 +27,99 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, empty
 
 from ...utils import files, nested
-from ...utils.errors import bad_input
-from . import SHARDS_FOLDER, SHARDS_KEY, CheckpointError
+from ...utils.outage import is_transient
+from . import SHARDED_KEYS, SHARDS_FOLDER, SHARDS_KEY, CheckpointError
 from .reading import read_checkpoint
 
 _INDEX_FILE = ".metadata"  # torch writes it last, so a folder without it is unfinished.
-_SHARDED_KEYS = ("state_dict", "optimizer_states")
 _METADATA_CLASSES = re.compile(
     r"torch\.distributed\.checkpoint\.(metadata \w*(Metadata|Index|Meta|Properties|ENCODING)"
     r"|filesystem _StorageInfo)|torch (Size|b?(float|int|complex)\d+)|torch\.serialization _get_layout"
     r"|pathlib(\._local)? PosixPath"
 )
+_thread = ThreadPoolExecutor(1, "treadle-shards")  # Only one, so that two saves' collectives never mix.
 
 
 def new_folder(paths: Sequence[files.PathLike]) -> str:
     """The path of a new folder for the shards of a checkpoint that is written to each of `paths`."""
-    targets = [files.resolve(path) for path in paths]
-    if any(map(files.is_url, targets)):
-        raise bad_input(
-            ValueError(
-                f'strategy="fsdp_sharded" needs a folder that all machines mount, but received {targets[0]}. '
-                'Save to such a folder, or use strategy="fsdp".'
-            )
-        )
-    return os.path.join(
-        os.path.commonpath(map(os.path.dirname, targets)), SHARDS_FOLDER, secrets.token_hex(8)
-    )
+    common = os.path.commonpath([os.path.dirname(files.resolve(path)) for path in paths])
+    return os.path.join(common, SHARDS_FOLDER, secrets.token_hex(8))
 
 
-def save(checkpoint: dict[str, Any], folder: str, group: dist.ProcessGroup) -> dict[str, Any]:
-    """Write the DTensors to `folder`, and return the checkpoint with meta tensors instead. A collective."""
+@dataclass(frozen=True)
+class PendingShards:
+    """The shards of one checkpoint, which all ranks are writing to `folder`."""
+
+    folder: str
+    written: Future[None]
+
+    @contextmanager
+    def around_write(self, outdated: Sequence[str]) -> Iterator[None]:
+        """Wait for the shards, and wrap the write of their checkpoint, which replaces the `outdated` files.
+
+        On exit it deletes the shard folders that no checkpoint names: those of the outdated files, those of
+        killed writes, and `folder` itself if the write failed.
+        """
+        folder, paths = Path(self.folder), [Path(path) for path in outdated]
+        unfinished = [old for old in folder.parent.glob("[0-9a-f]" * 16) if not (old / _INDEX_FILE).exists()]
+        candidates = {*map(_folder_of, paths), *unfinished, folder}
+        patterns = {"*.ckpt", *(f"*{path.suffix}" for path in paths)}
+        try:
+            self.written.result()
+            yield
+        except OSError as error:
+            if is_transient(error, self.folder):  # The writer tries again, and then needs the shards.
+                candidates.clear()
+            raise
+        finally:
+            for candidate in filter(None, candidates):
+                nearby = (path for pattern in patterns for path in candidate.parent.parent.rglob(pattern))
+                checkpoints = (path for path in nearby if path.parent.parent.name != SHARDS_FOLDER)
+                if candidate not in map(_folder_of, checkpoints):
+                    shutil.rmtree(candidate, ignore_errors=True)
+
+
+def start_saving(
+    checkpoint: dict[str, Any], folder: str, group: dist.ProcessGroup
+) -> tuple[dict[str, Any], PendingShards]:
+    """Start writing the DTensors, and return the checkpoint with meta tensors in their place.
+
+    All ranks call this. `group` must be a gloo group of all ranks that nothing else uses.
+    """
     tensors: dict[str, Tensor] = {}
 
     def replace(name: str, tensor: Tensor) -> Tensor:
-        tensors[name] = tensor
+        tensors[name] = tensor.detach().to("cpu", copy=True)
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
     rest = _replace_tensors(checkpoint, lambda tensor: isinstance(tensor, DTensor), replace)
+    pending = PendingShards(folder, _thread.submit(_write, tensors, folder, group))
+    return rest | {SHARDS_KEY: os.path.basename(folder)}, pending
+
+
+def _write(tensors: dict[str, Tensor], folder: str, group: dist.ProcessGroup) -> None:
+    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)  # With 0, it leaves the GPU alone.
     try:
-        dcp.save(tensors, storage_writer=dcp.FileSystemWriter(folder), process_group=group)
+        index = dcp.save(tensors, storage_writer=writer, process_group=group)
     except CheckpointException as error:
-        shutil.rmtree(folder, ignore_errors=True)
-        raise OSError(f"Could not write {folder}: {_cause(error)}. Earlier files are intact.") from error
-    return rest | {SHARDS_KEY: os.path.basename(folder)}
+        raise OSError(f"writing its shards to {folder} failed with {_cause(error)}") from error
+    if missing := {part.relative_path for part in index.storage_data.values()} - set(os.listdir(folder)):
+        raise OSError(
+            f"this machine does not see the shard {min(missing)} in {folder}. Save to a folder that all "
+            'machines mount, or use strategy="fsdp", which gathers the shards'
+        )
 
 
 def load(checkpoint: dict[str, Any], path: object, mesh: DeviceMesh | None) -> dict[str, Any]:
-    """Undo `save`: read the tensors from their folder. With a `mesh`, each rank reads only its shards."""
+    """Read the sharded tensors from their folder. With a `mesh`, each rank reads only a part of each."""
     folder = _find_folder(path, checkpoint.pop(SHARDS_KEY))
     if folder is None:
         raise CheckpointError(
             path, f"it is sharded, and its part of the folder {SHARDS_FOLDER!r} is not beside it."
         )
+    if mesh is not None and mesh.ndim > 1:  # The strategy redistributes them, once it knows the model's plan.
+        assert dist.group.WORLD is not None
+        mesh = DeviceMesh.from_group(dist.group.WORLD, mesh.device_type)
     tensors: dict[str, Tensor] = {}
 
     def replace(name: str, meta: Tensor) -> Tensor:
@@ -103,7 +147,7 @@ def _replace_tensors(
     checkpoint: dict[str, Any], is_wanted: Callable[[Tensor], bool], replace: Callable[[str, Tensor], Tensor]
 ) -> dict[str, Any]:
     """Replace the wanted tensors among the weights and optimizer states. Each is named by its key path."""
-    part = {key: checkpoint[key] for key in _SHARDED_KEYS if key in checkpoint}
+    part = {key: checkpoint[key] for key in SHARDED_KEYS if key in checkpoint}
     names = (
         name for name, leaf in nested.named_leaves(part, "") if isinstance(leaf, Tensor) and is_wanted(leaf)
     )
@@ -123,29 +167,6 @@ def _find_folder(path: object, name: object) -> Path | None:
         return None
     candidates = (parent / SHARDS_FOLDER / str(name) for parent in Path(files.resolve(path)).parents)
     return next(filter(Path.is_dir, candidates), None)
-
-
-@contextmanager
-def removing_unused(folder: str, outdated: Sequence[files.PathLike]) -> Iterator[None]:
-    """Wrap the write of a checkpoint whose shards are in `folder`, and which replaces the `outdated` files.
-
-    On exit it deletes the shard folders that no checkpoint names: those of the outdated files, those of
-    killed writes, and `folder` itself if the write failed.
-    """
-    paths = [Path(files.resolve(path)) for path in outdated]
-    unfinished = [
-        old for old in Path(folder).parent.glob("[0-9a-f]" * 16) if not (old / _INDEX_FILE).exists()
-    ]
-    candidates = {*map(_folder_of, paths), *unfinished, Path(folder)}
-    patterns = {"*.ckpt", *(f"*{path.suffix}" for path in paths)}
-    try:
-        yield
-    finally:
-        for candidate in filter(None, candidates):
-            nearby = (path for pattern in patterns for path in candidate.parent.parent.rglob(pattern))
-            checkpoints = (path for path in nearby if path.parent.parent.name != SHARDS_FOLDER)
-            if candidate not in map(_folder_of, checkpoints):
-                shutil.rmtree(candidate, ignore_errors=True)
 
 
 def _folder_of(path: Path) -> Path | None:

@@ -11,9 +11,9 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -29,6 +29,9 @@ from ...utils.outage import Outage
 from . import attachments
 from .attachments import Attachment, AttachmentFolders, Relay
 from .serialize import CheckpointEncoder
+
+if TYPE_CHECKING:
+    from .shards import PendingShards
 
 LONGEST_LAG = 5 * 60.0  # In seconds. Training waits for remote storage that works but is this far behind.
 _HUGE_PAGES_FROM = 4 * 2**20  # In bytes.
@@ -104,6 +107,7 @@ class _Save:
     replaces: list[str]
     attachments: dict[str, Attachment]  # By file name.
     prefix: str  # How the file names of this run's attachments begin.
+    shards: "PendingShards | None"
     content: Snapshot | SpoolRecord | None = None
     stall_seconds: float = 0.0  # How long `write` kept training waiting.
     started_at: float = field(default_factory=time.monotonic)
@@ -164,10 +168,12 @@ class CheckpointWriter:
         paths: Sequence[files.PathLike],
         replaces: Sequence[files.PathLike] = (),
         background: bool = False,
+        shards: "PendingShards | None" = None,
     ) -> None:
         """Write `checkpoint` to each of `paths`, then delete `replaces`. Only rank 0 calls this.
 
         With `background`, it returns as soon as the state is copied, and the caller may change it again.
+        The files of a sharded checkpoint are written once its `shards` are.
         """
         resolved = files.resolve_files([*paths, *replaces])
         targets = list(dict.fromkeys(resolved[: len(paths)]))
@@ -181,7 +187,7 @@ class CheckpointWriter:
             if self._must_wait_for_queue():
                 self._changed.wait_for(self._is_idle_or_failing)
             self.raise_if_failed()
-            save = _Save(targets, outdated, attached, prefix)
+            save = _Save(targets, outdated, attached, prefix, shards)
             self._make_room_for(save)
             save.content = Snapshot(checkpoint, self._encoder, self._spare_buffers)
             save.stall_seconds = time.monotonic() - save.started_at
@@ -301,9 +307,10 @@ class CheckpointWriter:
     def _attempt(self, save: _Save) -> Exception | None:
         """Try once to write a save and delete what it replaces. Returns the error, if there is one."""
         try:
-            if save.paths:
-                self._write_files(save)
-            _remove_all(save.replaces)
+            with save.shards.around_write(save.paths + save.replaces) if save.shards else nullcontext():
+                if save.paths:
+                    self._write_files(save)
+                _remove_all(save.replaces)
         except Exception as error:
             return error
         with self._changed:
