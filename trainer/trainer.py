@@ -28,7 +28,7 @@ from .core.datamodule import DataModule
 from .core.module import Module
 from .data.limited import LimitedLoader
 from .data.stage_loaders import StageLoaders
-from .distributed import choose_strategy
+from .distributed import Strategy, choose_strategy
 from .distributed.communicator import Communicator
 from .loops.child_ranks import ChildRanks, ReturnedFit
 from .loops.evaluation_run import EvaluationRun
@@ -116,9 +116,10 @@ class Trainer:
         self,
         *,
         accelerator: str = "auto",
-        strategy: str = "auto",
+        strategy: str | Strategy = "auto",
         devices: list[int] | str | int = "auto",
         num_nodes: int = 1,
+        mesh: dict[str, int] | None = None,
         precision: int | str | None = None,
         logger: Logger | Iterable[Logger] | bool | None = None,
         callbacks: list[Callback] | Callback | None = None,
@@ -164,9 +165,11 @@ class Trainer:
 
         Args:
             accelerator: "cpu", "gpu", or "auto" for a GPU if there is one.
-            strategy: "ddp" or "fsdp" for several ranks; "auto" is DDP when there are several.
+            strategy: "ddp", "fsdp" or "fsdp_sharded", or a DDPStrategy or FSDPStrategy with options. "auto"
+                is DDP for several ranks, and "fsdp_sharded" with a mesh.
             devices: How many ranks to run on each machine, or which GPUs.
             num_nodes: How many machines take part.
+            mesh: Arrange the ranks along "replicate", "shard" and "tensor", with these sizes. One may be -1.
             precision: "32-true", "64-true", "bf16-mixed", "16-mixed", "bf16-true" or "16-true".
             logger: One or more loggers, or false for none. The default is TensorBoard.
             callbacks: Callbacks, which are called in this order.
@@ -790,7 +793,7 @@ class Trainer:
 
     def _choose_strategy(self) -> None:
         """Build the strategy from the arguments. A child rank does so again, once it knows its rank."""
-        names = ("accelerator", "strategy", "devices", "num_nodes", "sync_batchnorm")
+        names = ("accelerator", "strategy", "devices", "num_nodes", "sync_batchnorm", "mesh")
         self.strategy = choose_strategy(*(self.arguments[name] for name in names))
         """The device (`root_device`), and the collectives `barrier`, `broadcast` and `gather_objects`."""
         self._child_ranks = ChildRanks.needed_by(self.strategy, str(self.arguments["strategy"]))

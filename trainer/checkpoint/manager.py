@@ -12,14 +12,16 @@ from typing import Any
 
 from ..context import RunContext
 from ..core.hyperparameters import checkpoint_entries
+from ..distributed.communicator import DistributedCommunicator
 from ..optimization.checkpointing.options import OptionsSnapshot
-from ..utils.files import PathLike
+from ..utils.files import PathLike, is_url, resolve
+from ..utils.messages import warn
 from . import parts
 from .parts import AfterHooks, Load, LoopState
 from .resume.snapshot import Undoable
 from .resume.state import Checkpoint, ResumeState
 from .runs.lineage import Lineage
-from .storage import attachments, serialize
+from .storage import SHARDED_KEYS, attachments, serialize
 from .storage.reading import FORMAT, FORMAT_KEY, RUN_KEY
 
 UNDO, RELOAD = AfterHooks.UNDO, AfterHooks.RELOAD
@@ -168,15 +170,20 @@ class CheckpointManager:
     ) -> None:
         """Rank 0 writes the file. If the state is saved sharded, each rank first writes its own shards."""
         strategy, writer = self._context.strategy, self._context.writer
-        if not strategy.saves_shards:
-            if strategy.is_global_zero:
-                writer.write(checkpoint, paths, replaces, background)
-            return
-        from .storage import shards  # It imports torch.distributed.checkpoint, which is slow.
+        pending = None
+        if strategy.saves_shards and any(is_url(resolve(path)) for path in paths):
+            warn("Shards cannot be written to a URL, so rank 0 gathers the checkpoint in one file.")
+            for key in filter(checkpoint.__contains__, SHARDED_KEYS):
+                checkpoint[key] = strategy.gather_state(checkpoint[key])
+        elif strategy.saves_shards:
+            from .storage import shards  # It imports torch.distributed.checkpoint, which is slow.
 
-        folder = strategy.broadcast(shards.new_folder(paths))
-        assert strategy.communicator.host_group is not None
-        checkpoint = shards.save(checkpoint, folder, strategy.communicator.host_group)
+            assert isinstance(strategy.communicator, DistributedCommunicator)
+            writer.wait()  # The other ranks wait in the broadcast, so none holds two copies of its shards.
+            folder = strategy.broadcast(shards.new_folder(paths))
+            group = strategy.communicator.process_groups().checkpoint_group
+            checkpoint, pending = shards.start_saving(checkpoint, folder, group)
         if strategy.is_global_zero:
-            with shards.removing_unused(folder, [*paths, *replaces]):
-                writer.write(checkpoint, paths, replaces, background=False)
+            writer.write(checkpoint, paths, replaces, background, pending)
+        elif pending and not background:
+            pending.written.result()

@@ -339,7 +339,7 @@ class Module(Hyperparameters, DataHooks, EventHooks, nn.Module):
 
     @property
     def device_mesh(self) -> DeviceMesh | None:
-        """The mesh to pass to `fully_shard` in `configure_model`, under FSDP."""
+        """The ranks, arranged as the Trainer's `mesh` says. It is `None` without a mesh or FSDP."""
         return self.trainer.strategy.device_mesh
 
     @property

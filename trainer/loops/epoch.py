@@ -162,8 +162,12 @@ class Epoch:
         strategy, outputs = self._context.strategy, self.outputs
         if strategy.world_size > 1:
             if self._outputs_of_all_ranks is None:
-                rank, world_size = strategy.global_rank, strategy.world_size
-                self._outputs_of_all_ranks = outputs.joined(rank, world_size, strategy.broadcast)
+                ranks = strategy.communicator  # Of those that share their data, the first sends its outputs.
+                self._outputs_of_all_ranks = outputs.joined(
+                    ranks.data_parallel_rank,
+                    ranks.data_parallel_size,
+                    lambda value, sender: ranks.broadcast(value, sender * ranks.tensor_size),
+                )
             outputs = self._outputs_of_all_ranks
         metrics = FrozenMetrics(self.metrics.epoch_values)
         return EpochResult(self.stage, self.number, self.is_complete, metrics, outputs, outputs.final_rows())

@@ -56,7 +56,7 @@ class EvaluationRun(Run):
         if is_new_module:
             self._log_hyperparameters()
         loop = self._make_evaluation_loop(stage)
-        rng.seed_per_rank(strategy.global_rank)
+        rng.seed_per_rank(strategy.communicator.data_parallel_rank)
         result = loop.run(keep=keep)
         if verbose and result.metrics and strategy.is_global_zero:
             print_metrics(result.metrics, f"{stage.hook_name.capitalize()} metric")

@@ -213,7 +213,7 @@ class FitRun(Run):
                     loop.check_sanity(self._make_evaluation_loop)
             if context.settings.data.limits["train"]:
                 loop.train_loaders.load()
-            rng.seed_per_rank(context.strategy.global_rank)
+            rng.seed_per_rank(context.strategy.communicator.data_parallel_rank)
         if not resume.has_optimizer_states:  # Only the optimizers read the checkpoint a second time.
             resume.checkpoint = None
 

@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import ExitStack
+from dataclasses import replace
 from types import TracebackType
 from typing import Self
 
@@ -147,6 +148,7 @@ class Run:
             module.configure_model()
         self._cleanup.enter_context(attached(context, self._is_nested))  # Again, for new submodules.
         context.precision.convert_module(module)
+        strategy.autocast_type = context.precision.autocast_type
         strategy.set_up_model(module)
         self._cleanup.callback(self._release_device)
         self.checkpoints.load(resume, Load.AFTER_SETUP)
@@ -225,6 +227,7 @@ class Run:
             call = call.in_precision(context)
         else:
             call, updates = context.compile_step(call, updates, stage, context)
+        call = replace(call, function=context.strategy.wrap_step(call.function))
         kind = BatchRunner if context.strategy.world_size == 1 else DistributedBatchRunner
         return kind(context, self.requests, self.last_batch, stage, call, updates, "hiddens" in step.names)
 

@@ -41,7 +41,7 @@ TRAINER_OPTIONS = (
     ),
     *("logger", "log_every_n_steps", "enable_autolog_hparams", "profiler", "detect_anomaly"),
     *("enable_progress_bar", "enable_model_summary", "enable_checkpointing", "default_root_dir"),
-    *("accelerator", "strategy", "devices", "num_nodes", "output_memory", "keep_outputs"),
+    *("accelerator", "strategy", "devices", "num_nodes", "mesh", "output_memory", "keep_outputs"),
 )
 """The Trainer's arguments that are not part of an experiment: limits, reporting and hardware."""
 
