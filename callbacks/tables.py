@@ -7,6 +7,8 @@ from typing import Literal
 
 from treadle.utils.messages import printable
 
+_MOST_ROWS_FOR_RICH = 300  # It takes a second to lay out a few thousand cells.
+
 
 def in_notebook() -> bool:
     """Whether output goes to a Jupyter front end."""
@@ -40,7 +42,7 @@ def print_table(
     columns = {
         name: [printable(cell) for cell in (name, *cells)] for name, *cells in zip(header, *rows, strict=True)
     }
-    if in_terminal() or in_notebook():
+    if (in_terminal() or in_notebook()) and len(rows) <= _MOST_ROWS_FOR_RICH:
         _print_rich(columns, right, spare, footer)
         return
     padded = []

@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from treadle.utils.files import exists, list_names, make_folder, open_file, resolve
+from treadle.utils.files import exists, is_inside, list_names, make_folder, open_file, resolve
 from treadle.utils.messages import describe
 
 from . import files
@@ -39,7 +39,7 @@ class FolderLogger(Logger):
         self._prefix = prefix
         self._run_tag: str | None = None
         self._resume_position: Any = None
-        self._has_run = self._is_open = False
+        self._has_run = self._is_open = self._is_borrowing = False
         self._file_writes = files.Writes()
         self.hparams: dict[str, Any] = {}
 
@@ -81,7 +81,10 @@ class FolderLogger(Logger):
     @property
     def version_dir(self) -> str:
         """The folder that the version names. `log_dir` is this, or lies inside it."""
-        version = self.version
+        return self.folder_of(self.version)
+
+    def folder_of(self, version: int | str) -> str:
+        """The folder that this logger would use for a version."""
         return os.path.join(self.root_dir, version if isinstance(version, str) else f"version_{version}")
 
     @property
@@ -135,6 +138,22 @@ class FolderLogger(Logger):
             self._version, self._claimed = f"{stem}-v{number}", False
             if self._claim(resolve(self.version_dir)):
                 return
+
+    def borrow_folder(self, folder: str) -> None:
+        """For one evaluation, write to this folder within a run's, and not to a new version.
+
+        Nothing changes if the logger has a version already, or if the folder is outside its `root_dir`.
+        """
+        root = resolve(self.root_dir)
+        if self._version is None and self.given_version is None and is_inside(folder, root):
+            self._version = folder.removeprefix(os.path.join(root, ""))
+            self._claimed = self._is_borrowing = True
+
+    def return_folder(self) -> None:
+        """Undo `borrow_folder`. The next run calls this, so that `log_dir` can be read until then."""
+        if self._is_borrowing:
+            self._is_borrowing = False
+            self.move_to_new_folder()
 
     def hand_over(self) -> None:
         """If the script has already logged, keep that folder for the ranks and remove what was logged.

@@ -912,7 +912,7 @@ class Trainer:
         if fit := self._fit_of(context.module):  # Training may have changed the module's hyperparameters.
             run.experiment = fit.lineage.record.experiment
         with self._running(run), stopping_on_signals(run), run:
-            weights = run.find_weights(stage, ckpt_path, weights_only, self.run_record)
+            weights = run.find_weights(stage, ckpt_path, weights_only, self.run_record, fit is not None)
             return run.evaluate(stage, weights, is_new_module, keep, verbose)
 
     # Finding the run that a question is about.

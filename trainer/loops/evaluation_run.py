@@ -9,6 +9,7 @@ from .. import rng
 from ..checkpoint.resume.state import ResumeState
 from ..checkpoint.runs.finding import RunFinder
 from ..checkpoint.runs.identity import RunRecord
+from ..reports.recording import EvaluationRecorder
 from ..results import EpochResult
 from ..state import Stage
 from ..utils import files
@@ -19,20 +20,28 @@ from .run import Run
 class EvaluationRun(Run):
     """Runs one epoch of one stage. The Trainer calls `find_weights`, and then `evaluate`."""
 
+    _recorder: EvaluationRecorder | None = (
+        None  # There is none for weights that no run is known to have made.
+    )
+
     def find_weights(
         self,
         stage: Stage,
         ckpt_path: files.PathLike | None,
         weights_only: bool | None,
         own_run: RunRecord | None,
+        is_trained_here: bool,
     ) -> ResumeState:
         """Check the step and the data, and read the checkpoint if there is one. Nothing is written yet.
 
         `own_run` is the run that this Trainer has trained, which `"best"` and `"last"` prefer.
+        `is_trained_here` says that it trained this very module.
         """
         self._step_of(stage)
         self._loaders_of(stage.data_name)
         if ckpt_path is None:
+            if own_run is not None and is_trained_here:
+                self._recorder = EvaluationRecorder(self.context, stage, own_run.id, None)
             return ResumeState()
         path = os.fspath(ckpt_path)
         if ckpt_path in ("last", "best"):
@@ -42,6 +51,9 @@ class EvaluationRun(Run):
             path = strategy.broadcast(find() if strategy.is_global_zero else "")
         checkpoint = self._read_checkpoint(path, weights_only)
         notice(f"Using the weights in {path}.")
+        run_id = RunRecord.of_checkpoint(checkpoint, callbacks=()).id
+        self._recorder = EvaluationRecorder(self.context, stage, run_id, checkpoint)
+        self._recorder.move_loggers()
         return ResumeState(checkpoint=checkpoint, path=path)
 
     def evaluate(
@@ -60,5 +72,7 @@ class EvaluationRun(Run):
         result = loop.run(keep=keep)
         if verbose and result.metrics and strategy.is_global_zero:
             print_metrics(result.metrics, f"{stage.hook_name.capitalize()} metric")
+        if self._recorder is not None and result.complete:
+            self._recorder.record(dict(result.metrics))
         self._tear_down()
         return result

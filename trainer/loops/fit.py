@@ -66,6 +66,8 @@ class FitLoop:
         self.last_validation: EpochResult[Any] | None = None
         self.is_running = False
         """Whether training has begun. In a resumed fit, that is once it is restored after the start hooks."""
+        self.report_progress: Callable[[], None] = lambda: None
+        """Called after each validation and each epoch, and every `log_every_n_steps`."""
         self._loader: LimitedLoader
         self._is_in_epoch_start_hook = False
         self._closes_window = False  # Whether the latest batch is the last of its accumulation window.
@@ -292,6 +294,7 @@ class FitLoop:
             self._metric_tracker.add_point(self.train_metrics)
             if self._context.strategy.world_size > 1:
                 self._metric_tracker.write_points(self.train_metrics)
+            self.report_progress()
         elif progress.total_batches % FLUSH_EVERY_N_BATCHES == 0:
             self._log_buffer.flush(wait=False)
         elif self._log_buffer.pending_chunks:
@@ -361,6 +364,7 @@ class FitLoop:
             ends_epoch = not self.fit_state.has_batches_left
             self.optimization.scheduling.after_validation(set(epoch.metrics.epoch_values), ends_epoch)
             self._hooks.on_monitor()
+        self.report_progress()
 
     # END_EPOCH
 
@@ -384,6 +388,7 @@ class FitLoop:
         if self.fit_state.phase is Phase.NEXT_EPOCH:
             self.optimization.scheduling.after_epoch()
             self._hooks.on_monitor()
+            self.report_progress()
 
     # Before the first phase
 

@@ -25,6 +25,7 @@ from ..optimization import choose_optimization
 from ..optimization.checkpointing.changes import changed_settings
 from ..optimization.checkpointing.options import OptionsSnapshot
 from ..optimization.config import read_optimizer_config
+from ..reports.fit_report import FitReport
 from ..results import FitResult
 from ..results.types import FrozenMetrics
 from ..state import Progress, Stage, StopReason
@@ -52,6 +53,7 @@ class FitRun(Run):
         super().__init__(context)
         self.has_loop = False
         """Whether the set-up has succeeded. Only then can the fit be saved, or continued by another call."""
+        self._report = FitReport(context)
         self._next_resume: ResumeState | None = None
         context.metric_tracker.may_still_log = self._may_still_log
 
@@ -94,10 +96,15 @@ class FitRun(Run):
         if not resume.is_another_fit:
             self._log_hyperparameters()
         self._make_loop()
+        if (
+            self.lineage.start is not RunStart.CONTINUED
+        ):  # A finished run that is started again stays as it is.
+            self._report.begin(self.lineage)
         with self._keeping_state_for_another_fit(resume):
             self._restore_loop(resume)  # This has `Load.AFTER_ON_FIT_START`, or else the sanity check.
             self._warn_of_surprises()
             if self._start_or_skip_training(resume):
+                self._report.begin_training(self.lineage)
                 after_start_hooks = partial(checkpoints.restore_after_hooks, resume)
                 with context.stopwatch.on("step"):
                     self._loop.run(after_start_hooks if resume.is_resumed else None)
@@ -134,6 +141,7 @@ class FitRun(Run):
                 _INITIAL_STATES[callback] = deep_copy(callback.state_dict())
             elif not resume.is_another_fit:  # Forget the best score of another module.
                 callback.load_state_dict(deep_copy(_INITIAL_STATES[callback]))
+        self._cleanup.push(lambda _kind, error, _traceback: self._report.finish(error))
         if self.lineage.start is not None:  # Otherwise `_settle_lineage` opens them.
             self._continue_logs(resume)
         self._start_reporting()
@@ -186,6 +194,7 @@ class FitRun(Run):
         self._loop = FitLoop(
             context, self.requests, loaders, runner, optimization, validation, context.writer
         )
+        self._loop.report_progress = self._report.update
         context.rank_state = RankState(context, self._loop, context.start_hooks.around_replay)
         self.has_loop = True
 
@@ -207,6 +216,8 @@ class FitRun(Run):
                 resume.rank_state, resume.world_size, resume.has_new_settings
             )
             self.checkpoints.load(resume, Load.AFTER_ON_FIT_START)
+            if self.lineage.is_fork:
+                context.curves.forget_extremes()
         else:
             if not resume.is_resumed:
                 with context.stopwatch.on("validation"):

@@ -6,6 +6,8 @@ from dataclasses import replace
 from types import TracebackType
 from typing import Self
 
+from treadle.loggers.folder import FolderLogger
+
 from .. import rng
 from ..accelerator import DeviceError
 from ..checkpoint.manager import CheckpointManager
@@ -54,6 +56,9 @@ class Run:
 
     def __enter__(self) -> Self:
         context = self.context
+        for logger in context.loggers:
+            if isinstance(logger, FolderLogger):
+                logger.return_folder()
         is_launcher = context.strategy.world_size > 1 and rank_info_from_env() is None
         if is_launcher:  # This process only starts the ranks, and rank 0 takes over its logs.
             for logger in context.writing_loggers:

@@ -6,6 +6,7 @@ that appear whole or not at all, whenever the process is killed.
 
 import functools
 import io
+import itertools
 import os
 import secrets
 import shutil
@@ -109,6 +110,14 @@ def resolve_files(paths: Sequence[PathLike]) -> list[str]:
         resolve(path) if is_url(os.fspath(path)) else os.path.join(folders[folder], name)
         for path, (folder, name) in zip(paths, split, strict=True)
     ]
+
+
+def numbered_paths(folder: str, name: str) -> Iterator[str]:
+    """`folder/name.ext`, then `folder/name-1.ext` and so on."""
+    stem, extension = os.path.splitext(os.path.join(resolve(folder), name))
+    yield stem + extension
+    for number in itertools.count(1):
+        yield f"{stem}-{number}{extension}"
 
 
 def is_inside(path: str, folder: str) -> bool:

@@ -132,6 +132,15 @@ class Lineage:
         if self._owns_folders:
             self._ownership.lock_log_folders()
 
+    def show_alive(self, folder: str) -> None:
+        """Hold the lock of the run's folder, by which `treadle runs` tells a live run from a killed one."""
+        self._ownership.lock(folder)
+
+    @property
+    def is_fork(self) -> bool:
+        """Whether this fit begins a new run from another run's checkpoint."""
+        return self.start in (RunStart.FORKED, RunStart.FORKED_WITH_CHANGES)
+
     def claim_folders(self, trainer: Any, module: Module, step: int) -> None:
         """Give each `ModelCheckpoint` its folder, for a fit that starts at this `global_step`."""
         assert self.start is not None

@@ -44,7 +44,7 @@ class Ownership:
 
     def take_over(self, run: SavedRun) -> None:
         """Lock the folder of a run that `"last"` or a requeue has found, before its checkpoint is read."""
-        if not self._lock(os.path.dirname(run.path)):
+        if not self.lock(os.path.dirname(run.path)):
             raise FolderInUseError(
                 printable(
                     f"This experiment's run is {run.path}, but another process is training in that folder. "
@@ -125,7 +125,7 @@ class Ownership:
         for logger in self._loggers:
             if logger.given_version is not None:
                 folder = files.resolve(logger.log_dir)
-                if not self._lock(folder):
+                if not self.lock(folder):
                     raise _log_folder_in_use(folder)
 
     def claim(
@@ -162,18 +162,18 @@ class Ownership:
         if (
             run_folder.removeprefix(stem).isdigit()
             and resumed != record.parent_path
-            and self._lock(run_folder)
+            and self.lock(run_folder)
         ):
             return run_folder  # The run has used this numbered folder since it began.
         is_fork = resumed is not None and resumed == record.parent_path
         is_parents_default = is_fork and not is_given and files.is_inside(str(resumed), preferred)
         if not is_parents_default:
-            if self._lock(preferred):
+            if self.lock(preferred):
                 return preferred
             if not is_given and self._loggers:
                 raise _log_folder_in_use(os.path.dirname(preferred))
         numbered = (f"{stem}{number}" for number in itertools.count(1))
-        folder = next(one for one in numbered if not files.exists(one) and self._lock(one))
+        folder = next(one for one in numbered if not files.exists(one) and self.lock(one))
         notice(printable(f"{preferred} belongs to another run, so this one saves to {folder}."))
         return folder
 
@@ -201,7 +201,8 @@ class Ownership:
         notice(printable(f"{first} belongs to another run, so this run's is {os.path.basename(path)}."))
         return path
 
-    def _lock(self, folder: str) -> bool:
+    def lock(self, folder: str) -> bool:
+        """Lock a folder until the fit ends. Returns False if another process has it."""
         if folder not in self._locked:
             try:
                 lock = try_lock(folder)

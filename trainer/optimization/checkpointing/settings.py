@@ -26,7 +26,7 @@ SETTINGS_KEY = "optimizer_settings"
 
 # What torch's schedulers set once and never change: in parameter groups, and in their own state.
 _SET_BY_SCHEDULERS = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum"}
-_SCHEDULER_SETTINGS = {
+SCHEDULER_SETTINGS = {
     "base_lrs", "gamma", "step_size", "milestones", "factor", "total_iters", "start_factor", "end_factor",
     "power", "T_max", "eta_min", "T_0", "T_mult", "max_lrs", "total_size", "step_ratio", "mode", "patience",
     "cooldown", "threshold", "threshold_mode", "min_lrs", "eps", "total_steps", "cycle_momentum",
@@ -198,14 +198,14 @@ def _infer_scheduler(index: int, saved: Any, config: "OptimizerConfig") -> Sched
         optimizer = new["optimizer"]
         if _could_be_same_class(saved, new["state"]):
             arguments = _arguments_of(config.schedulers[index].scheduler) - {"last_epoch", "optimizer"}
-            return {**new, "state": _with_saved(new["state"], saved, _SCHEDULER_SETTINGS | arguments)}
+            return {**new, "state": _with_saved(new["state"], saved, SCHEDULER_SETTINGS | arguments)}
     return {"kind": "the saved one", "optimizer": optimizer, "timing": {}, "state": saved, "functions": []}
 
 
 def _could_be_same_class(saved: Any, new: Any) -> bool:
     if not (isinstance(saved, dict) and isinstance(new, dict)):
         return True
-    if (saved.keys() ^ new.keys()) & _SCHEDULER_SETTINGS:
+    if (saved.keys() ^ new.keys()) & SCHEDULER_SETTINGS:
         return False
     old_members, members = saved.get("_schedulers", []), new.get("_schedulers", [])
     return len(old_members) == len(members) and all(map(_could_be_same_class, old_members, members))
