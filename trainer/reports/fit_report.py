@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader
 
 from ..checkpoint.runs.lineage import Lineage
 from ..context import RunContext
+from ..utils import files
 from ..utils.messages import notice
 from .recording import SummaryWriter, run_folder
 
@@ -27,7 +28,8 @@ class FitReport:
     def begin(self, lineage: Lineage) -> None:
         """Write the summary of the run that the fit has turned out to be, if it has a folder."""
         if self._summary is None and (folder := run_folder(self._context)):
-            lineage.show_alive(folder)
+            if not files.is_url(folder):  # There, the age of the summary tells whether the run is alive.
+                lineage.show_alive(folder)
             self._summary = SummaryWriter(self._context, lineage.record, folder)
         if self._summary is not None:
             self._summary.note_settings()

@@ -2,6 +2,7 @@
 
 import math
 import os
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -15,6 +16,8 @@ from ..utils.lock import is_locked
 from ..utils.messages import did_you_mean, notice, printable
 from .inspection import summary_in
 from .summary import EVALUATION_FILE, SUMMARY_FILE, Evaluation, Metrics, RunSummary, timestamp
+
+_SILENT_SECONDS_OF_A_LIVE_RUN = 30 * 60
 
 T = TypeVar("T")
 Column = list[Any]  # One value for each run, and `None` where a run has none.
@@ -70,7 +73,11 @@ def _note_kills(folder: str, summaries: list[RunSummary]) -> None:
     """Correct the status of runs that never wrote their end. A folder's owner is its newest run."""
     running = sorted((one for one in summaries if one.status == "running"), key=lambda one: one.updated_at)
     for summary in running:
-        if summary is not running[-1] or not is_locked(folder):
+        if files.is_url(folder):
+            is_alive = summary.updated_at > timestamp(time.time() - _SILENT_SECONDS_OF_A_LIVE_RUN)
+        else:
+            is_alive = summary is running[-1] and is_locked(folder)
+        if not is_alive:
             summary.status = "killed"
 
 

@@ -6,6 +6,7 @@ import os
 import secrets
 import time
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 
@@ -17,7 +18,6 @@ from ..checkpoint.resume.state import Checkpoint
 from ..checkpoint.runs.identity import RunRecord
 from ..context import RunContext
 from ..state import Stage, StopReason
-from ..timing import TimeSpent
 from ..utils import files
 from ..utils.messages import notice, printable
 from .run_settings import settings_of_fit
@@ -45,24 +45,28 @@ def run_folder(context: RunContext) -> str | None:
 
 
 class SummaryWriter:
-    """Keeps the summary in a run's folder current. A resume takes over the file that its run began."""
+    """Keeps the summary in a run's folder current. A resume takes over the file that its run began.
+
+    For a URL, all reading and writing is done in the background, so that an outage does not stop training.
+    """
 
     def __init__(self, context: RunContext, record: RunRecord, folder: str) -> None:
         self._context = context
         self._writes = log_files.Writes()
         self._next_write_at = 0.0
         self._experiment = record.experiment
-        self._path, earlier = _own_summary(folder, record.id)
-        self._earlier_time = earlier.time if earlier else TimeSpent()
+        self._folder = folder
+        self._file: tuple[str, RunSummary | None] | None = None  # Its path, and what an earlier fit wrote.
         self._summary = RunSummary(
             id=record.id,
             status="running",
-            started_at=earlier.started_at if earlier else timestamp(),
+            started_at=timestamp(),
             updated_at=timestamp(),
             settings={},
             parent_id=record.parent_id,
             parent_checkpoint=record.parent_path,
         )
+        self._to_store = self._summary
 
     def note_settings(self) -> None:
         """Read the settings, and write the file. Some are known only once the loaders have been made."""
@@ -76,7 +80,7 @@ class SummaryWriter:
         if began < self._next_write_at:
             return
         self._write(self._context.metric_tracker.logged)  # Reading these waits for no device.
-        pause = _SECONDS_BETWEEN_UPLOADS if files.is_url(self._path) else 0
+        pause = _SECONDS_BETWEEN_UPLOADS if files.is_url(self._folder) else 0
         self._next_write_at = began + max(pause, _TRAINING_PER_WRITE * (time.monotonic() - began))
 
     def finish(self, error: BaseException | None) -> None:
@@ -89,7 +93,7 @@ class SummaryWriter:
         else:
             summary.status = "interrupted" if is_halted or error is not None else "finished"
         self._write(tracker.logged if error else tracker.latest())
-        self._writes.close("success" if summary.status == "finished" else summary.status)
+        self._writes.close("interrupted")  # One last try, since the loggers have waited out any outage.
 
     def _write(self, metrics: Metrics) -> None:
         context, summary = self._context, self._summary
@@ -100,11 +104,19 @@ class SummaryWriter:
         summary.lowest_metrics = {name: curve.lowest for name, curve in curves.items()}
         summary.highest_metrics = {name: curve.highest for name, curve in curves.items()}
         summary.best = _best(context)
-        summary.time = self._earlier_time + context.stopwatch.read()
+        summary.time = context.stopwatch.read()
+        self._to_store = replace(summary)
         try:
-            self._writes.run(self._path, partial(log_files.replace, self._path, summary.to_bytes()))
+            self._writes.run(self._folder, self._store)
         except OSError as error:  # It must neither end the run, nor hide the error that does.
-            notice(printable(f"{self._path} could not be written: {error}"))
+            notice(printable(f"The run's summary could not be written: {error}"))
+
+    def _store(self) -> None:
+        summary = self._to_store
+        path, earlier = self._file = self._file or _own_summary(self._folder, summary.id)
+        if earlier is not None:
+            summary = replace(summary, started_at=earlier.started_at, time=earlier.time + summary.time)
+        log_files.replace(path, summary.to_bytes())
 
 
 def _own_summary(folder: str, run_id: str) -> tuple[str, RunSummary | None]:
