@@ -39,6 +39,12 @@ class Work:
         return self.epochs * len(self.loader)
 
 
+def moved(batch, device):
+    if isinstance(batch, dict):
+        return {name: part.to(device) for name, part in batch.items()}
+    return [part.to(device) for part in batch]
+
+
 def by_hand(work, tuned=False):
     """The model, and a function that runs one batch. `tuned` asks Adam for its fused kernel."""
     model = work.model().to(work.device)
@@ -48,7 +54,7 @@ def by_hand(work, tuned=False):
 
     def train(batch):
         nonlocal count
-        loss = work.step(model, batch if work.device == "cpu" else [part.to(work.device) for part in batch])
+        loss = work.step(model, batch if work.device == "cpu" else moved(batch, work.device))
         (loss if work.accumulate == 1 else loss / work.accumulate).backward()
         count += 1
         if count % work.accumulate == 0:
@@ -56,7 +62,7 @@ def by_hand(work, tuned=False):
             optimizer.zero_grad()
 
     def evaluate(batch):
-        return work.step(model, batch if work.device == "cpu" else [part.to(work.device) for part in batch])
+        return work.step(model, batch if work.device == "cpu" else moved(batch, work.device))
 
     return train if work.stage == "fit" else evaluate
 

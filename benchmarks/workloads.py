@@ -70,16 +70,24 @@ def classify(model, batch):
     return cross_entropy(model(batch[0]), batch[1])
 
 
-def near_empty(steps, **options):
+def near_empty(device, batch=tuple, **options):
+    """One weight, so that nearly all the time is the trainer's. `batch` is the type of a batch."""
+
     def model():
         module = nn.Module()
         module.weight = nn.Parameter(torch.ones(1))
         return module
 
     def step(model, batch):
-        return (model.weight * batch[0]).sum()
+        return (model.weight * batch[key]).sum()
 
-    return Work(model, [[torch.ones(1)]] * steps, step, torch.optim.SGD, logged=10, **options)
+    inputs, labels = torch.ones(2, 4, device=device)
+    key, one = ("inputs", {"inputs": inputs, "labels": labels}) if batch is dict else (0, (inputs, labels))
+    return Work(model, [one] * 5000, step, torch.optim.SGD, device=device, **options)
+
+
+def with_labels(loss, batch):
+    return {"loss": loss, "labels": batch["labels" if isinstance(batch, dict) else 1]}
 
 
 def workloads(device):
@@ -94,17 +102,19 @@ def workloads(device):
         "small MLP, own Dataset": lambda: small(loader(700, 32, 64, kind=Pairs)),
         "small MLP, IterableDataset": lambda: small(loader(700, 32, 64, kind=Stream)),
         "small MLP, accumulating 4": lambda: small(loader(700, 32, 64), accumulate=4),
-        "small MLP, dict output": lambda: small(
-            loader(700, 32, 64), output=lambda loss, batch: {"loss": loss, "labels": batch[1]}
-        ),
+        "small MLP, dict output": lambda: small(loader(700, 32, 64), output=with_labels),
         "small MLP, dataclass output": lambda: small(
             loader(700, 32, 64), output=lambda loss, batch: Out(loss, batch[1])
         ),
         "small MLP, predict": lambda: small(
             loader(3000, 32, 64), step=lambda model, batch: model(batch[0]), epochs=1, stage="predict"
         ),
-        "near-empty step, 10 values": lambda: near_empty(5000, device=device),
-        "the same in validation": lambda: near_empty(5000, stage="validate", device=device),
+        "near-empty, nothing logged": lambda: near_empty(device, logged=0),
+        "near-empty, 1 value": lambda: near_empty(device),
+        "near-empty, dict batch and output": lambda: near_empty(device, dict, output=with_labels),
+        "near-empty, 10 values": lambda: near_empty(device, logged=10),
+        "near-empty validation, 1 value": lambda: near_empty(device, stage="validate"),
+        "near-empty validation, 10 values": lambda: near_empty(device, logged=10, stage="validate"),
         "CNN": lambda: Work(
             partial(cnn, 16 * scale), loader(120, 64 * scale, 3, 32, 32), classify, device=device
         ),
