@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import os
 import pickle
 import pickletools
 import re
@@ -34,10 +35,10 @@ def read_checkpoint(
 
     A checkpoint of Lightning keeps its own keys and gains `"next_epoch"`, the epoch at which `fit` resumes. A
     sharded checkpoint's tensors are loaded whole, or as shards over a device `mesh`. With
-    `map_location="meta"`, no tensor's data is loaded.
+    `map_location="meta"`, no tensor's data is read, and so no checksum is compared.
     """
-    with _open(path) as file:
-        _check_archive(file, path)
+    with _open(path, is_skimmed=map_location == "meta") as file:
+        _check_archive(file, path, with_checksums=map_location != "meta")
         content = _unpickle(file, path, map_location, weights_only)
     if not isinstance(content, dict) or "state_dict" not in content:
         raise CheckpointError(
@@ -82,18 +83,20 @@ def peek_run_record(path: str) -> str | None:
     return None
 
 
-def _open(path: files.PathLike | IO[bytes]) -> IO[bytes]:
+def _open(path: files.PathLike | IO[bytes], is_skimmed: bool) -> IO[bytes]:
     if hasattr(path, "read"):
         return io.BytesIO(path.read())
     resolved = files.resolve(path)
     if not files.exists(resolved):
         raise bad_input(FileNotFoundError(f"There is no checkpoint at {resolved}."))
-    if files.is_url(resolved):  # The file is read twice, to check and to load it, so download it first.
+    if os.path.isdir(resolved):
+        raise CheckpointError(path, "it is a folder. Name a .ckpt file.")
+    if files.is_url(resolved) and not is_skimmed:  # It is read twice, to check and to load it.
         return io.BytesIO(files.read_bytes(resolved))
-    return open(resolved, "rb")
+    return files.open_file(files.without_caches(resolved), "rb")
 
 
-def _check_archive(file: IO[bytes], path: object) -> None:
+def _check_archive(file: IO[bytes], path: object, with_checksums: bool) -> None:
     """Verify the zip archive's checksums, which `torch.load` does not do."""
     start = file.read(2)
     if start != b"PK":
@@ -101,7 +104,7 @@ def _check_archive(file: IO[bytes], path: object) -> None:
     try:
         with zipfile.ZipFile(file) as archive:
             has_checksums = all(entry.CRC or not entry.file_size for entry in archive.infolist()[:1])
-            damaged = archive.testzip() if has_checksums else None
+            damaged = archive.testzip() if with_checksums and has_checksums else None
     except Exception as error:  # A broken archive fails in many ways.
         raise CheckpointError(path, f"it is truncated or damaged ({error}).") from error
     if damaged:
