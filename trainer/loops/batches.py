@@ -59,6 +59,9 @@ class BatchRunner:
         self._is_training = stage is Stage.TRAINING
         self._may_put_back = self._has_start_hook and context.state.fn is TrainerFn.FITTING
         self._size_of = size_across_time if context.module.tbptt_time_dim == 0 else leading_size
+        # In a fit, only training tells how much memory a step needs.
+        is_main_stage = self._is_training or context.state.fn is not TrainerFn.FITTING
+        self._batches_to_heap_review = int(is_main_stage and context.strategy.root_device.type == "cpu")
         self._end_hook_arguments: tuple[Any, ...] | None = None
         self.rng_before_batch: rng.RNGState | None = None
         """The RNG state from before the present batch was fetched, if a start hook may put it back."""
@@ -172,6 +175,10 @@ class BatchRunner:
     def _count_batch(self, epoch: Epoch, loader: LimitedLoader) -> BatchOutcome:
         loader.position += 1
         epoch.batches_done += 1
+        if self._batches_to_heap_review:
+            self._batches_to_heap_review -= 1
+            if not self._batches_to_heap_review:
+                self._batches_to_heap_review = self._context.heap.review()
         if self._may_put_back:
             self._bookmark(loader, False)
         return "ran"
