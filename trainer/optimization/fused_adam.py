@@ -18,6 +18,8 @@ from ..utils import torch_private
 _FUSED_TYPES = (torch.float32, torch.float64)
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)  # The strides of a sharded or quantized subclass tell nothing.
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+# The kernel divides even the smallest tensor among threads, which takes longer than to update it.
+_MOST_FOR_ONE_THREAD = 2**14
 # With these, `map` and `filter` go through the tensors without running any Python code.
 _address, _stride, _gradient_of = Tensor.data_ptr, Tensor.stride, attrgetter("grad")
 _is_dict = dict.__instancecheck__
@@ -31,6 +33,7 @@ class _KernelArguments(NamedTuple):
     moments: tuple[list[Tensor], ...]
     steps: list[Tensor]
     group: dict[str, Any]
+    is_small: bool
 
 
 class FusedAdam:
@@ -59,8 +62,11 @@ class FusedAdam:
             self._check()
         if self._arguments is None:
             return False
-        for parameters, moments, steps, group in self._arguments:
-            torch_private.fused_adam(parameters, moments, steps, group)
+        for parameters, moments, steps, group, is_small in self._arguments:
+            if is_small:
+                torch_private.on_one_thread(torch_private.fused_adam, parameters, moments, steps, group)
+            else:
+                torch_private.fused_adam(parameters, moments, steps, group)
         return True
 
     def release(self) -> None:
@@ -131,7 +137,8 @@ def _kernel_arguments(optimizer: Optimizer, group: dict[str, Any]) -> _KernelArg
             state.update(step=0, **{name: torch.zeros_like(parameter) for name in names})
         state["step"] = torch.as_tensor(state["step"], dtype=torch.float32, device=parameter.device)
     moments = tuple([state[name] for state in states] if name in names else [] for name in _MOMENTS)
-    return _KernelArguments(parameters, moments, [state["step"] for state in states], group)
+    is_small = parameters[0].is_cpu and max(map(Tensor.numel, parameters)) <= _MOST_FOR_ONE_THREAD
+    return _KernelArguments(parameters, moments, [state["step"] for state in states], group, is_small)
 
 
 def _trained(group: dict[str, Any]) -> list[Tensor]:

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import LBFGS, Adam, AdamW, Optimizer
+from torch.optim import LBFGS, SGD, Adam, AdamW, Optimizer
 
 from ..accelerator import local_shard
 from ..utils import torch_private
+from .direct_sgd import step_sgd
 from .fused_adam import FusedAdam
 from .wrappers import parameters_of, wrapper_chain
 
@@ -21,8 +22,8 @@ class FastOptimizerStep:
     """Calls one optimizer's `step` and `zero_grad`, by the quickest way that has the same effect.
 
     torch wraps both methods in hooks and profiler ranges that cost more than a small model's update. For
-    torch's own optimizers these wrappers are skipped, and Adam takes its fused kernel. Every call first
-    checks that no hook, patch or profiler is waiting for what would be skipped.
+    torch's own optimizers these wrappers are skipped, Adam takes its fused kernel, and SGD is applied
+    directly. Every call first checks that no hook, patch or profiler is waiting for what would be skipped.
     """
 
     def __init__(self, optimizer: Optimizer) -> None:
@@ -35,6 +36,7 @@ class FastOptimizerStep:
             isinstance(o, LBFGS) for o in wrapper_chain(optimizer)
         )
         self._fused = FusedAdam(optimizer) if cls in (Adam, AdamW) else None
+        self._is_sgd = cls is SGD
         self._bare_step = torch_private.bare_step(optimizer) if is_torchs else None
         self._always_watch = closure is not None and closure.default is closure.empty
         self._updates_to_watch = 0 if closure is None else _WATCHED_UPDATES
@@ -67,7 +69,7 @@ class FastOptimizerStep:
         was_enabled = torch.is_grad_enabled()
         torch_private.set_grad_enabled(False)
         try:
-            if self._fused and self._fused.step():
+            if (self._fused and self._fused.step()) or (self._is_sgd and step_sgd(optimizer)):
                 return None
             return self._bare_step(optimizer)
         finally:
