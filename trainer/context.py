@@ -21,6 +21,7 @@ from .results.curves import Curves
 from .settings import Settings
 from .state import Progress, Stage, TrainerState
 from .timing import Stopwatch
+from .utils.heap import HeapKeeper
 
 if TYPE_CHECKING:
     from .checkpoint.resume.start_hooks import StartHooks
@@ -75,6 +76,7 @@ class RunContext:
     callbacks_by_key: dict[str, Callback] = field(init=False)
     """The callbacks under their `state_key`. A second one with the same key gets `#1` added, and so on."""
     curves: Curves = field(default_factory=Curves)
+    heap: HeapKeeper = field(default_factory=HeapKeeper)
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
     # Filled in by `Run` as it sets up.

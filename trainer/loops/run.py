@@ -66,6 +66,7 @@ class Run:
         with ExitStack() as cleanup:
             cleanup.enter_context(running_alone(context.strategy.world_size == 1))
             cleanup.enter_context(context.strategy.connect())
+            cleanup.callback(context.heap.close)
             cleanup.enter_context(throttled_warnings())
             cleanup.enter_context(rng.last_seed_kept())
             cleanup.enter_context(torch_switches(context.settings.torch))

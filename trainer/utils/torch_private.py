@@ -6,6 +6,7 @@ that needs the name then takes the public way, so a new torch can make Treadle s
 """
 
 import copy
+import ctypes
 import inspect
 import logging
 import pkgutil
@@ -22,7 +23,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
-from torch.optim import Adam, Optimizer, lr_scheduler
+from torch.optim import SGD, Adam, Optimizer, lr_scheduler
 from torch.utils.data import DataLoader, default_collate
 
 from . import nested
@@ -159,6 +160,8 @@ _fused_adamw = find("torch:_fused_adamw_")
 _can_fuse_adam = None not in (_foreach_add, _fused_adam, _fused_adamw, find("torch.optim:Adam._init_group"))
 _found_inf_per_device = find("torch.amp:GradScaler._found_inf_per_device")
 _adam_globals = vars(sys.modules[Adam.__module__])
+_sgd_globals = vars(sys.modules[SGD.__module__])
+_can_see_sgd = find("torch.optim:SGD._init_group") is not None
 _profiler_globals = vars(torch.autograd.profiler)
 _scheduler_globals = vars(lr_scheduler)
 _gradient_of = attrgetter("grad")
@@ -193,6 +196,13 @@ def is_adam_plain(optimizer: Any) -> bool:
     if not _can_fuse_adam or "_init_group" in optimizer.__dict__:
         return False
     return _is_from_torch(type(optimizer)._init_group) and _is_from_torch(_adam_globals.get("adam"))
+
+
+def is_sgd_plain(optimizer: Any) -> bool:
+    """Whether the two functions that SGD's `step` calls are not patched."""
+    if not _can_see_sgd or "_init_group" in optimizer.__dict__:
+        return False
+    return _is_from_torch(type(optimizer)._init_group) and _is_from_torch(_sgd_globals.get("sgd"))
 
 
 def is_initialised(optimizer: object) -> bool:
@@ -248,6 +258,24 @@ def fused_adam(
         amsgrad=group["amsgrad"], maximize=group["maximize"],
     )  # fmt: skip
     _increment_version(parameters)  # The kernel omits this, and autograd's in-place check needs it.
+
+
+def on_one_thread(function: Callable[..., None], *arguments: Any) -> None:
+    """Call a function without torch's OpenMP threads. `torch.set_num_threads` would also empty its caches."""
+    set_threads, threads = _openmp_thread_setter(), torch.get_num_threads()
+    try:
+        set_threads(1)
+        function(*arguments)
+    finally:
+        set_threads(threads)
+
+
+@cache
+def _openmp_thread_setter() -> Callable[[int], object]:
+    try:
+        return ctypes.PyDLL(torch._C.__file__).omp_set_num_threads
+    except (OSError, AttributeError):
+        return lambda _: None
 
 
 def found_overflow(scaler: torch.amp.GradScaler, optimizer: Optimizer) -> bool:
