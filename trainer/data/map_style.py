@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from .. import rng
-from ..accelerator import can_pin_memory
+from ..accelerator import accelerator_for, can_pin_memory
 from ..utils.signals import stop_signals_blocked
 from ..utils.torch_private import copy_loader, is_collate_plain, pin, stop_workers
 from .batches import CountingCollate, batch_size
@@ -404,7 +404,7 @@ def _fetch_by_indexing(loader: DataLoader[Any]) -> _Fetch | None:
             return collate(indices)
         batch = []
         for tensor in tensors:  # A comprehension would cost a call for each batch.
-            on_device = rows if is_on_cpu else rows.to(tensor.device, non_blocking=True)
+            on_device = rows if is_on_cpu else accelerator_for(tensor.device).copy_to_device(rows)
             batch.append(index_select(tensor, 0, on_device))
         return batch
 
