@@ -21,3 +21,5 @@ def get_backend(group=None) -> str:
 
 def install() -> None:
     dist.init_process_group, dist.get_backend = init_process_group, get_backend
+    # DDP's statistics need a timer for the device, which only a build with CUDA has.
+    dist.Logger.set_runtime_stats_and_log = lambda self: None

@@ -34,12 +34,60 @@ def gru_cell(input_gates, hidden_gates, hidden, input_bias=None, hidden_bias=Non
     return (hidden - new) * update + new, input_gates.detach()
 
 
+def _other_dims(inputs):
+    return [0, *range(2, inputs.ndim)]
+
+
+def _per_channel(values, inputs):
+    return values.view(-1, *[1] * (inputs.ndim - 2))
+
+
+def batch_norm_stats(inputs, eps):
+    """This and the next four are the parts of `SyncBatchNorm`."""
+    variance, mean = torch.var_mean(inputs.float(), _other_dims(inputs), correction=0)
+    return mean, (variance + eps).rsqrt()
+
+
+def batch_norm_gather_stats(inputs, means, invstds, running_mean, running_var, momentum, eps, counts):
+    fractions = (counts / counts.sum())[:, None]
+    mean = (fractions * means).sum(0)
+    variance = (fractions * (invstds**-2 - eps + (means - mean) ** 2)).sum(0)
+    if running_mean is not None:
+        running_mean.lerp_(mean, momentum)
+        running_var.lerp_(variance * counts.sum() / (counts.sum() - 1), momentum)
+    return mean, (variance + eps).rsqrt()
+
+
+def batch_norm_elemt(inputs, weight, bias, mean, invstd, eps):
+    scale = invstd if weight is None else invstd * weight
+    scaled = (inputs - _per_channel(mean, inputs)) * _per_channel(scale, inputs)
+    return (scaled if bias is None else scaled + _per_channel(bias, inputs)).to(inputs.dtype)
+
+
+def batch_norm_backward_reduce(gradient, inputs, mean, invstd, weight, *needed):
+    total = gradient.float().sum(_other_dims(inputs))
+    centred = (gradient * (inputs - _per_channel(mean, inputs))).sum(_other_dims(inputs))
+    return total, centred, centred * invstd, total.clone()
+
+
+def batch_norm_backward_elemt(gradient, inputs, mean, invstd, weight, total, centred, counts):
+    scale = invstd if weight is None else invstd * weight
+    slope, offset = centred * invstd**2 / counts.sum(), total / counts.sum()
+    mean, scale, slope, offset = (_per_channel(values, inputs) for values in (mean, scale, slope, offset))
+    return ((gradient - offset - (inputs - mean) * slope) * scale).to(inputs.dtype)
+
+
 def install() -> None:
     """Register them above autograd too, which then differentiates the operators inside."""
     kernels = {
         "native_dropout": dropout,
         "_thnn_fused_lstm_cell": lstm_cell,
         "_thnn_fused_gru_cell": gru_cell,
+        "batch_norm_stats": batch_norm_stats,
+        "batch_norm_gather_stats_with_counts": batch_norm_gather_stats,
+        "batch_norm_elemt": batch_norm_elemt,
+        "batch_norm_backward_reduce": batch_norm_backward_reduce,
+        "batch_norm_backward_elemt": batch_norm_backward_elemt,
     }
     for name, kernel in kernels.items():
         for key in (library.kind().upper(), f"Autograd{library.kind().upper()}"):
