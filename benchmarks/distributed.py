@@ -1,8 +1,9 @@
-"""Two CPU processes beside a hand-written DDP loop and Lightning, and FSDP's memory beside DDP's.
+"""Two CPU processes beside a tuned, hand-written DDP loop and Lightning, and FSDP's memory beside DDP's.
 
-Run it as `python benchmarks/distributed.py [PROCESSES]`.
+All three use fused Adam, and are timed from their fourth step on. Run it as `python benchmarks/distributed.py [PROCESSES]`.
 """
 
+import copy
 import ctypes
 import gc
 import logging
@@ -13,6 +14,7 @@ import tempfile
 import time
 import warnings
 from contextlib import redirect_stderr, redirect_stdout
+from functools import partial
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
@@ -21,14 +23,16 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 import treadle
 from treadle.callbacks import LambdaCallback
+from treadle.distributed import DDPStrategy
 
-ROUNDS = 5
+ROUNDS = 9
+WARM_UP = 3  # Steps, in which DDP sets its buckets up.
 # Width, hidden layers, and steps in a round.
-MODELS = {"small": (64, 1, 150), "medium": (256, 4, 60), "large": (1024, 8, 8)}
+MODELS = {"small": (64, 1, 150), "medium": (256, 4, 60), "large": (1024, 8, 6)}
 BATCH = 32
 
 
@@ -38,22 +42,21 @@ def network(width, depth):
 
 
 def dataset(steps):
-    count = steps * BATCH * dist.get_world_size()
+    count = (WARM_UP + steps) * BATCH * dist.get_world_size()
     return TensorDataset(torch.randn(count, 32), torch.randint(10, (count,)))
 
 
 def module(base, net):
     class Classifier(base):
         def training_step(self, batch, batch_idx):
+            if batch_idx == WARM_UP:
+                self.began = time.perf_counter()
             loss = nn.functional.cross_entropy(self.net(batch[0]), batch[1])
             self.log("loss", loss)
             return loss
 
         def configure_optimizers(self):
-            return torch.optim.Adam(self.parameters())
-
-        def on_train_epoch_start(self):
-            self.began = time.perf_counter()
+            return torch.optim.Adam(self.parameters(), fused=True)
 
         def on_train_epoch_end(self):
             self.seconds = time.perf_counter() - self.began
@@ -63,11 +66,15 @@ def module(base, net):
     return model
 
 
-def by_hand(net, data, folder):
-    model = DistributedDataParallel(net)
-    optimizer = torch.optim.Adam(model.parameters())
-    began = time.perf_counter()
-    for inputs, targets in DataLoader(data, BATCH, sampler=DistributedSampler(data)):
+def by_hand(net, data, folder, **options):
+    """It takes each batch from the tensors in one indexing, and has Treadle's bucket size."""
+    model = DistributedDataParallel(net, bucket_cap_mb=25, **options)
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+    order = torch.randperm(len(data), generator=torch.Generator().manual_seed(0))
+    for step, indices in enumerate(order.split(BATCH)[dist.get_rank() :: dist.get_world_size()]):
+        inputs, targets = data[indices]
+        if step == WARM_UP:
+            began = time.perf_counter()
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(inputs), targets).backward()
         optimizer.step()
@@ -97,16 +104,28 @@ def with_lightning(net, data, folder):
     return model.seconds
 
 
+CONTENDERS = (
+    with_treadle,
+    by_hand,
+    with_lightning,
+    partial(with_treadle, strategy=DDPStrategy(gradient_as_bucket_view=True)),
+    partial(by_hand, gradient_as_bucket_view=True),
+)
+
+
 def speed(folder):
-    yield "| Model | Treadle, ms per step | Hand-written DDP / Treadle | Lightning / Treadle |"
-    yield "|---|---|---|---|"
+    yield "| Model | Treadle, ms per step | vs hand-written DDP | both with bucket views | vs Lightning |"
+    yield "|---|--:|--:|--:|--:|"
     for name, (width, depth, steps) in MODELS.items():
-        data, contenders = dataset(steps), (with_treadle, by_hand, with_lightning)
-        rounds = [[run(network(width, depth), data, folder) for run in contenders] for _ in range(ROUNDS)]
+        data, net = dataset(steps), network(width, depth)
+        rounds = [[run(copy.deepcopy(net), data, folder) for run in CONTENDERS] for _ in range(ROUNDS)]
         own = statistics.median(times[0] for times in rounds) / steps * 1000
-        hand, peer = (statistics.median(times[n] / times[0] for times in rounds) for n in (1, 2))
-        count = sum(parameter.numel() for parameter in network(width, depth).parameters())
-        yield f"| {name}, {count:,} parameters | {own:.2f} | {hand:.2f} | {peer:.2f} |"
+        hand, views, peer = (
+            statistics.median(times[theirs] / times[ours] for times in rounds)
+            for theirs, ours in ((1, 0), (4, 3), (2, 0))
+        )
+        count = sum(parameter.numel() for parameter in net.parameters())
+        yield f"| {name}, {count:,} parameters | {own:.2f} | {hand:.2f} | {views:.2f} | {peer:.2f} |"
 
 
 def memory(folder):
@@ -119,7 +138,7 @@ def memory(folder):
         options = {"strategy": strategy, "enable_checkpointing": False}
         with_treadle(network(8, 1), dataset(1), folder, **options)  # Whatever it imports does not count.
         before = resident()
-        with_treadle(network(1024, 32), dataset(3), folder, callbacks=note, **options)
+        with_treadle(network(1024, 32), dataset(1), folder, callbacks=note, **options)
         found[strategy] = (max(samples) - before) / 2**20
     for strategy, megabytes in found.items():
         yield f"| {strategy} | {megabytes:.0f} | {megabytes / found['ddp']:.2f} |"

@@ -140,7 +140,7 @@ class DataParallelStrategy(Strategy):
             communicator.is_in_filler_step = True
             yield
 
-    def wrap_training_step(self, step: Callable[..., Any]) -> Callable[..., Any]:
+    def wrap_training_step(self, step: Callable[..., Any], module: nn.Module) -> Callable[..., Any]:
         """Return the function that runs a training step."""
         return step
 
@@ -176,6 +176,8 @@ class DataParallelStrategy(Strategy):
         averager = self._averager_of(parameters)
         with self.communicator.collective("the gradient exchange"):
             total = averager.finish(weight)
+        if self.root_device.type == "cpu" and self.communicator.data_parallel_size == self.world_size:
+            self.communicator.step_sync.note_meeting()
         for parameter in parameters if self._sparse_parameters else ():
             if parameter in self._sparse_parameters:
                 self._average_sparse(parameter)

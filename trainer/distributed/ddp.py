@@ -58,14 +58,16 @@ class DDPStrategy(DataParallelStrategy):
             self._batch_norm_buffers, self._other_buffers = [], []
         super().sync_buffers()
 
-    def wrap_training_step(self, step: Callable[..., Any]) -> Callable[..., Any]:
+    def wrap_training_step(self, step: Callable[..., Any], module: nn.Module) -> Callable[..., Any]:
         """Run the step inside a DDP module that reduces nothing.
 
         There `torch.compile` splits its graph where the buckets end. A single compiled backward pass would
         deliver all gradients at once, and leave nothing to overlap.
         """
-        holder = ParameterHolder([nn.Parameter(torch.zeros(1, device=self.root_device))])
         megabytes = max(self.bucket_cap_mb, 1)  # torch.compile refuses less.
+        if sum(parameter.nbytes for parameter in module.parameters()) <= megabytes * 2**20:
+            return step
+        holder = ParameterHolder([nn.Parameter(torch.zeros(1, device=self.root_device))])
         scope = DistributedDataParallel(holder, init_sync=False, bucket_cap_mb=megabytes)
         scope.require_backward_grad_sync = False
         return partial(scope.forward, step)

@@ -36,8 +36,9 @@ class GradientAverager:
         A parameter is left without a gradient if no rank that has any weight has one for it.
         """
         flags = [self._flag(index) * (weight > 0) for index in range(len(self._parameters))]
-        own = torch.tensor([weight, *flags], dtype=self._summary_type, device="cpu")
-        summary = self._average(move_to(own.mul_(self._size), self._device))  # So that the mean is the sum.
+        scaled = [number * self._size for number in (weight, *flags)]  # So that the mean is the sum.
+        own = torch.tensor(scaled, dtype=self._summary_type, device="cpu")
+        summary = self._average(own if self._device.type == "cpu" else move_to(own, self._device))
         self._were_sparse.clear()
         if not weight or flags.count(self._dense_flag) < len(flags):
             total, *flag_sums = summary.tolist()

@@ -133,14 +133,15 @@ class DDPAverager(GradientAverager):
     def _missing(self) -> list[Tensor]:
         return [parameter for index, parameter in enumerate(self._parameters) if index not in self._arrived]
 
-    @torch.enable_grad()
+    @torch.enable_grad()  # It is off in a callback of a backward pass.
     def _average(self, summary: Tensor) -> Tensor:
         if not self._is_reducing:
             self._start_reducing()
+        if len(self._arrived) < len(self._parameters):
+            _touch(*self._missing()).backward()
         for carrier in self._carried:
-            carrier.grad = summary
-        if missing := self._missing() + self._carried:
-            _touch(*missing).backward()
+            carrier.grad = None
+            torch.autograd.backward(carrier, summary)
         self._is_reducing = False
         if len(self._arrived) < len(self._parameters):
             raise RuntimeError(

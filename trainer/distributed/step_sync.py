@@ -39,19 +39,24 @@ class StepSync:
     """Sends and sums the step messages, on a process group that is used for nothing else.
 
     Each rank sends its message straight to every other, which takes one hop where an all-reduce takes
-    several. A message is *deferred* while a start hook may still put the batch back. Meanwhile the hook
-    may enter a collective with a rank that is waiting for this message, so the watchdog's thread sends a
-    message that is overdue.
+    several. A message is *deferred* while a start hook may still put the batch back.
+
+    On the CPU a message costs a tenth of a small step, so after an uneventful batch it is *withheld*. If the
+    gradient exchange then completes, no rank can be waiting for it, and all skip the round. A rank that does
+    wait says so in the store, and the others' watchdog threads send what they have deferred or withheld.
     """
 
-    def __init__(self, group: dist.ProcessGroup, status: RankStatus) -> None:
-        self._group, self._status = group, status
+    def __init__(self, group: dist.ProcessGroup, status: RankStatus, store: dist.Store) -> None:
+        self._group, self._status, self._store = group, status, store
         self._world_size = group.size()
         self._lock = threading.RLock()
         self._deadline = math.inf  # When the deferred message must be sent. Infinite if there is none.
+        self._round = 0
+        self._may_withhold = self._is_withheld = self._have_all_met = False
         self._work: dist.Work | None = None  # Set from sending a message until its round is closed.
         self._total: StepMessage | None = None
-        self._previous_total = StepMessage(with_batch=self._world_size)  # Of the batch that ended last.
+        self._uneventful = StepMessage(with_batch=self._world_size)
+        self._previous_total = self._uneventful  # Of the batch that ended last.
         shape = (2, self._world_size, _NUM_COUNTS + len(_REQUEST_BITS))
         self._buffers = torch.zeros(shape, dtype=torch.float32, device="cpu").unbind()
         self._inbox, self._outbox = (buffer.numpy() for buffer in self._buffers)
@@ -76,7 +81,16 @@ class StepSync:
         self._status.progress += 1
         if self._total is not None:  # Its start hook made it sync requests again.
             self._close_round_if_undecided()
-        self._send(StepMessage(with_batch=1))
+        with self._lock:
+            self._have_all_met = False
+            if self._may_withhold and self._work is None:
+                self._is_withheld, self._deadline = True, math.inf
+            else:
+                self._send(StepMessage(with_batch=1))
+
+    def note_meeting(self) -> None:
+        """Note that a blocking collective of all ranks has completed during this batch."""
+        self._have_all_met = True
 
     def does_any_rank_have_a_batch(self) -> bool:
         """Tell the others that this rank has no batch, and wait for their messages."""
@@ -89,7 +103,14 @@ class StepSync:
     def end_batch(self) -> Request:
         """Close the batch's round, and return the requests that other ranks sent in it."""
         self._status.progress += 1
+        with self._lock:
+            if self._is_withheld and self._have_all_met:
+                self._is_withheld, self._total = False, self._uneventful
+            else:
+                self._send(StepMessage(with_batch=1))
+        self._may_withhold = False  # Every rank has sent its message by the end of its batch, or none has.
         self._previous_total = self._close_round()
+        self._may_withhold = self._have_all_met and self._previous_total == self._uneventful
         return self._previous_total.requests
 
     def are_ranks_standing_by(self) -> bool:
@@ -107,10 +128,11 @@ class StepSync:
             self._send(StepMessage(with_batch=1, from_hook=from_hook))
 
     def send_if_overdue(self) -> None:
-        """Send the deferred message if its deadline has passed. The watchdog's thread calls this."""
+        """Send a withheld or overdue message if a rank waits for it. The watchdog's thread calls this."""
         with self._lock:
-            if time.monotonic() > self._deadline:
-                self.send_deferred()
+            is_due = self._is_withheld or time.monotonic() > self._deadline
+            if is_due and (not self._may_withhold or self._store.check([f"awaited/{self._round}"])):
+                self._send(StepMessage(with_batch=1))
 
     def _send(self, message: StepMessage) -> bool:
         """Send the message and return true, unless this rank has already sent one in this round."""
@@ -122,13 +144,15 @@ class StepSync:
             self._outbox[:, _NUM_COUNTS:] = bits
             inbox, outbox = self._buffers
             self._work = self._group.alltoall_base(inbox, outbox, [], [])
-            self._deadline = math.inf
+            self._is_withheld, self._deadline = False, math.inf
             return True
 
     def _wait(self) -> StepMessage:
         """Wait for all ranks' messages of this round, and return their sum."""
         if self._total is None:
             assert self._work is not None
+            if self._may_withhold:
+                self._store.set(f"awaited/{self._round}", "")
             with self._status.waiting_in("the step sync"):
                 self._work.wait()
             header = map(int, self._inbox.sum(0).tolist())
@@ -140,6 +164,7 @@ class StepSync:
     def _close_round(self) -> StepMessage:
         total = self._wait()
         self._total = self._work = None
+        self._round += 1
         return total
 
     def _close_round_if_undecided(self) -> bool:

@@ -31,7 +31,8 @@ class DistributedBatchRunner(BatchRunner):
         self._fetch = partial(self._fetch_in_step, self._fetch)
         self._filler_batch: Any = None
         if self._is_training:
-            self._call = replace(self._call, function=self._strategy.wrap_training_step(self._call.function))
+            step = self._strategy.wrap_training_step(self._call.function, self._context.module)
+            self._call = replace(self._call, function=step)
 
     def call_end_hook(self) -> None:
         """After a filler batch there is no hook to call, but this rank stands by for the others' hooks."""
