@@ -167,7 +167,7 @@ class DistributedCommunicator(Communicator):
                 ranks = torch.arange(self.rank_info.world_size, device="cpu").view(-1, self.tensor_size)
                 self.data_parallel_group = groups.group_along(ranks, 0)
             group = new_host_group()  # A run that fails may leave a message unread, so each has its own.
-            self._step_sync = StepSync(group, self.status)
+            self._step_sync = StepSync(group, self.status, self._store)
             try:
                 yield
             finally:
