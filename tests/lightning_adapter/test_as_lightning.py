@@ -56,6 +56,12 @@ class Streaming(Model):
         return torch.optim.SGD(self.parameters(), 0.05)
 
 
+class AsksForLastBatch(Streaming):
+    def training_step(self, batch):
+        self.log("is_last", float(self.trainer.is_last_batch))
+        return self.loss(batch)
+
+
 class SeveralLoaders(Model):
     def train_dataloader(self):
         return {
@@ -180,6 +186,7 @@ CASES = {
     "shortest loader": {"model_class": ShortestLoader},
     "own generator": {"model_class": OwnGenerator},
     "no length": {"model_class": Streaming},
+    "last batch without a length": {"model_class": AsksForLastBatch, "val_check_interval": 2},
     "reloading": {"model_class": Growing, "reload_dataloaders_every_n_epochs": 1},
     "dataloader_iter": {"model_class": FetchesItself},
     "limits": {"limit_train_batches": 0.5, "limit_val_batches": 1, "num_sanity_val_steps": 0},

@@ -16,8 +16,10 @@ from lightning_adapter.programs import (
     Model,
     Original,
     Plateau,
+    Stream,
     TwoOptimizers,
     approximately,
+    dataset,
     observe,
     weights,
 )
@@ -72,6 +74,32 @@ def test_any_checkpoint_resumes_exactly(model_class, arguments, tmp_path):
     assert len(saver.paths) == 11
     for path in saver.paths:
         assert outcome(fit(model_class, tmp_path, 1, path, **arguments)) == expected, path.name
+
+
+def test_setup_draws_what_it_first_drew(tmp_path):
+    class RandomSplit(Model):
+        def setup(self, stage):
+            self.part, _ = torch.utils.data.random_split(dataset(32), [24, 8])
+
+        def train_dataloader(self):
+            return torch.utils.data.DataLoader(self.part, batch_size=4)
+
+    path = fit(RandomSplit, tmp_path, max_epochs=1).checkpoint_callback.best_model_path
+    assert outcome(fit(RandomSplit, tmp_path, 1, path)) == outcome(fit(RandomSplit, tmp_path))
+
+
+def test_a_batch_that_was_looked_at_comes_again(tmp_path):
+    class LooksAhead(Model):
+        def train_dataloader(self):
+            return torch.utils.data.DataLoader(Stream(), batch_size=4)
+
+        def on_train_batch_start(self, batch, batch_idx):
+            self.log("is_last", float(self.trainer.is_last_batch))
+
+    saver = SaveEverywhere(tmp_path)
+    expected = outcome(fit(LooksAhead, tmp_path, callbacks=[saver]))
+    for path in saver.paths[3:5]:
+        assert outcome(fit(LooksAhead, tmp_path, 1, path)) == expected
 
 
 def test_a_stop_by_max_steps_resumes_exactly(tmp_path):

@@ -1,21 +1,23 @@
 """The Trainer that runs Lightning programs: Lightning's own, with Treadle's loops in place of its four.
 
 Lightning still checks the arguments, starts the ranks, calls the set-up hooks, reads and writes checkpoints
-and tears down. Where it would run a loop, `runs.py` runs Treadle's. The hooks in `training.py` and
-`evaluation.py` then call the user's, and keep Lightning's counters current, so that its properties,
+and tears down. Where it would run a loop, `runs.py` or `fit.py` runs Treadle's. The hooks in `training.py`
+and `evaluation.py` then call the user's, and keep Lightning's counters current, so that its properties,
 callbacks and checkpoints need no change.
 """
 
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, wraps
 from importlib import import_module
 from types import FrameType
 from typing import Any
 
 from . import strategies
+from .checkpoints import Checkpoints
+from .fit import Fit
 from .mixins import Mixin, extend
-from .runs import RESUME_KEY, Evaluation, Fit, SavedState
+from .runs import Evaluation
 
 PACKAGES = {"lightning.pytorch": "UnifiedTrainer", "pytorch_lightning": "StandaloneTrainer"}
 """Each package, and the name in this module by which pickle finds its Trainer."""
@@ -31,7 +33,19 @@ def trainer_class(package: str) -> type:
         Adapter.__init__(self, *args, **kwargs)
 
     names = {"__module__": __name__, "__qualname__": PACKAGES[package], "__doc__": base.__doc__}
-    return type("Trainer", (Adapter, base), {"__init__": __init__, "_package": package, **names})
+    methods = {
+        name: _entry_point(name, getattr(base, name)) for name in ("fit", "validate", "test", "predict")
+    }
+    return type("Trainer", (Adapter, base), {"__init__": __init__, "_package": package, **methods, **names})
+
+
+def _entry_point(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(original)
+    def entry_point(self: Adapter, *args: Any, **kwargs: Any) -> Any:
+        self._prepare_for(args[0] if args else kwargs.get("model"))
+        return getattr(super(Adapter, self), name)(*args, **kwargs)
+
+    return entry_point
 
 
 def __getattr__(name: str) -> type:
@@ -47,17 +61,16 @@ class Adapter(Mixin):
     _package: str
     _treadle_run: Fit | Evaluation | None = None
     """The run of the loop that is under way."""
-    _state_to_resume: SavedState | None = None
-    """Treadle's entry in the checkpoint that this call of `fit` has loaded."""
-    _state_at_stop: SavedState | None = None
-    """Where the latest fit stopped, for a checkpoint that is saved after it."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        given = kwargs.get("callbacks")
-        given_ids = set(map(id, given)) if isinstance(given, list) else {id(given)}
+        given = [one for value in kwargs.values() for one in (value if isinstance(value, list) else [value])]
+        if self._take_package_of(*given):
+            self.__init__(*args, **kwargs)  # type: ignore[misc]
+            return
+        self._arguments = kwargs
         super().__init__(*args, **strategies.prepare_arguments(self._lightning, kwargs))
         bar = self.progress_bar_callback
-        self._default_bar = None if id(bar) in given_ids else bar
+        self._default_bar = None if any(bar is one for one in given) else bar
         strategies.adapt(self._lightning, self.strategy)
         extend(self.fit_loop, _FitLoop)
         for loop in (
@@ -67,7 +80,7 @@ class Adapter(Mixin):
             self.predict_loop,
         ):
             extend(loop, _EvaluationLoop)
-        extend(self._checkpoint_connector, _Checkpoints)
+        extend(self._checkpoint_connector, Checkpoints)
         extend(self._data_connector, _Data)
         extend(self._signal_connector, _Signals)
 
@@ -76,12 +89,34 @@ class Adapter(Mixin):
         """The package that this Trainer belongs to."""
         return import_module(self._package)
 
-    def _run(self, *args: Any, **kwargs: Any) -> Any:
+    def _take_package_of(self, *objects: object) -> bool:
+        """Become the other package's Trainer if one of the objects is from there. Returns whether it has."""
+        modules = {cls.__module__ for one in objects for cls in type(one).__mro__}
+        used = [package for package in PACKAGES if any(name.startswith(f"{package}.") for name in modules)]
+        if len(used) != 1 or used == [self._package] or type(self) is not trainer_class(self._package):
+            return False
+        self.__class__ = trainer_class(used[0])
+        return True
+
+    def _prepare_for(self, model: object) -> None:
+        """Called as an entry point begins. A new Trainer may only now learn which package the program uses."""
+        given = [self._arguments.get(name) for name in ("logger", "strategy", "plugins", "profiler")]
+        is_open = self.lightning_module is None and all(isinstance(one, str | bool | None) for one in given)
+        callbacks = self.callbacks
+        if is_open and not self._arguments.get("callbacks") and self._take_package_of(model):
+            added = [one for one in callbacks if isinstance(one, self._lightning.Callback)]  # By the Tuner.
+            self.__init__(**self._arguments | {"callbacks": added})  # type: ignore[misc]
         strategies.check(self._lightning, self.strategy)
-        try:
-            return super()._run(*args, **kwargs)
-        finally:
-            self._state_to_resume = None
+
+    def _run(self, model: Any, ckpt_path: Any = None, **kwargs: Any) -> Any:
+        self._checkpoint_connector.expect(ckpt_path, kwargs.get("weights_only"))
+        return super()._run(model, ckpt_path, **kwargs)
+
+    @property
+    def is_last_batch(self) -> bool:
+        """Whether this is the epoch's last training batch. Without a length, that takes a look ahead."""
+        run = self._treadle_run
+        return bool(super().is_last_batch or (isinstance(run, Fit) and run.has_no_next_batch()))
 
     @property
     def _results(self) -> Any:
@@ -128,30 +163,20 @@ class _EvaluationLoop(Mixin):
         return Evaluation(self.trainer, self).run()
 
 
-class _Checkpoints(Mixin):
-    """Adds Treadle's resume state to Lightning's checkpoints, and takes it back."""
-
-    def dump_checkpoint(self, weights_only: bool | None = False) -> dict[str, Any]:
-        checkpoint: dict[str, Any] = super().dump_checkpoint(weights_only)
-        run, state = self.trainer._treadle_run, self.trainer._state_at_stop
-        if isinstance(run, Fit) and not weights_only:
-            state = run.saved_state()
-        if weights_only or state is None or not state.fits(self.trainer):
-            return checkpoint
-        return checkpoint | {RESUME_KEY: state.to_entry()}
-
-    def _restore_modules_and_callbacks(self, path: Any = None, *args: Any, **kwargs: Any) -> None:
-        super()._restore_modules_and_callbacks(path, *args, **kwargs)
-        if entry := self._loaded_checkpoint.get(RESUME_KEY):
-            is_trusted = (args[0] if args else kwargs.get("weights_only")) is False
-            self.trainer._state_to_resume = SavedState.from_entry(entry, str(path), is_trusted)
-
-
 class _Data(Mixin):
-    def _requires_distributed_sampler(self, dataloader: Any) -> bool:
-        """Treadle divides the data of an evaluation, since Lightning's sampler would repeat some samples."""
-        is_evaluation = self.trainer.evaluating or self.trainer.sanity_checking
-        return not is_evaluation and super()._requires_distributed_sampler(dataloader)
+    def prepare_data(self) -> None:
+        super().prepare_data()
+        if self.trainer.training:
+            self.trainer._checkpoint_connector.before_setup()
+
+    def _resolve_sampler(self, dataloader: Any, shuffle: bool, mode: Any = None) -> Any:
+        """Divide the samples of an evaluation without repeating any, as Lightning does only to predict."""
+        trainer = self.trainer
+        is_divided = mode != "train" and self._requires_distributed_sampler(dataloader)
+        if not is_divided or len(dataloader.sampler) < trainer.world_size:
+            return super()._resolve_sampler(dataloader, shuffle, mode)
+        unrepeated = trainer._lightning.overrides.distributed.UnrepeatedDistributedSamplerWrapper
+        return unrepeated(dataloader.sampler, shuffle=False, **trainer.distributed_sampler_kwargs)
 
 
 class _Signals(Mixin):

@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.utils.data import DataLoader
 
 from ..context import RunContext
 from ..data.combined import CombinedLoader
-from ..data.limited import LimitedLoader
+from ..data.resumable import Fetched
 from ..data.stage_loaders import StageLoaders
 from ..state import Stage
+from .mixins import Mixin, extend
 
 
 class Loaders(StageLoaders):
@@ -20,8 +20,6 @@ class Loaders(StageLoaders):
 
     def __init__(self, trainer: Any, loop: Any, stage: Stage, context: RunContext) -> None:
         name, settings = stage.data_name, context.settings.data
-        divides = name in ("val", "test") and trainer._accelerator_connector.use_distributed_sampler
-        settings = replace(settings, use_distributed_sampler=divides)
         super().__init__(name, self._request, settings, context.progress, context.strategy, is_optional=True)
         self._trainer, self._loop, self._stage = trainer, loop, stage
         self._combined: Any = None
@@ -62,7 +60,7 @@ class Loaders(StageLoaders):
         return combined.iterables if is_single else CombinedLoader(list(combined.flattened), combined._mode)
 
     def _set_up_data(self) -> None:
-        """Have Lightning call the loader hook. If loaders are reloaded, a resume needs those of their epoch."""
+        """Have Lightning call the loader hook. A resume needs reloaded loaders as of their epoch."""
         counts = self._trainer.fit_loop.epoch_progress.current
         epoch = counts.completed
         if self._trainer.reload_dataloaders_every_n_epochs:
@@ -72,12 +70,16 @@ class Loaders(StageLoaders):
         finally:
             counts.completed = epoch
 
-    def load(self, epoch: int | None = None) -> list[LimitedLoader]:
-        """Return the loaders. Lightning is told the lengths of those that Treadle has divided."""
-        loaders = super().load(epoch)
-        if self._settings.use_distributed_sampler and self._strategy.world_size > 1 and not self.fetcher:
-            self._loop._max_batches = [loader.length for loader in loaders] or self._loop._max_batches
-        return loaders
+    def has_none_after(self, batch_idx: int) -> bool:
+        """Whether the training loader ends after this batch. The next one is fetched early to find out."""
+        loader = self.loaders[0]
+        if not loader.resumable.is_open:
+            return False
+        extend(loader.resumable, _LookingAhead)
+        if cast(_LookingAhead, loader.resumable).peek() is None:
+            return True
+        loader._fetched_at = batch_idx + 1  # It is fetched and not counted, so a resume fetches it again.
+        return False
 
     def _is_reload_due(self, epoch: int) -> bool:
         was_replaced = self._loop._combined_loader is not self._combined  # The Tuner does that.
@@ -87,6 +89,24 @@ class Loaders(StageLoaders):
         """Nest one batch of each loader as the user has nested the loaders."""
         unflatten = self._trainer._lightning.utilities.combined_loader.tree_unflatten
         return unflatten(batches, self._combined._spec)
+
+
+class _LookingAhead(Mixin):
+    """A `ResumableLoader` that can fetch one batch early."""
+
+    _ahead: tuple[Fetched | None, ...] = ()
+
+    def peek(self) -> Fetched | None:
+        self._ahead = self._ahead or (super().next(),)
+        return self._ahead[0]
+
+    def next(self) -> Any:
+        ahead, self._ahead = self._ahead, ()
+        return ahead[0] if ahead else super().next()
+
+    def close(self, final: bool = False) -> None:
+        self._ahead = ()
+        super().close(final)
 
 
 def _draw_base_seeds(loaders: list[Any]) -> None:

@@ -10,7 +10,7 @@ from .hooks import StageHooks
 from .mixins import overridden
 
 if TYPE_CHECKING:
-    from .runs import Evaluation, Fit
+    from .runs import LightningRun
     from .training import TrainingHooks
 
 
@@ -23,7 +23,7 @@ class EvaluationHooks(StageHooks):
 
     def __init__(
         self,
-        run: "Fit | Evaluation",
+        run: "LightningRun",
         stage: Stage,
         loaders: Loaders,
         loop: Any,
@@ -33,6 +33,7 @@ class EvaluationHooks(StageHooks):
         self._loop, self._training = loop, training
         self._is_predicting = stage is Stage.PREDICTING
         self._output: Any = None
+        self._keeps_predictions = False  # Whether a prediction writer needs them at the epoch's end.
         prefix = f"on_{stage.hook_name}"
         self._provide_batch_hooks(self._step, self._on_batch_start, self._on_batch_end)
         self._provide(f"{prefix}_model_eval", self._on_model_eval)
@@ -103,8 +104,6 @@ class EvaluationHooks(StageHooks):
             self._batch_start(*arguments)
         loop.batch_progress.increment_started()
 
-    _keeps_predictions = False
-
     def _is_last(self, loader_idx: int, batch_idx: int) -> bool:
         return bool(batch_idx + 1 == self._loop.max_batches[loader_idx])
 
@@ -117,10 +116,14 @@ class EvaluationHooks(StageHooks):
             self._run.metrics.evaluation_step = self._loop._seen_batches_per_dataloader[dataloader_idx]
             self._loop._seen_batches_per_dataloader[dataloader_idx] += 1
             self._loop._has_run = True
-        if self._loaders.fetcher is None:
-            self._output = self._call_step(batch, *indices[0 if self._takes_batch_idx else 1 :])
+        if self._loaders.fetcher is not None:
+            self._output = self._call_fetching_step(batch)
             return
-        self._output = self._call_fetching_step(batch)
+        is_filler = self._context.strategy.communicator.is_in_filler_step
+        lengths = [(one, len(one)) for one in _lists_in(self._attributes)] if is_filler else ()
+        self._output = self._call_step(batch, *indices[0 if self._takes_batch_idx else 1 :])
+        for outputs, length in lengths:  # A filler repeats a batch, which must not be collected twice.
+            del outputs[length:]
 
     def _on_batch_end(self, _: None, batch: Any, *indices: int) -> None:
         loop, arguments = self._loop, self._hook_arguments(batch, indices)
@@ -145,3 +148,9 @@ class EvaluationHooks(StageHooks):
         if self._loop.return_predictions or self._keeps_predictions:
             on_cpu = self._lightning.utilities.move_data_to_device(output, torch.device("cpu"))
             self._loop._predictions[loader_idx].append(on_cpu)
+
+
+def _lists_in(attributes: dict[str, Any]) -> list[list[Any]]:
+    """The lists in which a module may collect its steps' outputs: its attributes, and those in its dicts."""
+    in_dicts = [one for value in attributes.values() if isinstance(value, dict) for one in value.values()]
+    return [value for value in (*attributes.values(), *in_dicts) if isinstance(value, list)]

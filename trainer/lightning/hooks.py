@@ -11,7 +11,7 @@ from .data import Loaders
 from .mixins import overridden
 
 if TYPE_CHECKING:
-    from .runs import Evaluation, Fit
+    from .runs import LightningRun
 
 Listener = Callable[..., Any]
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
@@ -38,7 +38,7 @@ class StageHooks:
     bound ahead, and skipped where nothing overrides them.
     """
 
-    def __init__(self, run: "Fit | Evaluation", stage: Stage, loaders: Loaders) -> None:
+    def __init__(self, run: "LightningRun", stage: Stage, loaders: Loaders) -> None:
         self._run, self._stage, self._loaders = run, stage, loaders
         self._context = run.context
         self._trainer = trainer = run.trainer

@@ -36,7 +36,7 @@ def _subclass(mixin: type, base: type) -> type:
     # Python changes an object's class only to one whose first base has the same layout in memory.
     first_base = type(base.__name__, (base,), {})
     names = {"__reduce_ex__": reduce, "__module__": base.__module__}
-    return type(base.__name__, (first_base, mixin, base), names)
+    return type(base.__name__, (first_base, *mixin.__mro__[:-1], base), names)
 
 
 def _new(mixin: type, base: type) -> object:

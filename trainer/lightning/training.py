@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from ..core.hooks import Hook
-from ..optimization.automatic import AutomaticOptimization
+from ..optimization import choose_optimization
 from ..optimization.base import Optimization
 from ..optimization.config import OptimizerConfig
-from ..optimization.manual import ManualOptimization
 from ..optimization.modes import OptimizerModes
 from ..state import Stage, StopReason
 from .data import Loaders
@@ -19,7 +18,7 @@ from .hooks import Listener, StageHooks
 from .mixins import overridden
 
 if TYPE_CHECKING:
-    from .runs import Fit
+    from .fit import Fit
 
 _UPDATE_HOOKS = (
     "on_before_zero_grad",
@@ -64,22 +63,23 @@ class TrainingHooks(StageHooks):
 
     def make_optimization(self) -> Optimization:
         """Treadle's optimization of the Trainer's optimizers. The schedulers stay Lightning's."""
-        optimization = object.__new__(AutomaticOptimization if self._is_automatic else ManualOptimization)
-        self._set_optimizers(optimization)
-        return optimization
+        self._bind_update_hooks()
+        return choose_optimization(self._context, self._optimizer_config(), ("batch",))
 
-    def _set_optimizers(self, optimization: Any) -> None:
-        """Initialize in place, since the loop holds this object when a hook replaces the optimizers."""
+    def _optimizer_config(self) -> OptimizerConfig:
         self._optimizers = list(self._trainer.optimizers)
+        wrapper = self._lightning.core.optimizer.LightningOptimizer
         config = OptimizerConfig(
-            [getattr(one, "_optimizer", one) if self._is_wrapped(one) else one for one in self._optimizers]
+            [one.optimizer if isinstance(one, wrapper) else one for one in self._optimizers]
         )
         config.modes = OptimizerModes([])  # A Lightning program calls `train` and `eval` on them itself.
-        takes_optimizer_idx = (False,) if self._is_automatic else ()
-        optimization.__init__(self._context, config, *takes_optimizer_idx)
+        return config
 
-    def _is_wrapped(self, optimizer: object) -> bool:
-        return isinstance(optimizer, self._lightning.core.optimizer.LightningOptimizer)
+    def _replace_optimizers(self) -> None:
+        """Initialize the optimization again in place, since the loop holds it."""
+        optimization: Any = self._context.optimization
+        takes_optimizer_idx = (False,) if self._is_automatic else ()
+        optimization.__init__(self._context, self._optimizer_config(), *takes_optimizer_idx)
 
     def _bind_update_hooks(self) -> None:
         listeners: dict[str, Listener | None] = {name: self._bind(name) for name in _UPDATE_HOOKS}
@@ -119,7 +119,7 @@ class TrainingHooks(StageHooks):
         context.state.should_stop = bool(trainer.should_stop) and self._loop._can_stop_early
         context.settings.updates.accumulate = trainer.accumulate_grad_batches
         if trainer.strategy._optimizers != self._optimizers:
-            self._set_optimizers(context.optimization)
+            self._replace_optimizers()
 
     def _follow_validation_schedule(self) -> None:
         trainer, schedule = self._trainer, self._context.settings.validation

@@ -1,0 +1,140 @@
+"""The adapter as a class: both packages, subclasses, copies, LightningCLI, plugins and refusals."""
+
+import copy
+import inspect
+import pickle
+
+import lightning.pytorch as pl
+import pytest
+import pytorch_lightning
+import torch
+from lightning.pytorch.plugins import MixedPrecision, Precision, TorchCheckpointIO
+from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, SingleDeviceStrategy
+from lightning_adapter.programs import IGNORE_ADVICE, QUIET, Adapter, Model, Original, dataset, weights
+from pytorch_lightning.demos import BoringModel
+from torch.utils.data import DataLoader
+
+import treadle.lightning
+
+pytestmark = IGNORE_ADVICE
+
+
+@pytest.fixture(autouse=True)
+def in_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_one_trainer_patches_nothing():
+    log = pl.LightningModule.log
+    treadle.lightning.Trainer(max_steps=2, **QUIET).fit(Model())
+    assert pl.Trainer is Original
+    assert pl.LightningModule.log is log
+
+
+@pytest.mark.parametrize("callbacks", [None, [pytorch_lightning.callbacks.ModelCheckpoint("own")]])
+def test_it_serves_the_other_package(callbacks):
+    trainer, model = treadle.lightning.Trainer(max_steps=3, callbacks=callbacks, **QUIET), BoringModel()
+    trainer.fit(model)
+    assert isinstance(trainer, pytorch_lightning.Trainer)
+    assert "treadle" in torch.load(trainer.checkpoint_callback.best_model_path, weights_only=True)
+    assert len(trainer.predict(model)) == 64
+
+
+def test_signatures_are_lightnings():
+    for name in ("__init__", "fit", "validate", "test", "predict", "save_checkpoint"):
+        assert inspect.signature(getattr(Adapter, name)) == inspect.signature(getattr(Original, name))
+        assert getattr(Adapter, name).__doc__ == getattr(Original, name).__doc__
+
+
+def test_a_subclass_overrides_what_it_likes():
+    class Own(Adapter):
+        def __init__(self, steps, **arguments):
+            super().__init__(max_steps=steps, **arguments)
+
+        def fit(self, *args, **kwargs):
+            super().fit(*args, **kwargs)
+            return self.global_step
+
+    assert Own(3, **QUIET).fit(Model()) == 3
+
+
+def test_copies_are_possible_at_any_time():
+    copies = []
+
+    class Copies(Model):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            copies.append((copy.deepcopy(self), copy.copy(self.trainer)))
+
+    fresh = pickle.loads(pickle.dumps(Adapter(max_steps=2, logger=False, **QUIET)))
+    fresh.fit(Copies())
+    assert weights(copies[-1][0]) == weights(fresh.lightning_module)
+    trainer = Adapter(max_steps=2, logger=False, **QUIET)
+    trainer.fit(Model())
+    assert pickle.loads(pickle.dumps(trainer)).global_step == 2
+
+
+def test_accumulation_and_means_count_each_sample_once():
+    class Linear(Model):
+        def loss(self, batch):
+            return (self.net[0](batch[0]) ** 2).mean()
+
+    results = []
+    for batch_size, accumulate in ((4, 4), (10, 1)):
+        torch.manual_seed(0)
+        model = Linear()
+        trainer = Adapter(max_epochs=1, accumulate_grad_batches=accumulate, limit_val_batches=0, **QUIET)
+        trainer.fit(model, DataLoader(dataset(10), batch_size=batch_size))
+        results.append((model.net[0].weight, trainer.callback_metrics["loss_step"]))
+    torch.testing.assert_close(*results)
+
+
+def test_plugins_are_used():
+    calls = []
+
+    class NotedIO(TorchCheckpointIO):
+        def save_checkpoint(self, checkpoint, path, storage_options=None):
+            calls.append("treadle" in checkpoint)
+            super().save_checkpoint(checkpoint, path)
+
+        def load_checkpoint(self, path, *args, **kwargs):
+            calls.append("load")
+            return super().load_checkpoint(path, *args, **kwargs)
+
+    results = []
+    for cls in (Original, Adapter):
+        torch.manual_seed(0)
+        scaled = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=2.0**17))
+        trainer = cls(max_epochs=2, plugins=[NotedIO(), scaled], gradient_clip_val=1.0, **QUIET)
+        trainer.fit(Model())
+        results.append((weights(trainer.lightning_module), trainer.scaler.get_scale()))
+    assert results[0] == results[1]
+    assert results[0][1] < 2.0**17
+    Adapter(max_epochs=2, plugins=NotedIO(), **QUIET).fit(
+        Model(), ckpt_path=trainer.checkpoint_callback.best_model_path
+    )
+    assert calls == [False, False, True, True, "load"]
+
+
+class OwnStrategy(SingleDeviceStrategy):
+    pass
+
+
+class OwnBackward(Precision):
+    def backward(self, *args, **kwargs):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("arguments", "name"),
+    [
+        (lambda: {"strategy": "deepspeed_stage_2"}, "DeepSpeed"),
+        (lambda: {"accelerator": "tpu"}, "TPU"),
+        (lambda: {"strategy": OwnStrategy()}, "OwnStrategy"),
+        (lambda: {"strategy": DDPStrategy(model_averaging_period=4), "devices": 2}, "model_averaging_period"),
+        (lambda: {"strategy": FSDPStrategy(cpu_offload=True), "devices": 2}, "cpu_offload"),
+        (lambda: {"plugins": OwnBackward()}, "OwnBackward"),
+    ],
+)
+def test_what_cannot_be_served_is_refused_by_name(arguments, name):
+    with pytest.raises(NotImplementedError, match=name):
+        Adapter(**QUIET | arguments()).fit(Model())
