@@ -266,10 +266,14 @@ class OutputStore:
                 for number in range(state["blocks"] or 0)
             )
             whole._append(state, None if state["blocks"] is None else contents, sender)
-        rows = whole.rows()
-        order = np.lexsort((rows["rank"], rows["batch_idx"], rows["dataloader_idx"]))
-        whole._rows = bytearray(rows[order].tobytes())
+        whole.sort()
         return whole
+
+    def sort(self) -> None:
+        """Order the steps by loader, batch and rank. Steps that agree in those keep their order."""
+        rows = self.rows()
+        order = np.lexsort((rows["rank"], rows["batch_idx"], rows["dataloader_idx"]))
+        self._rows = bytearray(rows[order].tobytes())
 
 
 def equal_spans(values: NDArray[Any]) -> list[slice]:
