@@ -21,9 +21,8 @@ _ALLOWED_RATIO, _ALLOWED_EXTRA_BYTES = 1.15, 2**26  # Memory may pass its usual 
 _TRIMS_BEFORE_HUGE_PAGES = 8
 _POLL_SECONDS = 0.005
 
-_held_blocks: list[
-    int
-] = []  # Never touched. In a run, the one after the reserve, and later those filling it.
+# During a run, the block after the reserve. Between runs, those that fill its gaps. They are never touched.
+_held_blocks: list[int] = []
 _keepers: list["HeapKeeper"] = []  # The one that is at work, if any. A process has only one heap.
 
 
