@@ -343,7 +343,7 @@ def kernel_benchmarking(enabled: bool | None) -> Iterator[None]:
 
 @cache
 def protect_forks() -> None:
-    """Keep a forked worker from collecting this process's garbage. Freeing pinned memory would abort it."""
+    """Keep a fork from collecting this process's garbage, such as pinned memory, which would abort it."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=gc.freeze)
 

@@ -91,6 +91,15 @@ def test_a_ranks_exception_reaches_the_caller():
         on_two(callbacks=LambdaCallback(on_train_batch_end=fail)).fit(Net(), loader(12))
     assert "in fail" in raised.value.__notes__[-1]
 
+    # A notebook keeps the last exception until the next one. Freeing it must not hang a later rank.
+    kept = [raised.value]
+    del raised
+    assert (
+        on_two(callbacks=LambdaCallback(on_fit_start=lambda *_: kept.clear()))
+        .fit(Net(), loader(6))
+        .global_step
+    )
+
 
 def test_an_interrupt_brings_the_state_back_and_the_next_fit_equals_no_stop():
     def interrupt(trainer, *_):

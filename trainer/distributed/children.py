@@ -12,7 +12,7 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 
 from .. import rng
-from ..accelerator import initialized_gpus
+from ..accelerator import initialized_gpus, protect_forks
 from ..utils.errors import bad_input
 from .launcher import LocalStore, stop_status, supervise
 
@@ -62,8 +62,8 @@ def run_in_children(function: Callable[[], None], size: int, start_method: str) 
     task = function if start_method == "fork" else _pickled(function)
     threads = 1 if start_method == "fork" else max(1, torch.get_num_threads() // size)
     new_process = multiprocessing.get_context(start_method).Process  # type: ignore[attr-defined]
-    store = LocalStore()
-    with tempfile.TemporaryDirectory() as folder:
+    protect_forks()
+    with closing(LocalStore()) as store, tempfile.TemporaryDirectory() as folder:
         error_file = Path(folder, "error")
         env = store.env | {"WORLD_SIZE": str(size), "LOCAL_WORLD_SIZE": str(size)}
         children = {}

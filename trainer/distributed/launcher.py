@@ -44,6 +44,7 @@ class LocalStore:
 
     def __init__(self) -> None:
         self._listener = socket.create_server(("127.0.0.1", 0))
+        self._store: dist.TCPStore | None = None
         host, port = self._address = self._listener.getsockname()
         self.env = {"MASTER_ADDR": host, "MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
         """The variables with which the ranks find it."""
@@ -51,9 +52,14 @@ class LocalStore:
             self.env["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME", "lo")
 
     def serve(self) -> None:
-        """Answer the ranks for as long as this object lives. This starts a thread, so fork before it."""
+        """Answer the ranks until `close`. This starts a thread, so fork before it."""
         host, port = self._address
         self._store = dist.TCPStore(host, port, is_master=True, master_listen_fd=self._listener.detach())
+
+    def close(self) -> None:
+        """End the thread now. A later fork that inherited the store would hang when it freed it."""
+        self._listener.close()
+        self._store = None
 
 
 def launch(first: RankInfo) -> NoReturn:
