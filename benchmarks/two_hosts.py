@@ -1,6 +1,7 @@
 """A job on two hosts under torchrun loses a rank, restarts, and ends with an unbroken job's weights.
 
 The hosts are two network namespaces joined by a virtual cable, which this script makes and removes.
+No interface is named to gloo, and the host's name resolves to none of their addresses.
 Run it as root on Linux: `python benchmarks/two_hosts.py`.
 """
 
@@ -71,7 +72,7 @@ def run_job(hosts, folder, is_doomed):
     folder.mkdir()
     if is_doomed:
         (folder / "doomed").touch()
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "cable", "OMP_NUM_THREADS": "1"}
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
     began = time.monotonic()
     with ExitStack() as cleanup:
         output, agents = cleanup.enter_context(open(folder / "output", "w")), []

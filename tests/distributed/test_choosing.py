@@ -1,5 +1,8 @@
 """The Trainer's hardware arguments, and launches that cannot work."""
 
+import os
+import socket
+import subprocess
 import sys
 import types
 
@@ -7,7 +10,16 @@ import pytest
 import torch
 from distributed.toys import Net, loader, make_trainer
 
+from treadle.distributed import environment, network, rank_zero_only
 from treadle.distributed.environment import slurm_rendezvous
+from treadle.loggers import CSVLogger
+
+
+def as_slurm_task(monkeypatch, task, tasks, nodes=1, **others):
+    monkeypatch.setattr(environment, "_independence", environment._Independence())  # As in a new process.
+    variables = {"PROCID": task, "LOCALID": task // nodes, "STEP_NUM_TASKS": tasks, "STEP_NUM_NODES": nodes}
+    for name, value in (variables | {"JOB_ID": 7} | others).items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
 
 
 def test_the_world_size_is_known_before_anything_starts():
@@ -64,6 +76,60 @@ def test_a_notebook_cannot_span_machines(monkeypatch):
     monkeypatch.setattr(sys, "argv", [""])
     with pytest.raises(RuntimeError, match=r"notebook.*Put the training in a script"):
         make_trainer(devices=2, num_nodes=2).fit(Net(), loader(6))
+
+
+@pytest.mark.parametrize(
+    ("variables", "world_size"),
+    [({"PTY_PORT": 1}, 1), ({"JOB_NAME": "bash"}, 1), ({"JOB_NAME": "interactive"}, 4), ({}, 4)],
+)
+def test_a_shell_from_srun_runs_alone(monkeypatch, variables, world_size):
+    as_slurm_task(monkeypatch, 0, 4, **variables)
+    assert make_trainer().world_size == world_size
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize(("command", "world_size"), [(["sh"], 1), (["sh", "-c", "echo; read line"], 4)])
+def test_the_tasks_own_command_outweighs_variables_that_a_shell_has_passed_on(
+    monkeypatch, command, world_size
+):
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as task:
+        if command == ["sh"]:
+            os.write(task.stdin.fileno(), b"echo\n")
+        task.stdout.readline()
+        as_slurm_task(monkeypatch, 0, 4, TASK_PID=task.pid, PTY_PORT=1, JOB_NAME="bash")
+        assert make_trainer().world_size == world_size
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_with_one_device_each_task_trains_and_logs_by_itself(monkeypatch, nodes):
+    class Logs(Net):
+        def on_train_end(self):
+            self.logger.log_metrics({"done": rank_zero_only(lambda: 1.0)()}, 0)
+
+    as_slurm_task(monkeypatch, 1, 2, nodes)
+    for _ in range(2):
+        logger = CSVLogger(".")
+        trainer = make_trainer(devices=1, logger=logger)
+        trainer.fit(Logs(), loader(6))
+        with open(f"{logger.log_dir}/metrics.csv") as file:
+            assert "done" in file.read()
+        assert trainer.run_record.job.endswith("@1")
+        assert make_trainer().world_size == 2 and not environment.is_rank_zero()
+
+
+@pytest.mark.parametrize("interface", ["eth1", None])
+def test_a_name_that_means_loopback_gives_way_to_the_route_to_the_first_machine(monkeypatch, interface):
+    store = torch.distributed.HashStore()
+    store.set("treadle/master/1", "192.0.2.1")  # What the other machine takes MASTER_ADDR to mean.
+    monkeypatch.setattr(os, "environ", {"MASTER_ADDR": "127.0.1.1"})
+    monkeypatch.setattr(socket, "gethostname", lambda: "127.0.1.1")
+    monkeypatch.setattr(network, "_interface_towards", {"192.0.2.1": interface}.get)
+    if interface is None:
+        with pytest.raises(RuntimeError, match=r"Set GLOO_SOCKET_IFNAME .* 192\.0\.2\.1"):
+            network.choose_gloo_interface(store, 0, 2)
+    else:
+        network.choose_gloo_interface(store, 0, 2)
+        assert os.environ["GLOO_SOCKET_IFNAME"] == interface
 
 
 def test_several_machines_need_a_rendezvous_address(monkeypatch):

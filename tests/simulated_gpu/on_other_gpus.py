@@ -21,6 +21,20 @@ def on_device(data):
     return ([part.to(KIND) for part in batch] for batch in data)
 
 
+@pytest.mark.skipif(KIND == "mps", reason="it has no collectives")
+def test_two_ranks_ask_for_xccl_and_train_as_one_process():  # First, while this process can still fork.
+    def check(trainer):
+        assert trainer.module.device == torch.device("xpu", trainer.global_rank)
+        assert "xpu:xccl" in torch.distributed.get_backend()
+
+    model = net(
+        training_step=lambda self, batch: {"loss": self.loss(batch), "loss_weight": batch[1].isfinite().sum()}
+    )
+    options = {"devices": 2, "strategy": "ddp_fork", "callbacks": listener(on_train_start=check)}
+    trainer(accelerator=KIND, accumulate_grad_batches=2, **options).fit(model, loader(22, 2))
+    assert_close(model, by_hand(Net(), loader(22, 8)))
+
+
 def test_the_device_has_no_float64():
     values = torch.ones(2, device=KIND)
     for widen in (values.double, lambda: values.sum(dtype=torch.float64)):

@@ -121,8 +121,8 @@ _independence = _Independence()
 
 
 def note_trainer(is_apart: bool) -> None:
-    """Record whether a new Trainer runs apart from the job. While all do, this process is its own rank 0."""
-    if rank_info_from_env() is not None:
+    """Record whether a new Trainer runs apart from the job. While all do, a SLURM task is its own rank 0."""
+    if started_by_srun() and "RANK" not in os.environ:
         _independence.are_all_trainers_apart = is_apart and _independence.are_all_trainers_apart is not False
 
 
