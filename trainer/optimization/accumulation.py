@@ -115,7 +115,7 @@ def restore_gradients(parameters: list[Tensor], gradients: list[Tensor | None]) 
             parameter.grad = torch.empty_like(parameter)
             local_shard(parameter.grad).copy_(gradient)
         else:
-            parameter.grad = None if gradient is None else gradient.to(parameter.device, copy=True)
+            parameter.grad = None if gradient is None else gradient.to(parameter, copy=True)
 
 
 def _graph_has_node(loss: Tensor, name: str) -> bool:
