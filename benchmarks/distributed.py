@@ -1,6 +1,7 @@
 """Two CPU processes beside a tuned, hand-written DDP loop and Lightning, and FSDP's memory beside DDP's.
 
-All three use fused Adam, and are timed from their fourth step on. Run it as `python benchmarks/distributed.py [PROCESSES]`.
+All three use fused Adam, and are timed from their fourth step on. Run it as
+`python benchmarks/distributed.py [PROCESSES]`.
 """
 
 import copy

@@ -1,6 +1,8 @@
 """torch's DDP under the Trainer: its options, and the steps that it could not run on its own."""
 
+import warnings
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -14,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import clip_grad_value_
 from torch.utils.checkpoint import checkpoint
 
+import treadle
 from treadle.callbacks import ModelCheckpoint
 from treadle.distributed import DDPStrategy
 from treadle.distributed.step_sync import StepSync
@@ -104,6 +107,74 @@ def test_unfreezing_and_freezing(size):
     model = Thaws(weight_decay=0.1)
     make_trainer().fit(model, loader(47))
     assert_same(model, by_hand(Thaws(weight_decay=0.1), samples(47).split(6)))
+
+
+@on_ranks(2)
+def test_a_parameter_that_is_frozen_within_a_window(size):
+    class Freezes(Net):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.layers[0].requires_grad_(batch_idx != 1)
+
+    model, expected = Freezes(), Freezes()
+    make_trainer(accumulate_grad_batches=2).fit(model, loader(23))
+    make_trainer(devices=1, accumulate_grad_batches=2).fit(expected, loader(23, 6))
+    assert_same(model, expected)
+
+
+@on_ranks(2)
+def test_gradients_keep_their_graph(size):
+    class SecondOrder(Net):
+        def backward(self, loss):
+            with warnings.catch_warnings(action="ignore"):
+                loss.backward(create_graph=True)
+
+        def on_before_optimizer_step(self, optimizer):
+            assert self.scale.grad.requires_grad
+
+    model = SecondOrder()
+    make_trainer(strategy=DDPStrategy(gradient_as_bucket_view=True)).fit(model, loader(23))
+    assert_same(model, by_hand(Net(), samples(23).split(6)))
+
+
+@on_ranks(2)
+def test_a_saved_window_whose_ranks_have_units_of_their_own(size):
+    class Stops(Net):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if batch_idx == 0 and not self.trainer.ckpt_path:
+                window = self.trainer.optimization.windows[0]
+                window.unit *= 1 + rank()
+                for parameter in self.parameters():
+                    parameter.grad /= 1 + rank()
+                self.trainer.terminate()
+
+    for ckpt_path in (None, "last"):
+        model, saving = Stops(), {"enable_checkpointing": True, "callbacks": ModelCheckpoint(".")}
+        make_trainer(accumulate_grad_batches=2, **saving).fit(model, loader(24), ckpt_path=ckpt_path)
+    assert_same(model, by_hand(Net(), samples(24).split(12)))
+
+
+@on_ranks(2)
+def test_options_from_yaml(size):
+    hooks = "torch.distributed.algorithms.ddp_comm_hooks"
+    Path(f"job{rank()}.yaml").write_text(f"""
+        model: distributed.toys.Net
+        trainer:
+          max_epochs: 1
+          enable_checkpointing: false
+          logger: false
+          strategy:
+            class_path: DDPStrategy
+            init_args:
+              ddp_comm_hook: {hooks}.powerSGD_hook.powerSGD_hook
+              ddp_comm_wrapper: {hooks}.default_hooks.fp16_compress_wrapper
+              ddp_comm_state:
+                class_path: {hooks}.powerSGD_hook.PowerSGDState
+                init_args: {{process_group: null, start_powerSGD_iter: 2}}
+    """)
+    experiment = treadle.load_config(f"job{rank()}.yaml")
+    experiment.trainer.fit(experiment.model, loader(24))
+    state = experiment.trainer.strategy.ddp_comm_state
+    assert state.iter == 4 and state.error_dict[0].dtype is torch.float16
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])

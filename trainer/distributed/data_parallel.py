@@ -183,6 +183,11 @@ class DataParallelStrategy(Strategy):
                 self._average_sparse(parameter)
         return total
 
+    def average_frozen(self, parameters: list[Tensor], weight: float) -> None:
+        """Average the gradients that these parameters got before they were frozen."""
+        with self.communicator.collective("the gradient exchange"):
+            self._make_averager(parameters).finish(weight)
+
     def _average_sparse(self, parameter: Tensor) -> None:
         """NCCL cannot all-reduce a sparse tensor, so an embedding's gradients are gathered on the host."""
         own = None if parameter.grad is None else (parameter.grad / self.world_size).cpu()

@@ -73,8 +73,8 @@ class DDPStrategy(DataParallelStrategy):
         return partial(scope.forward, step)
 
     def _make_averager(self, parameters: list[Tensor]) -> GradientAverager:
-        if not parameters or not all(isinstance(parameter, nn.Parameter) for parameter in parameters):
-            return super()._make_averager(parameters)  # DDP takes only a module's parameters.
+        if not parameters or not all(isinstance(p, nn.Parameter) and p.requires_grad for p in parameters):
+            return super()._make_averager(parameters)  # DDP takes only a module's trainable parameters.
         if self._averagers and isinstance(self.ddp_comm_state, PowerSGDState):
             raise RuntimeError(
                 "PowerSGD keeps its state for one set of parameters, but this fit trains a second one. "

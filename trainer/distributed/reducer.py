@@ -135,13 +135,20 @@ class DDPAverager(GradientAverager):
 
     @torch.enable_grad()  # It is off in a callback of a backward pass.
     def _average(self, summary: Tensor) -> Tensor:
+        with_graph: dict[Tensor, Tensor] = {}  # From `create_graph=True`. DDP would warn of each, every time.
         if not self._is_reducing:
+            with_graph = {p: p.grad for p in self._parameters if p.grad is not None and p.grad.requires_grad}
+            for parameter, gradient in with_graph.items():
+                parameter.grad = gradient.detach()
             self._start_reducing()
         if len(self._arrived) < len(self._parameters):
             _touch(*self._missing()).backward()
         for carrier in self._carried:
             carrier.grad = None
             torch.autograd.backward(carrier, summary)
+        for parameter, gradient in with_graph.items():
+            gradient.detach().copy_(parameter.grad)  # type: ignore[arg-type]
+            parameter.grad = gradient
         self._is_reducing = False
         if len(self._arrived) < len(self._parameters):
             raise RuntimeError(

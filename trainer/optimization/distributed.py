@@ -50,6 +50,7 @@ class DistributedAutomaticOptimization(_OnRanks, AutomaticOptimization):
         self._reuses_unit = is_on_cpu and not (uses_fp16 or self._hooks.on_after_backward)
         self._batch_unit: Weight = 0
         self._totals: dict[AccumulationWindow, Weight | None] = {}  # Of the windows that are averaged.
+        self._trained_earlier: dict[AccumulationWindow, set[Tensor]] = {}  # Before the window's last step.
 
     def backward(
         self, optimizer_idx: int, output: Any, weight: float | None, share: float, updates_now: bool
@@ -65,6 +66,8 @@ class DistributedAutomaticOptimization(_OnRanks, AutomaticOptimization):
             self._zero_grad(window)
             window.unit, window.total = self._common_unit(weight, share), 0
         self._totals.pop(window, None)
+        if not updates_now:
+            self._note_trainable(window)
         if loss is not None:
             self._check_loss(loss)
             window.loss = loss
@@ -79,6 +82,11 @@ class DistributedAutomaticOptimization(_OnRanks, AutomaticOptimization):
             if self._totals[window] is not None:  # Also on a rank without a loss: it may change gradients.
                 hooks.on_after_backward()
 
+    def _note_trainable(self, window: AccumulationWindow) -> None:
+        self._trained_earlier.setdefault(window, set()).update(
+            p for p in window.parameters() if p.requires_grad
+        )
+
     def _common_unit(self, weight: float, share: float) -> Weight:
         """Return the unit for a new window, from this rank's first weight in it."""
         accumulate = self._settings.accumulate
@@ -91,9 +99,12 @@ class DistributedAutomaticOptimization(_OnRanks, AutomaticOptimization):
         self._last_total = total
         if window not in self._totals:
             self._totals[window] = self._strategy.average_gradients(window.parameters(), total)
+        earlier = self._trained_earlier.pop(window, None)
+        if earlier and (frozen := [p for p in window.parameters() if not p.requires_grad and p in earlier]):
+            self._strategy.average_frozen(frozen, total)
         if (joint_total := self._totals.pop(window)) is None:
             return False
-        if self._reuses_unit or self._settings.accumulate > 1:  # Otherwise the unit was no guess.
+        if self._reuses_unit or self._settings.accumulate > 1 or earlier:  # Otherwise the unit was no guess.
             num_ranks = self._strategy.communicator.data_parallel_size
             scale_gradients(window.parameters(), window.unit * num_ranks / joint_total)
         return True
@@ -110,8 +121,11 @@ class DistributedAutomaticOptimization(_OnRanks, AutomaticOptimization):
             own = None if window.total is None else float(window.unit)
             if units := [unit for unit in self._strategy.gather_objects(own) if unit is not None]:
                 self._swap_in_shared_gradients(window)
+                self._note_trainable(window)
                 scale_gradients(window.parameters(), (own or 0) / units[0])
-                window.unit, window.total = window.unit if own == units[0] else units[0], window.total or 0
+                window.total = window.total or 0
+                if own != units[0]:
+                    window.unit = units[0]
 
 
 class DistributedManualOptimization(_OnRanks, ManualOptimization):

@@ -44,7 +44,7 @@ class ManualOptimization(Optimization):
     def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         """See `Module.manual_backward`."""
         if self._overflowed and any(fast_step.has_stepped for fast_step in self.optimizer_steps):
-            self.end_split()  # This begins another update within one step, which needs a new loss scale.
+            self._update_scale()  # This begins another update within one step, which needs a new loss scale.
         with self._context.precision.outside_forward():
             self._hooks.on_before_backward(loss)
             self._run_backward(loss, *args, **kwargs)
@@ -109,6 +109,9 @@ class ManualOptimization(Optimization):
 
     def end_split(self) -> None:
         """Update the fp16 loss scale, once the optimizers that share a backward pass have stepped."""
+        self._update_scale()
+
+    def _update_scale(self) -> None:
         if self._scaler is not None and self._overflowed:
             self._scaler.update()
             self._overflowed.clear()
