@@ -61,15 +61,14 @@ class DDPAverager(GradientAverager):
         self._is_static = options.static_graph
         self._arrived: set[int] = set()  # The indices of the parameters.
         self._never_used: list[Tensor] = []
-        self._is_watching = self._is_reducing = self._has_watched = self._has_repeats = False
+        self._can_overlap: bool | None = None  # Unknown until the first backward pass.
+        self._is_watching = self._is_reducing = False
         # These hooks come before DDP's, which must find the gradients dense.
         nodes = [get_gradient_edge(parameter).node for parameter in parameters]
         self._hooks = [node.register_hook(partial(self._on_arrival, i)) for i, node in enumerate(nodes)]
         # As one more gradient, the summary costs no collective. A communication hook might round it, though.
-        summary = nn.Parameter(
-            torch.zeros(1 + len(parameters), dtype=self._summary_type, device=self._device)
-        )
-        self._carried: list[Tensor] = [] if options.ddp_comm_hook else [summary]
+        summary = torch.zeros(1 + len(parameters), dtype=self._summary_type, device=self._device)
+        self._carried: list[Tensor] = [] if options.ddp_comm_hook else [nn.Parameter(summary)]
         gradients = [parameter.grad for parameter in parameters]
         holder = ParameterHolder([*self._carried, *parameters])
         holder.zero_grad()  # DDP would move them into its buckets, which the empty pass clears.
@@ -100,9 +99,9 @@ class DDPAverager(GradientAverager):
 
     def begin(self, loss: Tensor) -> Tensor:
         """Let DDP reduce the gradients during the backward pass from the returned loss, if it can."""
-        if not self._has_watched:
-            self._is_watching = True
-        elif not self._has_repeats:
+        if self._can_overlap is None:
+            self._is_watching = self._can_overlap = True
+        elif self._can_overlap:
             self._start_reducing()
             return loss + _touch(*self._never_used) if self._never_used else loss
         return loss
@@ -110,7 +109,6 @@ class DDPAverager(GradientAverager):
     def _start_reducing(self) -> None:
         if self._is_watching and self._is_static:
             self._never_used = self._missing()
-        self._has_watched |= self._is_watching
         self._is_watching, self._is_reducing = False, True
         self._arrived.clear()
         self._ddp.forward()
@@ -121,7 +119,7 @@ class DDPAverager(GradientAverager):
         elif not self._is_watching:
             return
         if index in self._arrived:
-            self._has_repeats = True
+            self._can_overlap = False
             if self._is_reducing:
                 raise RuntimeError(
                     f"A parameter of shape {list(self._parameters[index].shape)} got a second gradient in "

@@ -83,9 +83,9 @@ class DistributedAutomaticOptimization(_OnRanks, AutomaticOptimization):
                 hooks.on_after_backward()
 
     def _note_trainable(self, window: AccumulationWindow) -> None:
-        self._trained_earlier.setdefault(window, set()).update(
-            p for p in window.parameters() if p.requires_grad
-        )
+        """A parameter that is frozen later in this window still has a gradient to average."""
+        trainable = [parameter for parameter in window.parameters() if parameter.requires_grad]
+        self._trained_earlier.setdefault(window, set()).update(trainable)
 
     def _common_unit(self, weight: float, share: float) -> Weight:
         """Return the unit for a new window, from this rank's first weight in it."""
@@ -137,12 +137,13 @@ class DistributedManualOptimization(_OnRanks, ManualOptimization):
     def __init__(self, context: RunContext, config: OptimizerConfig) -> None:
         super().__init__(context, config)
         self._notices_backward = False  # Only within a step: elsewhere a rank may run one on its own.
-        self._on_gradient = torch.compiler.disable(self._note_plain_backward)
+        on_gradient = torch.compiler.disable(self._note_plain_backward)
         for parameter in self._all_parameters():
             if parameter.is_floating_point() or parameter.is_complex():
                 was_trainable, parameter.requires_grad = parameter.requires_grad, True
-                hook = parameter.register_post_accumulate_grad_hook(self._on_gradient)
-                self._strategy.cleanup.enter_context(hook)
+                self._strategy.cleanup.enter_context(
+                    parameter.register_post_accumulate_grad_hook(on_gradient)
+                )
                 parameter.requires_grad = was_trainable
 
     def optimizer_indices(self, weight: float) -> Sequence[int]:
