@@ -30,10 +30,10 @@ import treadle
 from treadle.callbacks import LambdaCallback
 from treadle.distributed import DDPStrategy
 
-ROUNDS = 9
+ROUNDS = 7
 WARM_UP = 3  # Steps, in which DDP sets its buckets up.
 # Width, hidden layers, and steps in a round.
-MODELS = {"small": (64, 1, 150), "medium": (256, 4, 60), "large": (1024, 8, 6)}
+MODELS = {"small": (64, 1, 300), "medium": (256, 4, 200), "large": (1024, 8, 12)}
 BATCH = 32
 
 

@@ -96,7 +96,7 @@ class Strategy:
         name = str(getattr(reduce_op, "name", reduce_op or "sum")).lower()  # torch's ReduceOp has a `name`.
         if name not in _REDUCTIONS:
             raise ValueError(f"reduce_op expected one of {list(_REDUCTIONS)}, received {reduce_op!r}.")
-        if not isinstance(tensor, Tensor) or self.world_size == 1:
+        if not isinstance(tensor, Tensor) or self.communicator.rank_info.world_size == 1:
             return tensor
         return _REDUCTIONS[name](self.all_gather(tensor, group)).to(tensor.device)
 
