@@ -159,7 +159,7 @@ def observe(cls, folder, model_class=Model, program=None, callbacks=list, with_m
     options = {"max_epochs": 2, "log_every_n_steps": 2, **QUIET, **arguments}
     trainer = cls(default_root_dir=folder, logger=logger, callbacks=[recorder, *callbacks()], **options)
     returned = (program or cls.fit)(trainer, model)
-    files = sorted(str(path.relative_to(folder)) for path in folder.rglob("*.ckpt"))
+    files = sorted(str(path.relative_to(folder)) for path in folder.rglob("*.*"))
     return Observed(weights(model), recorder.calls, logger.points, files, returned)
 
 

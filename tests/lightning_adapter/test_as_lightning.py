@@ -130,6 +130,40 @@ class LogsEverywhere(Model):
         """Once a hook of Lightning's, and now an ordinary method."""
 
 
+class OnlyUpdatesItsMetric(Model):
+    def __init__(self):
+        super().__init__()
+        self.error = torchmetrics.MeanAbsoluteError()
+
+    def training_step(self, batch):
+        self.error.update(self.net(batch[0]), batch[1])
+        self.log("error", self.error, on_epoch=True)
+        return self.loss(batch)
+
+
+class SharesItsMetric(OnlyUpdatesItsMetric):
+    def training_step(self, batch):
+        self.error(self.net(batch[0]), batch[1])
+        self.log("error", self.error)
+        return self.loss(batch)
+
+    def validation_step(self, batch):
+        self.error(self.net(batch[0]), batch[1])
+        self.log("val_error", self.error)
+
+
+class OneEmptyLoader(Model):
+    def val_dataloader(self):
+        return [super().val_dataloader(), DataLoader(dataset(0), generator=torch.Generator())]
+
+
+class ValidatesFirst(Model):
+    def on_train_start(self):
+        self.trainer.validating = True
+        self.trainer.fit_loop.epoch_loop.val_loop.run()
+        self.trainer.training = True
+
+
 class NewOptimizer(Model):
     def on_train_epoch_start(self):
         if self.current_epoch == 1:
@@ -205,6 +239,10 @@ CASES = {
     "skipping the rest": {"model_class": SkipsRest},
     "should_stop": {"model_class": StopsMidEpoch, "min_epochs": 1},
     "logging": {"model_class": LogsEverywhere},
+    "updated metric": {"model_class": OnlyUpdatesItsMetric},
+    "shared metric": {"model_class": SharesItsMetric},
+    "empty loader": {"model_class": OneEmptyLoader},
+    "validation at the start": {"model_class": ValidatesFirst},
     "bf16-mixed": {"precision": "bf16-mixed"},
     "64-true": {"precision": "64-true"},
     "profiler": {"profiler": "simple"},

@@ -111,7 +111,7 @@ def test_a_stop_by_max_steps_resumes_exactly(tmp_path):
 
 
 @pytest.mark.parametrize("hook", ["on_train_batch_end", "on_validation_batch_end"])
-def test_sigterm_saves_and_ends_as_in_lightning(hook, tmp_path):
+def test_sigterm_saves_and_ends_as_in_lightning(hook, tmp_path, capsys):
     exceptions = []
 
     def send(trainer, *args):
@@ -122,6 +122,7 @@ def test_sigterm_saves_and_ends_as_in_lightning(hook, tmp_path):
     with pytest.raises(SIGTERMException) as raised:
         fit(Noisy, tmp_path, callbacks=[sender])
     assert exceptions == [raised.value]
+    assert "last.ckpt\nTo resume, pass it to fit" in "".join(capsys.readouterr())
     resumed = fit(Noisy, tmp_path, 1, "last")
     assert resumed.ckpt_path == str(tmp_path / "checkpoints" / "last.ckpt")
     assert outcome(resumed) == outcome(fit(Noisy, tmp_path / "unbroken"))

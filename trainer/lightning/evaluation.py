@@ -33,6 +33,7 @@ class EvaluationHooks(StageHooks):
         self._loop, self._training = loop, training
         self._is_predicting = stage is Stage.PREDICTING
         self._output: Any = None
+        self._verified: object = None  # The loaders against which the hooks' signatures have been checked.
         self._keeps_predictions = False  # Whether a prediction writer needs them at the epoch's end.
         prefix = f"on_{stage.hook_name}"
         self._provide_batch_hooks(self._step, self._on_batch_start, self._on_batch_end)
@@ -64,7 +65,9 @@ class EvaluationHooks(StageHooks):
             loop._predictions = [[] for _ in range(loop.num_dataloaders)]
         else:
             loop._has_run = False
-        loop._verify_dataloader_idx_requirement()
+        if self._verified is not loop._combined_loader:
+            loop._verify_dataloader_idx_requirement()
+            self._verified = loop._combined_loader
         self._on("model_eval")
 
     def _on_end(self) -> None:

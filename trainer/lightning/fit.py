@@ -12,11 +12,12 @@ from ..checkpoint.resume.snapshot import Undoable
 from ..checkpoint.resume.start_hooks import StartHooks
 from ..checkpoint.resume.state import ResumeState
 from ..checkpoint.storage import serialize
+from ..data.components import has_state
 from ..loops.fit import FitLoop
 from ..loops.fit_run import FitRun
 from ..results import OutputStore
 from ..state import Phase, Progress, Stage
-from ..utils.messages import printable
+from ..utils.messages import printable, warn
 from .checkpoints import SavedState, counters_of
 from .data import Loaders
 from .evaluation import EvaluationHooks
@@ -159,6 +160,11 @@ class Fit(LightningRun, FitRun):
         self._loop.prepare((), None)
         if self._first_batch:
             loader = self.context.stage_loaders["train"].loaders[0]
+            if not all(has_state(one) for one in loop._combined_loader.flattened):
+                warn(
+                    "You're resuming from a checkpoint that ended before the epoch ended, and Treadle did not "
+                    "write it. As in Lightning, the rest of that epoch reads the data from its start."
+                )
             position: Any = {"batches_run": self._first_batch, "loader": None}
             loader.load_state_dict(loader.state_dict() | {"position": position})
         if hooks.continues_epoch:
@@ -188,8 +194,9 @@ class Fit(LightningRun, FitRun):
 
     def _restore(self, resume: ResumeState, hooks: TrainingHooks) -> None:
         """Restore Treadle's loop, and set Lightning's counters to where that goes on."""
-        assert resume.rank_state is not None
-        self._restore_loop(resume)
+        assert resume.rank_state is not None and self.context.rank_state is not None
+        resume.rank_state = self.context.rank_state.adapt(resume.rank_state, resume.world_size, False)
+        self.checkpoints.load(resume, Load.AFTER_ON_FIT_START)
         progress, phase, epoch_state = (
             self.context.progress,
             self._loop.fit_state.phase,
@@ -241,13 +248,9 @@ class Fit(LightningRun, FitRun):
                 saver.save_last, saver.save_weights_only = options
             self._last_path = saver.last_model_path
 
-    def resume_advice(self) -> str | None:
-        """Where the checkpoint that a signal has caused is, and how to resume from it."""
-        return (
-            f"{printable(self._last_path)}\nTo resume, pass it to fit as ckpt_path."
-            if self._last_path
-            else None
-        )
+    def _resume_advice(self) -> str | None:
+        path = printable(self._last_path)
+        return f"The latest checkpoint is {path}\nTo resume, pass it to fit as ckpt_path." if path else None
 
     def _after_run(self) -> None:
         stop = self.checkpoints.stopped_at

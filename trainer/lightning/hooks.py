@@ -131,7 +131,7 @@ class StageHooks:
 
     def _update_bar(self, is_last: bool, *args: Any) -> None:
         """Update the default progress bar ten times a second. Lightning does so for every batch."""
-        now = time.monotonic()
+        now = time.perf_counter()
         if is_last or now >= self._bar_is_due_at:
             self._bar_is_due_at = now + _BAR_SECONDS
             getattr(self._bar, f"on_{self._stage.hook_name}_batch_end")(self._trainer, self._module, *args)

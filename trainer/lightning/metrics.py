@@ -1,5 +1,6 @@
 """Takes what `LightningModule.log` is given to Treadle's tracker, and shows the results as Lightning does."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,8 +14,27 @@ from ..metrics.options import LogArguments
 from ..metrics.stage_metrics import StageMetrics
 from ..metrics.tracker import MetricTracker, RankValues
 from ..state import Progress, Stage
+from ..utils.messages import warn
+from .mixins import Mixin, extend
 
 _Call = tuple[str | None, str, int]  # The hook that logs, the name, and the loader's index.
+
+
+class _LenientBuffer(Mixin):
+    """A `LogBuffer` that takes two uses of a torchmetrics object which Lightning takes and Treadle refuses."""
+
+    def _check_unshared(self, *args: Any) -> None:
+        try:
+            super()._check_unshared(*args)
+        except ValueError as problem:
+            warn(str(problem))
+
+    def _record_metric_object(self, name: str, metric_object: Any, *args: Any) -> None:
+        """One that was only updated has no value for the step. It gets NaN, which `Metrics` leaves out."""
+        value = metric_object._forward_cache
+        metric_object._forward_cache = math.nan if value is None else value
+        super()._record_metric_object(name, metric_object, *args)
+        metric_object._forward_cache = value
 
 
 class Metrics(MetricTracker):
@@ -26,6 +46,7 @@ class Metrics(MetricTracker):
     def __init__(self, trainer: Any, context: RunContext) -> None:
         self._time = Progress()  # The step and epoch of the next point, as Lightning numbers them.
         super().__init__(context.module, self._time, context.strategy, context.log_metrics)
+        extend(self.buffer, _LenientBuffer)
         self._trainer, self._context = trainer, context
         self._shown: dict[str, tuple[int, float]] = {}  # The tick and value that each name was last given.
         self._is_writing_epoch = False
@@ -84,6 +105,9 @@ class Metrics(MetricTracker):
     def _keep(
         self, values: RankValues, results: dict[str, float], monitor: bool, is_merged: bool = True
     ) -> None:
+        for key, value in values.items():
+            if value.options.metric_path and value.step is not None and math.isnan(results.get(key, 0)):
+                del results[key]  # In place, so that the loggers do not get it either.
         super()._keep(values, results, monitor, is_merged)
         dicts = self._trainer._logger_connector
         for key, result in results.items():

@@ -34,7 +34,7 @@ from .data import Loaders
 from .evaluation import EvaluationHooks
 from .hooks import Holder, Listener, StageHooks
 from .metrics import Metrics, checking_logs_once
-from .mixins import overridden
+from .mixins import Mixin, extend, overridden
 
 OUTPUT_BYTES = 2**26
 
@@ -54,6 +54,14 @@ class _Profiler(Profiler):
 
     def profile(self, name: str) -> AbstractContextManager[object]:
         return self._profiler.profile(self._names[name]) if name in self._names else nullcontext()
+
+
+class _AllowsEmptyEpochs(Mixin):
+    """A `BatchRunner` for which a loader without batches is no error, as in Lightning."""
+
+    def _run_without_batch(self, epoch: object, loader: object, closes_window: bool) -> str:
+        self._bookmark(loader, False)
+        return "no more"
 
 
 def _new_context(trainer: Any, inference_mode: bool = False) -> RunContext:
@@ -117,7 +125,7 @@ class LightningRun(Run):
             if module._compiler_ctx is None:
                 stack.enter_context(checking_logs_once(lightning.LightningModule))
             try:
-                with stopping_on_signals(self), self:
+                with stopping_on_signals(self, self._resume_advice), self:
                     if type(self.context.strategy) is not Strategy:  # Lightning has placed the model.
                         self.context.strategy.set_up_model(module)
                     yield
@@ -134,6 +142,10 @@ class LightningRun(Run):
         """The state for a checkpoint that is being saved. An evaluation leaves the latest fit's as it is."""
         return cast(SavedState | None, self.trainer._checkpoint_connector.state_at_stop)
 
+    def _resume_advice(self) -> str | None:
+        """After a signal, where the checkpoint is and how to resume from it."""
+        return None
+
     def _after_run(self) -> None:
         """Called when the run has been cleaned up, however it ended."""
 
@@ -146,7 +158,11 @@ class LightningRun(Run):
 
     def _make_runner(self, stage: Stage, updates: Updates, several_loaders: bool = False) -> BatchRunner:
         self._hooks[stage].provide_transfer()
-        return super()._make_runner(stage, updates, several_loaders)
+        runner = super()._make_runner(stage, updates, several_loaders)
+        would_never_end = stage is Stage.TRAINING and self.trainer.max_epochs == -1
+        if self.context.strategy.world_size == 1 and not would_never_end:
+            extend(runner, _AllowsEmptyEpochs)
+        return runner
 
     def _make_evaluation_loop(self, stage: Stage) -> EvaluationLoop:
         """Unlike Treadle's own, this does not request the loaders yet."""
@@ -175,7 +191,9 @@ class Evaluation(LightningRun):
     def run(self) -> Any:
         """Run one epoch, and return what Lightning's loop would."""
         trainer, loop = self.trainer, self._lightning_loop
-        stage = Stage(trainer.state.stage.value)
+        stage = (
+            Stage.SANITY_CHECKING if trainer.sanity_checking else Stage(getattr(loop, "_stage", "predict"))
+        )
         with self._running():
             loaders = self._add_loaders(loop, stage)
             if not loaders.load():

@@ -117,6 +117,11 @@ class TrainingHooks(StageHooks):
             max_steps = self._progress.global_step + max(0, max_steps - self._epoch_loop.global_step)
         limits.max_steps = max_steps
         context.state.should_stop = bool(trainer.should_stop) and self._loop._can_stop_early
+        if trainer.should_stop and not context.state.should_stop:
+            minimums = f"`min_epochs={trainer.min_epochs!r}` or `min_steps={trainer.min_steps!r}`"
+            self._epoch_loop._warning_cache.info(
+                f"Trainer was signaled to stop but the required {minimums} has not been met."
+            )
         context.settings.updates.accumulate = trainer.accumulate_grad_batches
         if trainer.strategy._optimizers != self._optimizers:
             self._replace_optimizers()
@@ -176,6 +181,7 @@ class TrainingHooks(StageHooks):
             self._call("on_train_epoch_start")
         self.continues_epoch = False
         self._prepare_epoch()
+        self._trainer.profiler.start("run_training_epoch")
         if self._context.state.should_stop:
             self._skip_validation()
 
@@ -184,6 +190,7 @@ class TrainingHooks(StageHooks):
         trainer.should_stop |= self._context.state.stop_reason is StopReason.EARLY_STOPPED
         self._end_batches()
         self._settle_batch()
+        trainer.profiler.stop("run_training_epoch")
         self._loop.epoch_progress.increment_processed()
         self._calls._call_callback_hooks(trainer, "on_train_epoch_end", monitoring_callbacks=False)
         self._calls._call_lightning_module_hook(trainer, "on_train_epoch_end")
@@ -224,7 +231,8 @@ class TrainingHooks(StageHooks):
         batches, fetcher = self._batches, self._loaders.fetcher
         self._settle_batch()
         self._batch_under_way = self._progress.total_batches
-        if batches.current.ready != batch_idx:  # Batches that were `None` have been skipped.
+        if batches.current.ready != batch_idx:
+            self._epoch_loop._warning_cache.warn("train_dataloader yielded None, so that batch is skipped.")
             batches.increment_by(batch_idx - batches.current.ready)
         batches.increment_ready()
         if fetcher is None:
