@@ -17,7 +17,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
 from typing import NoReturn
@@ -50,12 +50,16 @@ _WAKE_UP: int | None = getattr(signal, "SIGURG", None)
 
 
 @contextmanager
-def stopping_on_signals(run: Run) -> Iterator[None]:
-    """Handle signals for the length of a run. Enter this before the run itself, so that it ends last."""
+def stopping_on_signals(run: Run, resume_advice: Callable[[], str | None] | None = None) -> Iterator[None]:
+    """Handle signals for the length of a run. Enter this before the run itself, so that it ends last.
+
+    Args:
+        resume_advice: Says how to resume, for a caller that saves checkpoints without a `ModelCheckpoint`.
+    """
     if threading.current_thread() is not threading.main_thread():  # Only the main thread can set handlers.
         yield
         return
-    handler = _Handler(run.context.state, _Interruption(run))
+    handler = _Handler(run.context.state, _Interruption(run, resume_advice))
     try:
         with handler.installed():
             yield
@@ -75,7 +79,8 @@ def _raise_exit(received: Request) -> NoReturn:
 class _Interruption:
     """What a signal means for one run. Both the main thread and `_SignalThread` call it."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, resume_advice: Callable[[], str | None] | None) -> None:
+        self._resume_advice = resume_advice
         self._run, self._requests, self._state = run, run.requests, run.context.state
         self._communicator = run.context.strategy.communicator
         self._waiting_for: object = None
@@ -184,6 +189,8 @@ class _Interruption:
         ]
         if not self.is_training:
             notice("Stopped before training began. There was nothing new to save.")
+        elif self._resume_advice and (advice := self._resume_advice()):
+            notice(f"Stopped. {advice}")
         elif not paths:
             notice("Stopped. This run has written no last.ckpt to resume from.")
         else:
