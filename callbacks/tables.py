@@ -1,6 +1,7 @@
 """Tables for people: drawn by rich in a terminal or a notebook, and plain in a pipe."""
 
 import math
+import multiprocessing
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Literal
@@ -11,9 +12,9 @@ _MOST_ROWS_FOR_RICH = 300  # It takes a second to lay out a few thousand cells.
 
 
 def in_notebook() -> bool:
-    """Whether output goes to a Jupyter front end."""
+    """Whether output goes to a Jupyter front end. The kernel passes on only plain text from a forked rank."""
     ipython = sys.modules.get("IPython")
-    return hasattr(ipython and ipython.get_ipython(), "kernel")
+    return hasattr(ipython and ipython.get_ipython(), "kernel") and multiprocessing.parent_process() is None
 
 
 def in_terminal() -> bool:
