@@ -23,6 +23,8 @@ COMMANDS = {
     "validate": Command(_CONFIG, "Evaluate a checkpoint on the validation data."),
     "test": Command(_CONFIG, "Evaluate a checkpoint on the test data."),
     "predict": Command(_CONFIG, "Write a checkpoint's predictions to a file."),
+    "runs": Command("treadle.reports.commands", "Compare the runs in a folder."),
+    "inspect": Command("treadle.reports.commands", "Describe a checkpoint."),
 }
 
 
