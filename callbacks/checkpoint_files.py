@@ -8,7 +8,8 @@ import os
 import re
 import string
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -67,6 +68,7 @@ class CheckpointFiles(MonitoringCallback):
     save_last: bool | str | None
     save_top_k: int
     save_weights_only: bool
+    save_frozen: bool
     auto_insert_metric_name: bool
     enable_version_counter: bool
     _enable_version_counter = alias_of("enable_version_counter")
@@ -233,8 +235,15 @@ class CheckpointFiles(MonitoringCallback):
     def _save_checkpoint(self, trainer: Trainer, filepath: str) -> None:
         """Write one file, and return once it is there. `last.ckpt` is always whole."""
         is_last = filepath == self._claimed_folder.last_path
-        trainer.save_checkpoint(filepath, self.save_weights_only and not is_last)
+        self._saver(trainer)(filepath, self.save_weights_only and not is_last)
         self._after_write(trainer, [filepath], [])
+
+    def _saver(self, trainer: Trainer) -> Callable[..., None]:
+        return (
+            trainer.save_checkpoint
+            if self.save_frozen
+            else partial(trainer.save_checkpoint, save_frozen=False)
+        )
 
     def _remove_checkpoint(self, trainer: Trainer, filepath: str) -> None:
         """Delete a file that has dropped out of the ranking."""
@@ -248,10 +257,10 @@ class CheckpointFiles(MonitoringCallback):
         replaces = self._ranking.retired if named else []
         began, whole = time.monotonic(), paths
         if named and self.save_weights_only:
-            trainer.save_checkpoint(named, True, replaces=[] if last else replaces, background=True)
+            self._saver(trainer)(named, True, replaces=[] if last else replaces, background=True)
             whole = last
         if whole:
-            trainer.save_checkpoint(whole[0], copies=whole[1:], replaces=replaces, background=True)
+            self._saver(trainer)(whole[0], copies=whole[1:], replaces=replaces, background=True)
         self._claimed_folder.stall_seconds = time.monotonic() - began
         self._unseen = set() if trainer.is_global_zero else self._unseen.difference(replaces).union(paths)
         self._after_write(trainer, paths, replaces)

@@ -20,6 +20,7 @@ from treadle.callbacks import EarlyStopping, ModelCheckpoint, ProgressBar
 from treadle.loggers import Logger
 
 from . import arguments
+from .checkpoint.manager import SaveRequest
 from .checkpoint.runs.identity import RunRecord
 from .checkpoint.storage.writer import CheckpointWriter
 from .context import RunContext, log_dir_of
@@ -375,6 +376,7 @@ class Trainer:
         *,
         copies: Sequence[str] = (),
         replaces: Sequence[str] = (),
+        save_frozen: bool = True,
         background: bool = False,
     ) -> None:
         """Write a checkpoint. With several ranks, call it on all of them.
@@ -385,6 +387,7 @@ class Trainer:
             storage_options: Must be `None`; fsspec's own configuration holds a file system's options.
             copies: More paths that get the same content.
             replaces: Files to delete once the new ones are safe.
+            save_frozen: False leaves out the weights that never trained, as in `ModelCheckpoint`.
             background: During a run, return once the state is copied, and write while training goes on.
         """
         self._latest_run()  # Raises if nothing has run yet.
@@ -393,9 +396,9 @@ class Trainer:
                 "storage_options is not supported. Give a remote file system its options through "
                 "fsspec's configuration: fsspec.config.conf, or FSSPEC_* environment variables."
             )
-        self.strategy.communicator.run_on_all_ranks(
-            "save_checkpoint", [filepath, *copies], replaces, bool(weights_only), background
-        )
+        in_background = background and self._is_running
+        request = SaveRequest([filepath, *copies], replaces, bool(weights_only), save_frozen, in_background)
+        self.strategy.communicator.run_on_all_ranks("save_checkpoint", request)
 
     # Requests. Each takes effect before the next batch, on all ranks.
 
@@ -950,15 +953,13 @@ class Trainer:
         stage_loaders = self._stage_loaders(name)
         return stage_loaders.user_loaders if stage_loaders else None
 
-    def _save_on_this_rank(
-        self, paths: Sequence[str | Path], replaces: Sequence[str], weights_only: bool, background: bool
-    ) -> None:
+    def _save_on_this_rank(self, request: SaveRequest) -> None:
         """Have the module's latest fit save, or else the latest run, which has only weights to save."""
         run = self._fit_of(self.module) or self._latest_run()
-        if isinstance(run, ReturnedFit) and (not weights_only or run.saved.module_lacks_weights):
-            run.saved.write(run.context, paths, replaces)
+        if isinstance(run, ReturnedFit) and (not request.weights_only or run.saved.module_lacks_weights):
+            run.saved.write(run.context, request.paths, request.replaces)
         else:
-            run.checkpoints.save(paths, replaces, weights_only, background and self._is_running)
+            run.checkpoints.save(request)
         if not self._is_running:  # A run closes the writer when it ends.
             self._writer.close()
 

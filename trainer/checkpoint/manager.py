@@ -8,7 +8,7 @@ define `save` and `load`. For state of the loop, give `loops.rank_state.RankStat
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..context import RunContext
 from ..core.hyperparameters import checkpoint_entries
@@ -21,7 +21,7 @@ from .parts import AfterHooks, Load, LoopState
 from .resume.snapshot import Undoable
 from .resume.state import Checkpoint, ResumeState
 from .runs.lineage import Lineage
-from .storage import SHARDED_KEYS, attachments, serialize
+from .storage import SHARDED_KEYS, attachments, frozen, serialize
 from .storage.reading import FORMAT, FORMAT_KEY, RUN_KEY
 
 UNDO, RELOAD = AfterHooks.UNDO, AfterHooks.RELOAD
@@ -32,6 +32,7 @@ UNDO, RELOAD = AfterHooks.UNDO, AfterHooks.RELOAD
 PARTS: tuple[parts.Part, ...] = (
     parts.LoggerStates(Load.BEFORE_LOGGING),
     parts.SetupRNGState(Load.BEFORE_SETUP),
+    parts.FrozenWeights(Load.AFTER_CONFIGURE_MODEL),
     parts.DataModuleState(Load.AFTER_SETUP, UNDO),
     parts.UserEntries(Load.AFTER_SETUP, UNDO),
     parts.Weights(Load.AFTER_SETUP, UNDO),
@@ -55,6 +56,16 @@ PARTS: tuple[parts.Part, ...] = (
     LoopState("last_epoch"),
     parts.RNGAndFlags("rng_and_flags", RELOAD),  # Last, since restoring the others may draw random numbers.
 )
+
+
+class SaveRequest(NamedTuple):
+    """The arguments of `Trainer.save_checkpoint`, which describes them."""
+
+    paths: Sequence[PathLike]
+    replaces: Sequence[str]
+    weights_only: bool
+    save_frozen: bool
+    background: bool
 
 
 class CheckpointManager:
@@ -101,17 +112,28 @@ class CheckpointManager:
         )
         return self.stopped_at
 
-    def save(
-        self, paths: Sequence[PathLike], replaces: Sequence[str], weights_only: bool, background: bool
-    ) -> None:
-        """Gather a checkpoint and write it. `Trainer.save_checkpoint` describes the arguments."""
+    def save(self, request: SaveRequest) -> None:
+        """Gather a checkpoint and write it."""
         context = self._context
         # An optimizer with train and eval modes converts the weights, and a checkpoint holds those of eval.
         eval_weights = context.optimizer_config.modes.saving() if context.optimization else nullcontext()
         with context.stopwatch.on("checkpoints"), eval_weights:
-            self._write(self._gather(weights_only), paths, replaces, background)
-        if not background:
+            checkpoint = self._gather(request.weights_only)
+            if not request.save_frozen:
+                self._leave_out_frozen(checkpoint)
+            self._write(checkpoint, request.paths, request.replaces, request.background)
+        if not request.background:
             context.strategy.barrier("save_checkpoint")
+
+    def _leave_out_frozen(self, checkpoint: Checkpoint) -> None:
+        context, strategy = self._context, self._context.strategy
+        optimizers = context.optimizer_config.optimizers if context.optimization else []
+        optimized = [
+            one for optimizer in optimizers for group in optimizer.param_groups for one in group["params"]
+        ]
+        holds_weights = strategy.is_global_zero or strategy.saves_shards
+        found = frozen.find_frozen(checkpoint, context.module, optimized) if holds_weights else {}
+        frozen.leave_out(checkpoint, strategy.broadcast(found))
 
     def _rank_state(self) -> dict[str, Any] | None:
         """The parts that differ between ranks, or `None` if there is no training loop to resume."""

@@ -18,17 +18,19 @@ from ..core.hyperparameters import checkpoint_entries
 from ..optimization.checkpointing.optimizers import load_optimizers, optimizer_entries, save_optimizer
 from ..state import TrainerFn
 from ..utils.messages import notice
-from .resume.snapshot import DATAMODULE, USER_ENTRIES, WEIGHTS, Undoable, is_plain_tensor, is_user_defined
+from .resume.snapshot import DATAMODULE, USER_ENTRIES, WEIGHTS, Undoable, is_dense_tensor, is_user_defined
 from .resume.state import Checkpoint, LoggerState, ResumeState
+from .storage import frozen
 from .storage.placeholders import call_load_hook, restore
 from .storage.training_weights import keeping_weights_as_read
 
 
 class Load(Enum):
-    """The step of a run's set-up at which a part is loaded. An evaluation has only `AFTER_SETUP`."""
+    """The step of a run's set-up at which a part is loaded. An evaluation has the two middle ones."""
 
     BEFORE_LOGGING = auto()  # Before `setup`, unless the optimizers' settings decide whether the run forks.
     BEFORE_SETUP = auto()
+    AFTER_CONFIGURE_MODEL = auto()  # Before the module is converted, moved and sharded.
     AFTER_SETUP = auto()
     AFTER_CONFIGURE_OPTIMIZERS = auto()
     AFTER_ON_FIT_START = auto()
@@ -107,6 +109,21 @@ class SetupRNGState(Part):
     def load(self, context: RunContext, resume: ResumeState) -> None:
         if resume.rank_state is not None:
             context.setup_rng_state = resume.rank_state["setup_random"]
+
+
+class FrozenWeights(Part):
+    """The weights that `save_frozen=False` leaves out. A load takes them from the module."""
+
+    def save(self, context: RunContext, into: dict[str, Any]) -> None:
+        """The manager leaves them out last of all, so that `on_save_checkpoint` sees every weight."""
+
+    def load(self, context: RunContext, resume: ResumeState) -> None:
+        module = context.module
+        if resume.checkpoint is not None:
+            frozen.fill_in(resume.checkpoint, module, resume.path, module.strict_loading)
+        savers = [callback for callback in context.callbacks if isinstance(callback, ModelCheckpoint)]
+        if context.state.fn is TrainerFn.FITTING and not all(saver.save_frozen for saver in savers):
+            frozen.note_as_built(module, context.precision.stored_type)
 
 
 class DataModuleState(Part):
@@ -220,7 +237,7 @@ def _revert_weights(context: RunContext, state: dict[str, Any]) -> None:
             _remove_layer(module, name, state)
             del current[name]
             continue
-        if is_plain_tensor(value) and is_plain_tensor(state[name]) and value.shape != state[name].shape:
+        if is_dense_tensor(value) and is_dense_tensor(state[name]) and value.shape != state[name].shape:
             value.data = state[name].to(value.device)
             value.grad = None
         current[name] = state[name]

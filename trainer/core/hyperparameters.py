@@ -11,7 +11,7 @@ from typing import IO, Any, Self
 
 from torch import Tensor, nn
 
-from ..checkpoint.storage import placeholders
+from ..checkpoint.storage import frozen, placeholders
 from ..checkpoint.storage.reading import CheckpointError, read_checkpoint
 from ..checkpoint.storage.serialize import AttributeDict, is_plain, unavailable
 from ..utils import files, nested, omega
@@ -379,11 +379,13 @@ def _load_module(
 ) -> None:
     """Load the checkpoint's weights into a new module. `move` also moves it to their device."""
     module.configure_model()
+    strict = module.strict_loading if strict is None else strict
+    frozen.fill_in(checkpoint, module, path, strict)
     placeholders.call_load_hook(module.on_load_checkpoint, checkpoint, path)
     weights = placeholders.restore(
         checkpoint["state_dict"], module.state_dict, "checkpoint['state_dict']", path
     )
-    keys = module.load_state_dict(weights, strict=module.strict_loading if strict is None else strict)
+    keys = module.load_state_dict(weights, strict=strict)
     if keys is not None and (keys.missing_keys or keys.unexpected_keys):
         warn(
             f"The checkpoint lacks the weights {keys.missing_keys}, which keep their initial values, "

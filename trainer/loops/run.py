@@ -153,6 +153,7 @@ class Run:
         with context.precision.default_type():
             module.configure_model()
         self._cleanup.enter_context(attached(context, self._is_nested))  # Again, for new submodules.
+        self.checkpoints.load(resume, Load.AFTER_CONFIGURE_MODEL)
         context.precision.convert_module(module)
         strategy.autocast_type = context.precision.autocast_type
         strategy.set_up_model(module)

@@ -18,7 +18,7 @@ from ...metrics.metric_objects import is_metric
 from ...optimization.wrappers import wrapper_chain
 from ...rng import GENERATOR_TYPES
 from ...utils.torch_private import non_persistent_buffers
-from .snapshot import digest, is_plain_tensor, is_user_defined
+from .snapshot import digest, is_dense_tensor, is_user_defined
 
 Numbers = dict[str, int | float]
 OPTIMIZERS = "optimizers."
@@ -94,7 +94,7 @@ class Attributes:
     def small_buffers(self) -> dict[str, Tensor]:
         """Copies of the module's smallest buffers."""
         buffers = self._module.named_buffers()
-        plain = ((name, buffer) for name, buffer in buffers if is_plain_tensor(buffer))
+        plain = ((name, buffer) for name, buffer in buffers if is_dense_tensor(buffer))
         return {name: buffer.detach().clone() for name, buffer in plain if buffer.numel() <= _SMALL_BUFFER}
 
     def changed_buffers(self, copies: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -99,9 +99,9 @@ def _sample(leaf: Any) -> object:
         return digest(omega.to_stored(leaf)["content"])
     if isinstance(leaf, Tensor):
         leaf = local_shard(leaf)
-    if is_plain_tensor(leaf):
+    if is_dense_tensor(leaf):
         leaf = leaf.detach().resolve_conj()
-    if is_plain_tensor(leaf) or (isinstance(leaf, np.ndarray) and leaf.dtype != object):
+    if is_dense_tensor(leaf) or (isinstance(leaf, np.ndarray) and leaf.dtype != object):
         flat = leaf.reshape(-1)
         stride = len(flat) // _SAMPLES + 1
         return tuple(leaf.shape), flat[::stride].tolist()
@@ -113,7 +113,7 @@ def _sample(leaf: Any) -> object:
     return leaf if is_simple else type(leaf).__name__
 
 
-def is_plain_tensor(leaf: Any) -> bool:
+def is_dense_tensor(leaf: Any) -> bool:
     """Whether this is an ordinary dense tensor that has its values."""
     is_tensor = type(leaf) in (Tensor, nn.Parameter)
     return is_tensor and leaf.layout is torch.strided and not (leaf.is_quantized or leaf.is_meta)
@@ -140,9 +140,9 @@ class _SavedValue:
         copies = iter(self._copies)
 
         def rebuild(tensor: Tensor) -> Tensor:
-            if is_plain_tensor(tensor):
+            if is_dense_tensor(tensor):
                 return next(copies).to(tensor.device)
-            if is_plain_tensor(local_shard(tensor)):  # It is sharded.
+            if is_dense_tensor(local_shard(tensor)):  # It is sharded.
                 tensor = tensor.detach().clone()
                 local_shard(tensor).copy_(next(copies))
             return tensor
@@ -159,7 +159,7 @@ def _copy_if_mutable(leaf: Any) -> Any:
 
 def _tensors_in(value: Any) -> list[Tensor]:
     local = (local_shard(leaf) for leaf in _leaves_of(value) if isinstance(leaf, Tensor))
-    return [tensor.detach() for tensor in local if is_plain_tensor(tensor)]
+    return [tensor.detach() for tensor in local if is_dense_tensor(tensor)]
 
 
 def _has_same_bits(tensor: Tensor, saved: Tensor) -> bool:

@@ -136,7 +136,7 @@ class _Encoder:
         elif cls is dict:
             if not value:
                 return {}
-        elif isinstance(value, Tensor) and _is_plain_tensor(value):
+        elif isinstance(value, Tensor) and _holds_its_values(value):
             assert self._convert_tensor is not None
             return self._convert_tensor(value)
         if id(value) in self._ancestors:
@@ -328,7 +328,7 @@ def _are_scalars(values: Collection[Any]) -> bool:
     return all(map(_is_scalar, values)) if int in types else types <= _SCALAR_TYPES
 
 
-def _is_plain_tensor(tensor: Tensor) -> bool:
+def _holds_its_values(tensor: Tensor) -> bool:
     """Whether the tensor holds its own values, unlike a lazy parameter or a subclass that wraps tensors."""
     if type(tensor) is Tensor or type(tensor) is nn.Parameter:
         return True
