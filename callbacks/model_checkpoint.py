@@ -15,6 +15,7 @@ from torch import Tensor
 from treadle.checkpoint.storage.folder import CheckpointFolder, Ranking, RunStart
 from treadle.core.callback import called_by_overrides
 from treadle.core.hooks import overrides
+from treadle.settings import check_flag
 from treadle.state import StopReason, TrainerFn
 from treadle.utils import files
 from treadle.utils.errors import bad_input
@@ -57,6 +58,8 @@ class ModelCheckpoint(CheckpointFiles):
         enable_version_counter: Add `-v1`, `-v2` and so on to a name, rather than overwrite a file.
         save_last_interval: Also write `last.ckpt` before it is this much training old, whatever the
             trigger. `None` writes it only with the other saves and at a stop.
+        save_frozen: `False` leaves the weights that never trained out of all files, as suits LoRA. A load
+            then takes them from the module that you build, and checks that they are the same.
 
     Example:
         >>> best_three = ModelCheckpoint(monitor="val/loss", save_top_k=3)
@@ -85,6 +88,7 @@ class ModelCheckpoint(CheckpointFiles):
         save_on_train_epoch_end: bool | None = None,
         enable_version_counter: bool = True,
         save_last_interval: timedelta | None = timedelta(minutes=10),
+        save_frozen: bool = True,
     ) -> None:
         # Without a monitor, a file's score is its step.
         super().__init__(Ranking(save_top_k, 1 if monitor and mode == "min" else -1))
@@ -105,6 +109,7 @@ class ModelCheckpoint(CheckpointFiles):
         self.save_on_train_epoch_end = save_on_train_epoch_end
         self.enable_version_counter = enable_version_counter
         self.save_last_interval = save_last_interval
+        self.save_frozen = save_frozen
         self._check_arguments()
 
         self._given_dirpath = self._chosen_dirpath = self.dirpath
@@ -412,6 +417,7 @@ class ModelCheckpoint(CheckpointFiles):
 
     def _check_arguments(self) -> None:
         triggers = [self.every_n_train_steps, self.every_n_epochs, self.train_time_interval is not None]
+        check_flag("save_frozen", self.save_frozen)
         if self.mode not in ("min", "max"):
             raise ValueError(f"ModelCheckpoint's mode must be 'min' or 'max', not {self.mode!r}.")
         if self.save_last not in (None, True, False, "link"):
