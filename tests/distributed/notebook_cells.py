@@ -1,6 +1,7 @@
 """What a user does in a notebook, with several ranks. `test_notebooks.py` runs it in a fresh process."""
 
 import csv
+import multiprocessing
 import os
 import signal
 import sys
@@ -8,11 +9,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from distributed.toys import Net, assert_same, by_hand, loader, make_trainer, samples
+import torch._dynamo  # Or each rank would import it anew, for its optimizer.
+from distributed import toys
+from distributed.toys import Net, assert_same, loader, make_trainer, samples
 from torch import nn
 
 import treadle
-from treadle.callbacks import LambdaCallback, ModelCheckpoint
+from treadle.callbacks import EarlyStopping, EMAWeightAveraging, LambdaCallback, ModelCheckpoint
 from treadle.loggers import CSVLogger
 
 ACCELERATOR = "gpu" if torch.cuda.device_count() else "cpu"
@@ -38,6 +41,16 @@ class MakesALayer(Logs):
 
     def forward(self, batch):
         return self.head(super().forward(batch))
+
+
+def by_hand(model, batches):
+    """The one-process loop, in a fork. With a GPU, a backward pass here would forbid those of later forks."""
+    model.share_memory()
+    process = multiprocessing.get_context("fork").Process(target=toys.by_hand, args=(model, batches))
+    process.start()
+    process.join()
+    assert process.exitcode == 0
+    return model
 
 
 def on_two(**arguments):
@@ -80,6 +93,30 @@ def test_a_layer_that_the_ranks_make_comes_back():
     model, trainer = MakesALayer(), on_two()
     trainer.fit(model, loader(12))
     torch.testing.assert_close(trainer.predict(model, loader(5)).cat(), model(samples(5)))
+
+
+def test_callbacks_states_come_back_on_the_host_so_that_two_fits_equal_one():
+    class Sums(treadle.Callback):
+        total = 0
+
+        def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            self.total = self.total + batch.new_ones(())
+
+        def state_dict(self):
+            return {"total": self.total}
+
+        def load_state_dict(self, state):
+            self.total = state["total"]
+
+    def fitted(*limits):
+        model, sums = Logs(momentum=0.9), Sums()
+        trainer = on_two(callbacks=[sums, EMAWeightAveraging(decay=0.5), EarlyStopping("val")])
+        for trainer.max_epochs in limits:
+            trainer.fit(model, loader(12), loader(6))
+        assert sums.total == 4 and sums.total.is_cpu
+        return model
+
+    assert_same(fitted(1, 2), fitted(2))
 
 
 def test_a_ranks_exception_reaches_the_caller():

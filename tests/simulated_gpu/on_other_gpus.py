@@ -5,6 +5,7 @@ Neither has float64, and the first refuses pinned memory and non-blocking copies
 
 import pytest
 import torch
+import torch._dynamo  # Or each forked rank would import it anew, for its optimizer.
 from torch.optim import Adagrad, Adam
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import DataLoader, TensorDataset

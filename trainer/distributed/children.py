@@ -25,8 +25,8 @@ from ..utils.errors import bad_input
 from .launcher import LocalStore, stop_status, supervise
 
 _FORK_REMEDY = (
-    "Restart the kernel, and before the run neither use the GPU nor call torch.cuda.is_available(). Or pass "
-    'devices=1, or strategy="ddp_spawn" with your classes imported from a file.'
+    "Restart the kernel, and before the run do not use the GPU, call torch.cuda.is_available() or run a "
+    'backward pass. Or pass devices=1, or strategy="ddp_spawn" with your classes imported from a file.'
 )
 _SPAWN_REMEDY = (
     'strategy="ddp_spawn" pickles the Trainer, the module and the data, so their classes and functions must '

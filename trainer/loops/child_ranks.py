@@ -111,14 +111,14 @@ class Report:
         context = run.context
         report = cls(
             result=result,
-            weights=nested.map_tensors(context.module.state_dict(), _whole_on_host),
+            weights=_on_host(context.module.state_dict()),
             new_layers=_new_layers(context.module, layers_before),
             state=context.state,
             progress=context.progress,
             ckpt_path=context.ckpt_path,
             metrics=context.metric_tracker.state_dict(),
-            datamodule_state=context.datamodule.state_dict() if context.datamodule else {},
-            callback_states=[callback.state_dict() for callback in context.callbacks],
+            datamodule_state=_on_host(context.datamodule.state_dict()) if context.datamodule else {},
+            callback_states=[_on_host(callback.state_dict()) for callback in context.callbacks],
             checkpoint_paths=[
                 (one.dirpath and str(one.dirpath), one.last_model_path) for one in _savers(context)
             ],
@@ -243,8 +243,13 @@ def _savers(context: RunContext) -> list[ModelCheckpoint]:
     return [callback for callback in context.callbacks if isinstance(callback, ModelCheckpoint)]
 
 
-def _whole_on_host(tensor: Tensor) -> Tensor:
-    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).cpu()
+def _on_host(state: dict[str, Any]) -> Any:
+    """Gather shards and copy to the CPU. A tensor on a GPU would keep the parent from forking again."""
+
+    def whole(tensor: Tensor) -> Tensor:
+        return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().cpu()
+
+    return nested.map_tensors(state, whole)
 
 
 def _fits(value: object, own: object) -> bool:
