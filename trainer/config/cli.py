@@ -34,7 +34,6 @@ from .classes import add_import_paths, find_class
 from .experiment import Experiment
 from .hints import alternatives, hint_text
 from .layers import Defaults, Setting, gather_config
-from .record import numbered_paths
 from .sections import OBJECT_HINTS, CheckedConfig, Options, Scheduling, check_config
 from .signatures import Kind, described_default, descriptions, parameters
 from .tree import ConfigError, Location, Scalar, Section, Tree, as_tree, scalars, to_python
@@ -269,7 +268,8 @@ def _write_predictions(result: EpochResult, output: str | None, trainer: Trainer
         [plain_data(step.output) for step in result.select(dataloader_idx=index)]
         for index in range(len(trainer.num_predict_batches))
     ]
-    unused = (path for path in numbered_paths(trainer.log_dir, "predictions.pt") if not files.exists(path))
+    names = files.numbered_paths(trainer.log_dir, "predictions.pt")
+    unused = (path for path in names if not files.exists(path))
     path = next(unused) if output is None else files.resolve(output)
     write_atomically(partial(torch.save, loaders[0] if len(loaders) == 1 else loaders), [path])
     notice(f"Wrote the predictions to {printable(path)}")

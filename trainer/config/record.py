@@ -1,9 +1,7 @@
 """Saves a run's config in its log folder and checkpoints, and derives the experiment's identity from it."""
 
 import inspect
-import itertools
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from ..checkpoint.runs.identity import LOADER_OPTIONS, TRAINER_OPTIONS, ExperimentSettings
@@ -70,7 +68,7 @@ class ConfigRecord(Callback):
             return
         content = self._text_for(trainer).encode()
         # The folder may hold the user's own config.yaml, or that of the run which is being evaluated.
-        for path in numbered_paths(trainer.log_dir, "config.yaml"):
+        for path in files.numbered_paths(trainer.log_dir, "config.yaml"):
             found = _content(path)
             if found == content:
                 return
@@ -90,14 +88,6 @@ class ConfigRecord(Callback):
         """The text to save. A fit drops `ckpt_path: last`, so that running its config trains anew."""
         fitting = trainer.state.fn is TrainerFn.FITTING
         return self.text.replace("\nckpt_path: last\n", "\nckpt_path: null\n") if fitting else self.text
-
-
-def numbered_paths(folder: str, name: str) -> Iterator[str]:
-    """`folder/name.ext`, then `folder/name-1.ext` and so on."""
-    stem, extension = os.path.splitext(os.path.join(files.resolve(folder), name))
-    yield stem + extension
-    for number in itertools.count(1):
-        yield f"{stem}-{number}{extension}"
 
 
 def _content(path: str) -> bytes | None:
