@@ -19,6 +19,7 @@ class Command:
 
 _CONFIG = "treadle.config.cli"
 COMMANDS = {
+    "run": Command("treadle.lightning.command", "Run an unchanged Lightning script on Treadle's loop."),
     "fit": Command(_CONFIG, "Train the model that a YAML file describes."),
     "validate": Command(_CONFIG, "Evaluate a checkpoint on the validation data."),
     "test": Command(_CONFIG, "Evaluate a checkpoint on the test data."),
