@@ -8,7 +8,9 @@ import sys
 from importlib.util import find_spec
 from typing import Any
 
-__all__ = ["Trainer"]
+from .install import install
+
+__all__ = ["Trainer", "install"]
 
 Trainer: Any
 

@@ -27,6 +27,8 @@ PACKAGES = {"lightning.pytorch": "UnifiedTrainer", "pytorch_lightning": "Standal
 def trainer_class(package: str) -> type:
     """The subclass of a package's Trainer that runs on Treadle's loops."""
     base = import_module(package).Trainer
+    if issubclass(base, Adapter):  # After `install()`, that import has already made and placed this class.
+        return base  # type: ignore[no-any-return]
 
     @wraps(base.__init__)  # LightningCLI and several libraries read the signature and the docstring.
     def __init__(self: Adapter, *args: Any, **kwargs: Any) -> None:
