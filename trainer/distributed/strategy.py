@@ -98,7 +98,12 @@ class Strategy:
             raise ValueError(f"reduce_op expected one of {list(_REDUCTIONS)}, received {reduce_op!r}.")
         if not isinstance(tensor, Tensor) or self.communicator.rank_info.world_size == 1:
             return tensor
-        return _REDUCTIONS[name](self.all_gather(tensor, group)).to(tensor.device)
+        stacked = self.all_gather(tensor, group)
+        if stacked.shape[1:] != tensor.shape and not self.communicator.is_in_filler_step:
+            raise ValueError(
+                f"reduce expected one shape on all ranks, but only some have {list(tensor.shape)}."
+            )
+        return _REDUCTIONS[name](stacked).to(tensor.device)
 
     # The model and its state.
 
