@@ -457,6 +457,11 @@ class Trainer:
         return bool(loaders) and self._progress.batch_idx == loaders[0].last_position
 
     @property
+    def is_filler_batch(self) -> bool:
+        """Whether this rank has run out of data, and repeats a batch only to take part in the collectives."""
+        return self.strategy.communicator.is_in_filler_step
+
+    @property
     def training(self) -> bool:
         """Whether training is the running stage, or a fit is being set up."""
         return self._current_stage() is Stage.TRAINING

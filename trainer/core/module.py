@@ -296,7 +296,11 @@ class Module(Hyperparameters, DataHooks, EventHooks, nn.Module):
     to_torchscript = to_tensorrt = to_onnx
 
     def all_gather(self, data: Any, group: ProcessGroup | None = None, sync_grads: bool = False) -> Any:
-        """Gather each tensor or number in `data` from all ranks, stacked along a new first dimension."""
+        """Gather each tensor or number in `data` from all ranks, stacked along a new first dimension.
+
+        A rank that runs a filler batch is left out. Parts whose first dimensions differ are concatenated,
+        and the new dimension then has size 1, so that `flatten(0, 1)` always gives every row once.
+        """
         return self.trainer.strategy.all_gather(data, group, sync_grads)
 
     def print(self, *args: Any, **kwargs: Any) -> None:
