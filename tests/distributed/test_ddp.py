@@ -346,3 +346,21 @@ def test_uneventful_batches_send_no_step_message_but_a_request_still_arrives(siz
         make_trainer().fit(model, loader(90))
     assert len(sent) == 7 and sent[1] == sent[5] < sent[6]
     assert_same(model, by_hand(Net(), samples(90).split(9)[:7]))
+
+
+@on_ranks(2)
+def test_what_ddp_cannot_follow_is_an_error_with_its_remedy(size):
+    class SharesLater(Changeable):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.checkpoints = 2
+
+    class Moves(Net):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.double().float()
+
+    with pytest.raises(RuntimeError, match="use_reentrant=False"):
+        make_trainer().fit(SharesLater(), loader(12))
+    with pytest.raises(RuntimeError, match="Move a copy"):
+        make_trainer().fit(Moves(), loader(12))
+    with pytest.raises(RuntimeError, match=r"Call self\.manual_backward"):
+        make_trainer(strategy="fsdp").fit(PlainBackward(), Own([samples(2 + rank())]))
