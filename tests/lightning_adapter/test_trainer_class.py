@@ -8,6 +8,7 @@ import lightning.pytorch as pl
 import pytest
 import pytorch_lightning
 import torch
+import torchmetrics
 from lightning.pytorch.plugins import MixedPrecision, Precision, TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, SingleDeviceStrategy
 from lightning_adapter.programs import IGNORE_ADVICE, QUIET, Adapter, Model, Original, dataset, weights
@@ -31,8 +32,9 @@ def test_one_trainer_patches_nothing():
     assert pl.LightningModule.log is log
 
 
-@pytest.mark.parametrize("callbacks", [None, [pytorch_lightning.callbacks.ModelCheckpoint("own")]])
-def test_it_serves_the_other_package(callbacks):
+@pytest.mark.parametrize("has_callback", [False, True])
+def test_it_serves_the_other_package(has_callback):
+    callbacks = [pytorch_lightning.callbacks.ModelCheckpoint()] if has_callback else None
     trainer, model = treadle.lightning.Trainer(max_steps=3, callbacks=callbacks, **QUIET), BoringModel()
     trainer.fit(model)
     assert isinstance(trainer, pytorch_lightning.Trainer)
@@ -86,6 +88,28 @@ def test_accumulation_and_means_count_each_sample_once():
         trainer.fit(model, DataLoader(dataset(10), batch_size=batch_size))
         results.append((model.net[0].weight, trainer.callback_metrics["loss_step"]))
     torch.testing.assert_close(*results)
+
+
+def test_lists_are_loaders_where_lightning_says_so():
+    class Echo(pl.LightningModule):
+        def predict_step(self, batch, batch_idx, dataloader_idx=0):
+            return batch, dataloader_idx
+
+    for loaders in ([0, 1], [[0, 1], [2]], {"a": [0, 1], "b": {"c": [2]}}):
+        assert Adapter(**QUIET).predict(Echo(), loaders) == Original(**QUIET).predict(Echo(), loaders)
+
+
+def test_a_checkpoint_holds_nothing_that_needs_treadle():
+    model = Model()
+    model.error = model.hparams.error = torchmetrics.MeanAbsoluteError() + 1
+    trainer = Adapter(max_epochs=1, logger=False, **QUIET)
+    trainer.fit(model)
+    path = trainer.checkpoint_callback.best_model_path
+    assert not [
+        name for name in torch.serialization.get_unsafe_globals_in_checkpoint(path) if "treadle" in name
+    ]
+    saved = torch.load(path, weights_only=False)["hyper_parameters"]["error"]
+    assert saved.distributed_available_fn is model.error.distributed_available_fn
 
 
 def test_plugins_are_used():

@@ -59,6 +59,12 @@ class Loaders(StageLoaders):
         self.is_zipped = not is_single and combined._mode != "sequential"
         return combined.iterables if is_single else CombinedLoader(list(combined.flattened), combined._mode)
 
+    def _split(self, loaders: Any) -> dict[str, Any]:
+        """Lightning has told the loaders apart already, by a rule of its own for lists."""
+        if isinstance(loaders, CombinedLoader) and loaders.mode == "sequential" and self._name != "train":
+            return {f"dataloader_idx_{index}": loader for index, loader in enumerate(loaders.iterables)}
+        return super()._split(loaders)
+
     def _set_up_data(self) -> None:
         """Have Lightning call the loader hook. A resume needs reloaded loaders as of their epoch."""
         counts = self._trainer.fit_loop.epoch_progress.current

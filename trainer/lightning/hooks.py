@@ -21,8 +21,11 @@ _BAR_SECONDS = 0.1
 class Holder(Module):
     """The module that Treadle runs. It holds the LightningModule, and gets its hooks from `StageHooks`."""
 
-    def __init__(self, held: Any) -> None:
-        super().__init__()
+    def hold(self, held: Any) -> None:
+        """Called once the run has begun, since that would put hooks on the module's torchmetrics objects.
+
+        Libraries keep such objects among their hyperparameters, and so would pickle those into checkpoints.
+        """
         self.held = held
         self.automatic_optimization = held.automatic_optimization
         self.training = held.training

@@ -82,7 +82,7 @@ def _new_context(trainer: Any, inference_mode: bool = False) -> RunContext:
     )
     is_profiled = type(trainer.profiler) is not trainer._lightning.profilers.PassThroughProfiler
     context = RunContext(
-        module=Holder(trainer.lightning_module),
+        module=Holder(),
         datamodule=None,
         given_loaders={},
         trainer=cast(Any, SimpleNamespace(arguments={})),
@@ -126,6 +126,7 @@ class LightningRun(Run):
                 stack.enter_context(checking_logs_once(lightning.LightningModule))
             try:
                 with stopping_on_signals(self, self._resume_advice), self:
+                    cast(Holder, self.context.module).hold(module)
                     if type(self.context.strategy) is not Strategy:  # Lightning has placed the model.
                         self.context.strategy.set_up_model(module)
                     yield

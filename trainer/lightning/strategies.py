@@ -16,6 +16,7 @@ from ..distributed.ddp import DDPStrategy
 from ..distributed.environment import RankInfo
 from ..distributed.strategy import Strategy
 from ..optimization.manual import ManualOptimization
+from ..utils.torch_private import is_step_plain
 from .mixins import Mixin, extend, overridden
 
 _REFUSED_NAMES = {"deepspeed": "DeepSpeed", "tpu": "TPUs (XLA)", "xla": "TPUs (XLA)"}
@@ -109,6 +110,9 @@ class OneDevice(Mixin):
             return super().optimizer_step(optimizer, closure, model, **kwargs)
         if not isinstance(optimization, ManualOptimization):
             return fast_step.step(closure, **kwargs)
+        fast_step.wants_closure |= not is_step_plain(
+            optimizer
+        )  # A patched `step` gets what Lightning passes.
         is_needed = fast_step.wants_closure or getattr(closure, "__name__", "") != "do_nothing_closure"
         return optimization.step(fast_step, closure if is_needed else None, kwargs)
 

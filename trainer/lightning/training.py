@@ -120,7 +120,8 @@ class TrainingHooks(StageHooks):
         if trainer.should_stop and not context.state.should_stop:
             minimums = f"`min_epochs={trainer.min_epochs!r}` or `min_steps={trainer.min_steps!r}`"
             self._epoch_loop._warning_cache.info(
-                f"Trainer was signaled to stop but the required {minimums} has not been met."
+                f"Trainer was signaled to stop but the required {minimums} has not been met. Training will "
+                "continue."
             )
         context.settings.updates.accumulate = trainer.accumulate_grad_batches
         if trainer.strategy._optimizers != self._optimizers:
