@@ -221,6 +221,7 @@ CASES = {
     "own generator": {"model_class": OwnGenerator},
     "no length": {"model_class": Streaming},
     "last batch without a length": {"model_class": AsksForLastBatch, "val_check_interval": 2},
+    "max_steps at a stream's end": {"model_class": Streaming, "max_steps": 5},
     "reloading": {"model_class": Growing, "reload_dataloaders_every_n_epochs": 1},
     "dataloader_iter": {"model_class": FetchesItself},
     "limits": {"limit_train_batches": 0.5, "limit_val_batches": 1, "num_sanity_val_steps": 0},

@@ -99,6 +99,7 @@ def fsdp_trains_saves_and_resumes():
         resumed = fit(Adapter, strategy(), seed=1, ckpt_path=f"{kind}/step=4.ckpt", gradient_clip_val=0.5)
         torch.testing.assert_close(whole(resumed), whole(unbroken), rtol=0, atol=0)
         assert resumed.test(resumed.lightning_module, ckpt_path=saver.best_model_path)[0]["rows"] == 4
+    assert fit(Adapter, "fsdp", precision="bf16-mixed").callback_metrics["val_loss"].isfinite()
     assert Path("sharded/step=4.ckpt/meta.pt").is_file()
     assert Model.load_from_checkpoint("full/step=4.ckpt").net[0].weight.shape == (8, 4)
 

@@ -128,6 +128,29 @@ def test_sigterm_saves_and_ends_as_in_lightning(hook, tmp_path, capsys):
     assert outcome(resumed) == outcome(fit(Noisy, tmp_path / "unbroken"))
 
 
+def test_slurm_requeues_once_and_resumes_by_itself(tmp_path, monkeypatch):
+    expected = outcome(fit(Noisy, tmp_path / "unbroken"))
+    scontrol = tmp_path / "scontrol"
+    scontrol.write_text(f'#!/bin/sh\necho "$@" >> {tmp_path}/calls\n')
+    scontrol.chmod(0o755)
+    for name, value in {
+        "PATH": tmp_path,
+        "SLURM_NTASKS": 1,
+        "SLURM_JOB_ID": 7,
+        "SLURM_JOB_NAME": "job",
+    }.items():
+        monkeypatch.setenv(name, str(value))
+
+    def send(trainer, *args):
+        if trainer.global_step == 8:
+            os.kill(os.getpid(), signal.SIGUSR1)
+
+    with pytest.raises(SystemExit):
+        fit(Noisy, tmp_path, callbacks=[callbacks.LambdaCallback(on_train_batch_end=send)])
+    assert (tmp_path / "calls").read_text() == "requeue 7\n"
+    assert outcome(fit(Noisy, tmp_path, 1)) == expected
+
+
 def test_a_checkpoint_from_an_exception_resumes_exactly(tmp_path):
     def fail(trainer, module, batch, batch_idx):
         if trainer.global_step == 8:

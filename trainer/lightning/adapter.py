@@ -101,7 +101,7 @@ class Adapter(Mixin):
         return True
 
     def _prepare_for(self, model: object) -> None:
-        """Called as an entry point begins. A new Trainer may only now learn which package the program uses."""
+        """Called as an entry point begins. A new Trainer may learn only now which package is in use."""
         given = [self._arguments.get(name) for name in ("logger", "strategy", "plugins", "profiler")]
         is_open = self.lightning_module is None and all(isinstance(one, str | bool | None) for one in given)
         callbacks = self.callbacks

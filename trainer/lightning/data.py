@@ -1,7 +1,7 @@
 """Hands the loaders that Lightning has requested and checked to Treadle, which iterates and resumes them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import torch
@@ -126,7 +126,7 @@ class _Iterators:
     """The loader of a step that fetches its own batches. It gives the same iterator until that runs out."""
 
     def __init__(self, fetcher: Any) -> None:
-        self._fetch = lambda: fetcher  # Hidden from the search for state within a loader.
+        self._fetch: Callable[[], Any] = lambda: fetcher  # Hidden from the search for state within a loader.
 
     def __iter__(self) -> Iterator[Any]:
         fetcher = iter(self._fetch())

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, cast
 
 import torch
@@ -56,6 +56,11 @@ class Fit(LightningRun, FitRun):
     def loop(self) -> FitLoop:
         """Treadle's loop."""
         return self._loop
+
+    @property
+    def cleanup(self) -> ExitStack:
+        """What is closed when the run ends."""
+        return self._cleanup
 
     def run(self) -> None:
         """Train until Lightning's limits are reached."""
@@ -162,8 +167,8 @@ class Fit(LightningRun, FitRun):
             loader = self.context.stage_loaders["train"].loaders[0]
             if not all(has_state(one) for one in loop._combined_loader.flattened):
                 warn(
-                    "You're resuming from a checkpoint that ended before the epoch ended, and Treadle did not "
-                    "write it. As in Lightning, the rest of that epoch reads the data from its start."
+                    "You're resuming from a checkpoint that ended before the epoch ended, and Treadle did "
+                    "not write it. As in Lightning, the rest of that epoch reads the data from its start."
                 )
             position: Any = {"batches_run": self._first_batch, "loader": None}
             loader.load_state_dict(loader.state_dict() | {"position": position})
@@ -222,7 +227,9 @@ class Fit(LightningRun, FitRun):
 
     def _gather_states(self) -> list[Any]:
         """Every rank's state, without the outputs and the history, which only Treadle's results need."""
-        state = dict(self.checkpoints._rank_state() or {}, last_epoch=None, last_validation=None)
+        state: dict[str, Any] = dict(
+            self.checkpoints._rank_state() or {}, last_epoch=None, last_validation=None
+        )
         state["fit_state"] = state["fit_state"] | {"history": "[]"}
         if state["epoch"] is not None:
             no_outputs = OutputStore(OUTPUT_BYTES, False, torch.device("cpu"))

@@ -42,11 +42,16 @@ class Sharded(SeveralRanks):
         mesh = self.kwargs.pop("device_mesh", None)  # Lightning would build it for CUDA.
         super().setup_environment()
         self.kwargs["device_mesh"] = mesh
-        plugins, name = self.lightning_module.trainer._lightning.plugins, self.precision_plugin.precision
-        if name in _HALF_TYPES:
-            plugin = plugins.MixedPrecision(name, self.root_device.type)
-        else:
-            plugin = plugins.Precision() if name == "32-true" else plugins.HalfPrecision(name)
+        plugins, plugin = self.lightning_module.trainer._lightning.plugins, self.precision_plugin
+        if type(plugin) is plugins.FSDPPrecision:
+            if plugin.precision in _HALF_TYPES:
+                plugin = plugins.MixedPrecision(plugin.precision, self.root_device.type)
+            else:
+                plugin = (
+                    plugins.Precision()
+                    if plugin.precision == "32-true"
+                    else plugins.HalfPrecision(plugin.precision)
+                )
         plugin.clip_gradients = self._clip_gradients
         self._precision_plugin = plugin
 

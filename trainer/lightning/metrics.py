@@ -21,7 +21,7 @@ _Call = tuple[str | None, str, int]  # The hook that logs, the name, and the loa
 
 
 class _LenientBuffer(Mixin):
-    """A `LogBuffer` that takes two uses of a torchmetrics object which Lightning takes and Treadle refuses."""
+    """A `LogBuffer` that accepts two uses of a torchmetrics object which Treadle would refuse."""
 
     def _check_unshared(self, *args: Any) -> None:
         try:
@@ -62,7 +62,7 @@ class Metrics(MetricTracker):
 
     # What Lightning calls.
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def log(self, hook: str, name: str, value: Any, **options: Any) -> None:
         """Record a value that `LightningModule.log` has checked."""
         lightning, call = self._trainer._lightning, (hook, name, self.loader_idx)

@@ -19,7 +19,8 @@ else:
 def extend(instance: object, mixin: type) -> None:
     """Have the mixin's methods override those of this one object. Its class keeps its name."""
     if not isinstance(instance, mixin):
-        instance.__class__ = _subclass(mixin, type(instance))
+        base: type = type(instance)
+        instance.__class__ = _subclass(mixin, base)
 
 
 def overridden(instance: object, base: type, name: str) -> bool:

@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -49,6 +50,7 @@ class TrainingHooks(StageHooks):
         self._outputs: dict[str, Any] = {}
         self._batch_under_way = -1  # A closure runs the step several times for one batch.
         self._optimizers: list[Any] = []
+        self._profiling = run.cleanup.enter_context(ExitStack())  # Open while an epoch's batches run.
         self.continues_epoch = False
         """Whether the first epoch goes on from a checkpoint of Lightning's, so that it has had its start."""
         self._provide_batch_hooks(self._step, self._on_batch_start, self._on_batch_end)
@@ -182,7 +184,7 @@ class TrainingHooks(StageHooks):
             self._call("on_train_epoch_start")
         self.continues_epoch = False
         self._prepare_epoch()
-        self._trainer.profiler.start("run_training_epoch")
+        self._profiling.enter_context(self._trainer.profiler.profile("run_training_epoch"))
         if self._context.state.should_stop:
             self._skip_validation()
 
@@ -191,7 +193,7 @@ class TrainingHooks(StageHooks):
         trainer.should_stop |= self._context.state.stop_reason is StopReason.EARLY_STOPPED
         self._end_batches()
         self._settle_batch()
-        trainer.profiler.stop("run_training_epoch")
+        self._profiling.close()
         self._loop.epoch_progress.increment_processed()
         self._calls._call_callback_hooks(trainer, "on_train_epoch_end", monitoring_callbacks=False)
         self._calls._call_lightning_module_hook(trainer, "on_train_epoch_end")
@@ -315,8 +317,16 @@ class TrainingHooks(StageHooks):
             self._batch_end(outputs, batch, batch_idx)
         batches.increment_completed()
         self.follow()
-        if self._trainer.should_stop and self._context.strategy.world_size == 1:
+        if self._context.strategy.world_size > 1:  # What follows must not differ between the ranks.
+            return
+        if self._trainer.should_stop:
             self._run.metrics.add_point(self._run.loop.train_metrics, is_forced=True)
+        if (
+            self._context.settings.limits.max_steps == self._progress.global_step
+            and self._run.has_no_next_batch()
+        ):
+            loader = self._loaders.loaders[0]
+            loader.length = loader.position  # The epoch is complete, so it is validated before the stop.
 
     def _settle_batch(self) -> None:
         """What Lightning does after a batch and any validation that follows it."""
