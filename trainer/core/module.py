@@ -343,8 +343,8 @@ class Module(Hyperparameters, DataHooks, EventHooks, nn.Module):
 
     @property
     def device_mesh(self) -> DeviceMesh | None:
-        """The ranks, arranged as the Trainer's `mesh` says. It is `None` without a mesh or FSDP."""
-        return self.trainer.strategy.device_mesh
+        """The ranks, arranged as the Trainer's `mesh` says. `None` without a mesh or FSDP, or a Trainer."""
+        return self._trainer.strategy.device_mesh if self._trainer else None
 
     @property
     def current_epoch(self) -> int:
