@@ -66,6 +66,18 @@ def read_checkpoint(
     return shards.load(checkpoint, path, mesh)
 
 
+def skim_checkpoint(path: str, weights_only: bool = True) -> dict[str, Any]:
+    """Read a checkpoint in order to describe it: its tensors have shapes, and no data.
+
+    Lightning's callbacks keep their scores in tensors, so those are mapped into memory from a local file.
+    """
+    checkpoint = read_checkpoint(path, "meta", weights_only)
+    if FORMAT_KEY not in checkpoint and checkpoint.get("callbacks") and not files.is_url(path):
+        mapped = _unpickle(files.resolve(path), path, "cpu", weights_only, mmap=True)
+        checkpoint["callbacks"] = mapped["callbacks"]
+    return checkpoint
+
+
 def peek_run_record(path: str) -> str | None:
     """The JSON text that says which run wrote a checkpoint, or `None` if the file has none or is damaged.
 
@@ -112,11 +124,13 @@ def _check_archive(file: IO[bytes], path: object, with_checksums: bool) -> None:
     file.seek(0)
 
 
-def _unpickle(file: IO[bytes], path: object, map_location: Any, weights_only: bool) -> Any:
+def _unpickle(
+    file: IO[bytes] | str, path: object, map_location: Any, weights_only: bool, mmap: bool = False
+) -> Any:
     allowed = torch.serialization.get_safe_globals()  # Left out below, or the exit would remove them.
     try:
         with torch.serialization.safe_globals([entry for entry in _SAFE_GLOBALS if entry not in allowed]):
-            return torch.load(file, map_location=map_location, weights_only=weights_only)
+            return torch.load(file, map_location=map_location, weights_only=weights_only, mmap=mmap)
     except pickle.UnpicklingError as error:
         named = re.search(r"GLOBAL (\S+)", str(error))
         raise CheckpointError(
