@@ -1,7 +1,9 @@
 import csv
 import io
 import json
+import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -146,6 +148,25 @@ def test_runs_shows_only_the_settings_that_differ_with_the_best_first(command):
     assert header.endswith("best val  val") and first.startswith("version_1  finished")
 
 
+def test_the_metric_that_most_runs_monitor_ranks_them(command):
+    fit(Scripted(0.2), mode="max")
+    for lr in (0.3, 0.1):
+        fit(Scripted(lr))
+    fit(Scripted(0.4))
+    fit(Scripted(0.5), mode="max")
+    assert [row["lr"] for row in command("runs", "--json")] == [0.1, 0.2, 0.3, 0.4, 0.5]
+
+
+def test_a_reader_that_stops_early_causes_no_error(monkeypatch):
+    fit(Scripted())
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe:
+        monkeypatch.setattr(sys, "stdout", pipe)
+        main(["runs", "--csv"])
+        assert os.path.samestat(os.fstat(writer), os.stat(os.devnull))
+
+
 def test_a_fork_names_its_parent_and_has_extremes_of_its_own(command):
     base = fit(Scripted(0.1))
     fit(Scripted(1.0), ckpt_path=base.last_checkpoint, max_epochs=4)
@@ -203,10 +224,23 @@ def test_older_runs_and_runs_without_a_logger_are_read_from_their_checkpoints(co
     assert (rows["bare"]["best val"], rows["bare"]["val"]) == (0.25, 0.5)
 
 
+def test_lightnings_runs_are_ranked_by_the_scores_in_their_checkpoints(command):
+    for name, score in (("worse", 0.75), ("better", 0.25)):
+        state = {"best_model_score": torch.tensor(score), "best_model_path": "best.ckpt"}
+        checkpoint = {"pytorch-lightning_version": "2.6.0", "state_dict": {"weight": torch.ones(2)}}
+        checkpoint["callbacks"] = {"ModelCheckpoint{'monitor': 'val', 'mode': 'min'}": state}
+        Path(name).mkdir()
+        torch.save(checkpoint, f"{name}/best.ckpt")
+    rows = command("runs", "--json")
+    assert [(row["run"], row["best val"]) for row in rows] == [("better", 0.25), ("worse", 0.75)]
+    assert command("inspect", "worse/best.ckpt", "--json")["best"]["score"] == 0.75
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
         (["runs", "missing"], "There is no folder"),
+        (["runs", "treadle_logs/version_0/hparams.yaml"], "is a file"),
         (["runs", "--sort", "vall"], "Did you mean 'val'"),
         (["inspect", "missing.ckpt"], "There is no checkpoint"),
         (["inspect", "treadle_logs"], "is a folder"),
@@ -232,3 +266,11 @@ def test_inspect_describes_a_checkpoint_without_reading_its_tensors(command):
     assert "  global step  15" in command("inspect", str(path))
     old = next((FORMAT_1 / "within_validation").rglob("last.ckpt"))
     assert command("inspect", str(old), "--json")["file"]["resumable"]
+
+
+def test_inspect_counts_the_frozen_weights_that_were_left_out(command):
+    model = Scripted()
+    model.pretrained = torch.nn.Linear(2, 2).requires_grad_(False)
+    saving = trainer(callbacks=ModelCheckpoint(save_frozen=False), enable_checkpointing=True, max_epochs=1)
+    weights = command("inspect", saving.fit(model, loader()).last_checkpoint, "--json")["weights"]
+    assert (weights["tensors"], weights["frozen tensors left out"]) == (4, 2)

@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import os
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -25,6 +26,9 @@ def main(words: Sequence[str]) -> None:
     command, *args = words
     try:
         {"runs": runs, "inspect": inspect}[command](args)
+        sys.stdout.flush()
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough. The exit must not flush again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except Exception as error:
         if isinstance(error, CheckpointError) or is_bad_input(error):
             exit_with_error(str(error))
@@ -35,7 +39,7 @@ def runs(args: Sequence[str]) -> None:
     """Compare the runs in a folder, by the settings that differ and by their metrics."""
     parser = argparse.ArgumentParser("treadle runs", description=runs.__doc__)
     parser.add_argument("folder", nargs="?", default=".", help="A folder or URL. By default the current one.")
-    parser.add_argument("--sort", metavar="METRIC", help="By default the metric that the runs monitor.")
+    parser.add_argument("--sort", metavar="METRIC", help="By default the metric that most runs monitor.")
     parser.add_argument("--mode", choices=("min", "max"), help="Sort by each run's lowest or highest value.")
     formats = parser.add_mutually_exclusive_group()
     formats.add_argument("--json", action="store_true", help="Print a list with one object for each run.")
@@ -113,4 +117,5 @@ def inspect(args: Sequence[str]) -> None:
         print(title.capitalize())
         width = max(len(printable(name)) for name in entries)
         for name, value in entries.items():
-            print(f"  {printable(name):<{width}}  {printable(_cell(value))}")
+            text = f"{value:,}" if title != "settings" and type(value) is int else _cell(value)
+            print(f"  {printable(name):<{width}}  {printable(text)}")

@@ -9,7 +9,8 @@ from torch import Tensor
 from ..checkpoint.resume.state import Checkpoint
 from ..checkpoint.runs.identity import RunRecord
 from ..checkpoint.storage import FORMAT_KEY, SHARDS_KEY
-from ..checkpoint.storage.reading import read_checkpoint
+from ..checkpoint.storage.frozen import FROZEN_KEY
+from ..checkpoint.storage.reading import skim_checkpoint
 from ..optimization.checkpointing.settings import SETTINGS_KEY
 from ..timing import TimeSpent
 from ..utils import nested
@@ -22,7 +23,7 @@ _MONITOR_IN_KEY = re.compile(r"'monitor': '(.*?)', 'mode': '(min|max)'")
 
 def describe_checkpoint(path: str, weights_only: bool = True) -> dict[str, Any]:
     """What a checkpoint holds, as plain values by section. Entries that do not apply are left out."""
-    checkpoint = read_checkpoint(path, "meta", weights_only)
+    checkpoint = skim_checkpoint(path, weights_only)
     summary = summary_in(checkpoint)
     is_treadles = FORMAT_KEY in checkpoint
     ranks = checkpoint.get("loop", ()) if is_treadles else ()
@@ -41,11 +42,13 @@ def describe_checkpoint(path: str, weights_only: bool = True) -> dict[str, Any]:
         "ranks": len(ranks) or None,
         "callbacks": ", ".join(key.partition("{")[0] for key in checkpoint.get("callbacks", ())) or None,
     }
+    weights = _describe_tensors(checkpoint["state_dict"])
+    weights["frozen tensors left out"] = len(checkpoint.get(FROZEN_KEY, ())) or None
     best = vars(summary.best) if summary.best else {}
     sections = {
         "file": file,
         "run": run,
-        "weights": _describe_tensors(checkpoint["state_dict"]),
+        "weights": weights,
         "optimizer state": _describe_tensors(checkpoint.get("optimizer_states")),
         "best": best,
         "metrics": summary.last_metrics,
@@ -91,8 +94,8 @@ def summary_in(checkpoint: Checkpoint) -> RunSummary:
 def _best_in(checkpoint: Checkpoint) -> Best | None:
     for key, state in checkpoint.get("callbacks", {}).items():
         if (named := _MONITOR_IN_KEY.search(key)) and "best_model_path" in state:
-            score = state.get("best_model_score")  # Lightning's is a tensor, and so has not been loaded.
-            known = score if isinstance(score, int | float) else None
+            score = state.get("best_model_score")  # Lightning's is a tensor, which is not read from a URL.
+            known = None if score is None or getattr(score, "is_meta", False) else float(score)
             return Best(named[1], named[2], known, state["best_model_path"] or None)
     return None
 

@@ -3,13 +3,13 @@
 import math
 import os
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from ..checkpoint.storage import CheckpointError
-from ..checkpoint.storage.reading import read_checkpoint
+from ..checkpoint.storage.reading import skim_checkpoint
 from ..utils import files
 from ..utils.errors import bad_input
 from ..utils.lock import is_locked
@@ -35,6 +35,9 @@ class FoundRun:
 def find_runs(folder: str) -> list[FoundRun]:
     """The runs beneath a folder, oldest first. One that has no summary is described from its checkpoint."""
     root = files.resolve(folder)
+    if os.path.isfile(root):
+        remedy = "Give the folder that holds the runs, or describe a checkpoint with `treadle inspect`."
+        raise bad_input(NotADirectoryError(printable(f"{root} is a file. {remedy}")))
     if not files.exists(root):
         raise bad_input(FileNotFoundError(printable(f"There is no folder {root}.")))
     summaries: dict[str, list[RunSummary]] = defaultdict(list)
@@ -91,7 +94,7 @@ def _runs_without_summary(root: str, summarized: set[str], known: list[FoundRun]
     for folder, found in sorted(by_folder.items()):
         last_files = [one for one in found if os.path.basename(one[1]).startswith("last")]
         for modified, path in last_files or [max(found)]:
-            for checkpoint in _read(lambda file: read_checkpoint(file, "meta"), path):
+            for checkpoint in _read(skim_checkpoint, path):
                 summary = summary_in(checkpoint)
                 has_own_id = bool(summary.started_at)  # An older file's id is derived from its settings.
                 if has_own_id and summary.id in ids:
@@ -136,11 +139,14 @@ def compare(runs: list[FoundRun], sort: str | None, mode: str | None) -> Compari
 
     Args:
         runs: What `find_runs` returned.
-        sort: A metric. By default it is the one that the runs monitor, and without one the oldest is first.
+        sort: A metric. By default it is the one that most runs monitor. Without one, the oldest is first.
         mode: Whether "min" or "max" is best. The runs' monitors say that for their own metric. With a mode, a
             run counts by its best value. Without one it counts by its last, and the lowest comes first.
     """
-    modes = {run.summary.best.monitor: run.summary.best.mode for run in runs if run.summary.best}
+    monitors = Counter((best.monitor, best.mode) for run in runs if (best := run.summary.best))
+    modes: dict[str, str] = {}
+    for (monitor, its_mode), _ in monitors.most_common():
+        modes.setdefault(monitor, its_mode)
     sort = sort.removeprefix("best ") if sort else next(iter(modes), None)
     if mode is not None and sort is None:
         raise bad_input(ValueError("--mode needs a metric, and the runs monitor none. Name one with --sort."))
