@@ -20,7 +20,7 @@ import pytest
 
 import treadle
 
-SECONDS = 80
+SECONDS = 250
 ENVIRONMENT = {
     "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
 }

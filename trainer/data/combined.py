@@ -188,8 +188,10 @@ class ZippedLoaders(ResumableLoader):
         self._ended.add(key)
         if self._mode != "max_size_cycle" or len(self._ended) == len(self._loaders):
             return None
-        loader.close()
-        loader.open(self.epoch)
+        if not self._consumed and loader.undivided_length:  # The longest has fewer samples than ranks.
+            self._ended = set(self._loaders)
+            return None
+        loader.cycle()
         if (fetched := loader.next()) is None:
             raise ValueError(
                 f"The loader {key!r} is empty, or cannot start again, while others go on. Give it data, "
@@ -230,6 +232,29 @@ class ZippedLoaders(ResumableLoader):
         """Load what `state_dict` returned. Called before `open`."""
         for key, loader in self._loaders.items():
             loader.load_state_dict(state[key])
+
+    def cycle(self) -> None:
+        """Start every loader again, since these are themselves one of several."""
+        self._ended, self._consumed = set(), 0
+        for loader in self._loaders.values():
+            loader.cycle()
+
+    def state_for_new_ranks(self, states: list[Any]) -> Any:
+        """Every loader's state for the new ranks, by its key."""
+        loaders = self._loaders.items()
+        return {key: loader.state_for_new_ranks([state[key] for state in states]) for key, loader in loaders}
+
+    def _progress_for_new_ranks(self, old: list[_Progress]) -> _Progress:
+        positions: dict[Any, Position | None] = {}
+        for key, loader in self._loaders.items():
+            found = [position for progress in old if (position := progress["positions"][key])]
+            positions[key] = loader.position_for_new_ranks(found) if len(found) == len(old) else None
+        return _Progress(
+            consumed=max(progress["consumed"] for progress in old),
+            ended=[key for key in self._loaders if all(key in progress["ended"] for progress in old)],
+            positions=positions,
+            states=self.state_for_new_ranks([progress["states"] for progress in old]),
+        )
 
     def has_kind(self, kind: Any) -> bool:
         """Whether `kind` is that of combined loaders with the same keys and the same kinds."""

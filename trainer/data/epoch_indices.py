@@ -27,7 +27,6 @@ from ..rng import RNGState
 from ..utils.torch_private import LOADER_ITERATION_METHODS
 from .components import length_or_none
 from .iterators import FromFunction, Replayable, ReplayPosition
-from .resumable import DataSharding
 from .signature import digest
 
 EarlierSizes = list[tuple[int, int]]
@@ -40,7 +39,6 @@ _TORCH_SAMPLERS = (
     WeightedRandomSampler,
     DistributedSampler,
 )
-_BATCHES_PER_DRAW = 64  # For each rank. Switching to the ranks' shared RNG is too slow to do for each batch.
 _MAX_RECORDED_INDICES = 2**22
 
 
@@ -65,7 +63,6 @@ class EpochIndices:
         self,
         batches: Iterable[Any],
         is_from_torch: bool,
-        sharding: DataSharding,
         num_iter_calls: int,
         saved: IndicesPosition | None,
     ) -> None:
@@ -80,16 +77,10 @@ class EpochIndices:
         self._remaining: Iterator[Any] | None = None
         self._skipped = 0
         self._batches = batches
-        if is_from_torch and type(batches) is BatchSampler and _has_plain_order(batches):
-            if saved:
-                # The latest batch is drawn again, since drawing is what makes the permutation.
-                drawn = min(saved["count"], sharding.shard_length(length_or_none(batches)) or 0)
-                step = _BATCHES_PER_DRAW if sharding.shared_rng else 1
-                self._skipped = max(drawn - 1, 0) // step * step
-            skipped_by_all = self._skipped * sharding.num_shards
-            self._batches = FromFunction(lambda: _slice_order(batches, skipped_by_all))
-        if sharding.shared_rng:
-            self._batches = RankBatches(self._batches, sharding)
+        if is_from_torch and has_plain_order(batches):
+            if saved:  # The latest batch is drawn again, since drawing is what makes the permutation.
+                self._skipped = max(min(saved["count"], length_or_none(batches) or 0) - 1, 0)
+            self._batches = FromFunction(lambda: slice_order(batches, self._skipped))
 
     def call_iter(self) -> None:
         """Call `iter` on the sampler, unless that was done as often as the DataLoader would do it."""
@@ -132,15 +123,15 @@ def as_sampled(indices: Any) -> Any:
     return indices.tolist() if type(indices) is IndexArray else indices
 
 
-def _has_plain_order(batches: BatchSampler) -> bool:
-    """Whether this is the order of `shuffle=True` or `shuffle=False`, which `_slice_order` can make."""
-    sampler = batches.sampler
+def has_plain_order(batches: Any) -> bool:
+    """Whether this is the order of `shuffle=True` or `shuffle=False`, which `slice_order` can make."""
+    sampler = batches.sampler if type(batches) is BatchSampler else None
     if type(sampler) is RandomSampler:
         return not sampler.replacement and len(sampler) == len(sampler.data_source)
     return type(sampler) is SequentialSampler
 
 
-def _slice_order(batches: BatchSampler, skipped: int) -> Iterator[Any]:
+def slice_order(batches: Any, skipped: int = 0) -> Iterator[Any]:
     """Give the same batches as `batches`, with the same random draws, but skip the first ones at no cost."""
     sampler: Any = batches.sampler
     count, size = len(sampler), batches.batch_size
@@ -156,29 +147,6 @@ def _slice_order(batches: BatchSampler, skipped: int) -> Iterator[Any]:
         torch.randperm(count, generator=generator)
     if not batches.drop_last and skipped * size < count and count % size:
         yield order[count - count % size :]
-
-
-@dataclass
-class RankBatches:
-    """This rank's shard of a sampler's batches. All ranks draw the same order and take every n-th batch."""
-
-    batches: Iterable[Any]
-    sharding: DataSharding
-
-    def __iter__(self) -> Iterator[Any]:
-        shared_rng, world_size = self.sharding.shared_rng, self.sharding.world_size
-        assert shared_rng is not None
-        with shared_rng:
-            batches = iter(self.batches)
-        wanted = drawn = world_size * _BATCHES_PER_DRAW
-        while drawn == wanted:
-            with shared_rng:
-                chunk = list(islice(batches, wanted))
-            drawn = len(chunk)
-            yield from chunk[self.sharding.rank :: world_size]
-
-    def __len__(self) -> int:
-        return self.sharding.shard_length(len(self.batches)) or 0  # type: ignore[arg-type]
 
 
 @dataclass
@@ -230,7 +198,7 @@ class RecordedBatches:
         self.excluded = excluded
         self._batches = batches
         self._indices = array("q")
-        self._batch_ends = array("q")
+        self._batch_ends = array("q", [0])
         self._is_recording = True
 
     def __iter__(self) -> Iterator[Any]:
@@ -296,8 +264,12 @@ def are_torch_samplers(samplers: list[Any]) -> bool:
 
 
 def is_torch_batch_sampler(sampler: Any) -> bool:
-    """Whether this is torch's BatchSampler, which cuts its sampler's order into batches of one size."""
-    return type(sampler) is BatchSampler and is_unpatched(BatchSampler, "__iter__")
+    """Whether this is torch's or torchdata's BatchSampler, which cuts an order into batches of one size."""
+    cls = type(sampler)
+    is_known = cls is BatchSampler or (
+        cls.__name__ == "BatchSampler" and cls.__module__.startswith("torchdata.")
+    )
+    return is_known and is_unpatched(cls, "__iter__")
 
 
 def iterates_as_torch_does(loader: DataLoader[Any]) -> bool:

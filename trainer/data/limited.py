@@ -192,7 +192,7 @@ class LimitedLoader:
             message = (
                 f"The {self._name} loader is empty: it gave no batches in epoch {epoch}. Check that its "
                 "dataset has samples, can be iterated more than once and, with drop_last=True, fills at "
-                "least one batch."
+                "least one batch on every rank."
             )
         return bad_input(ValueError(message))
 
@@ -216,6 +216,21 @@ class LimitedLoader:
             return [f"the {self._name} loader is of another kind, or is made of other loaders"]
         changes = {} if self._name == "train" else self.resumable.changed_sizes(state["loader"])
         return [f"the {self._name} {name} was {then} and is {now}" for name, (then, now) in changes.items()]
+
+    def state_for_new_ranks(self, states: list[LimitedState]) -> LimitedState:
+        """The state with which this rank takes over from another number of ranks, given each one's."""
+        saved = [state["position"] for state in states if state["position"]]
+        position = None
+        if len(saved) == len(states):
+            within = self.resumable.position_for_new_ranks([one["loader"] for one in saved])
+            position = _SavedPosition(batches_run=max(one["batches_run"] for one in saved), loader=within)
+        loader = self.resumable.state_for_new_ranks([state["loader"] for state in states])
+        return {"kind": states[0]["kind"], "loader": loader, "position": position}
+
+    @property
+    def has_loaded_position(self) -> bool:
+        """Whether the next `open` goes on within an epoch."""
+        return self._loaded_position is not None
 
     def load_state_dict(self, state: LimitedState) -> None:
         """Load what `state_dict` returned. The next `open` goes to the saved position."""

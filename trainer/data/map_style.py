@@ -4,8 +4,9 @@ import math
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
+from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, NotRequired
 
 import numpy as np
 import torch
@@ -29,12 +30,16 @@ from .epoch_indices import (
     add_size,
     are_torch_samplers,
     as_sampled,
+    has_plain_order,
     is_torch_batch_sampler,
     is_unpatched,
     samplers_of,
+    slice_order,
 )
+from .index_shard import IndexShard
 from .iterators import FromFunction, UpToLength, rewound
-from .resumable import DataSharding, Fetched, ResumableLoader
+from .resumable import Fetched, ResumableLoader
+from .sharding import DataSharding, ShardState, batches_used, handed_over, new_shard_state
 from .signature import CONTENTS, IN_MEMORY, Changes, Signature, content_digests, digest
 from .workers import WorkerInit, WorkerTask, base_generator_state, epochs_for_workers, share_temporary_folder
 
@@ -50,6 +55,7 @@ class _Progress(IndicesPosition):
     batches_before_restart: int
     excluded: NDArray[Any] | None  # This and `used` come from `RecordedBatches`.
     used: NDArray[Any] | None
+    shard: NotRequired[ShardState | None]
 
 
 class MapStyleLoader(ResumableLoader):
@@ -66,6 +72,7 @@ class MapStyleLoader(ResumableLoader):
         self._samplers = samplers_of(loader)
         self._is_batched = loader.batch_sampler is not None
         self._epoch_indices: EpochIndices
+        self._shard = IndexShard(loader, sharding)
         self._batches: Iterator[Fetched] = iter(())
         self._consumed = 0
         self._seed_offset = 0  # A batch's seed in a worker is this plus the batch's number.
@@ -86,7 +93,8 @@ class MapStyleLoader(ResumableLoader):
         self._has_torch_samplers = are_torch_samplers(self._samplers)
         self._total_length = self._ask_length()  # The batches of all ranks together.
         self.is_length_exact = self._has_torch_samplers and self._total_length is not None
-        self.length = self._sharding.shard_length(self._total_length)
+        self.undivided_length = self._total_length if self._shard.is_dealt else None
+        self.length = self._shard.length(self._total_length)
 
     def _ask_length(self) -> int | None:
         if self._has_torch_samplers:
@@ -129,8 +137,7 @@ class MapStyleLoader(ResumableLoader):
         if self.user_loader.num_workers:
             generator_state = base_generator_state(self.user_loader)
             self._seed_offset = rng.derive_seed(generator_state, self.epoch, self._sharding.rank)
-        self._make_indices(None, None)
-        self._draw_base_seed(is_replay=False)
+        self._draw_indices(None)
 
     def _resume_indices(self, saved: _Progress, changes: Changes) -> None:
         """Replay the sampler up to the saved position, or else find another way to the unused samples."""
@@ -143,10 +150,12 @@ class MapStyleLoader(ResumableLoader):
             saved = _without_prefetched(saved)
         if is_resized and is_torch_batch_sampler(self._samplers[0]):
             old_size, _ = changes["batch size"]
-            total_batches = self._consumed * self._sharding.num_shards
+            total_batches = batches_used(saved.get("shard")) + self._consumed * self._shard.size
             self._earlier_sizes = add_size(self._earlier_sizes, total_batches, old_size)
-        self._make_indices(saved, saved["excluded"])
-        self._draw_base_seed(is_replay=True)
+        if is_resized and (shard := saved.get("shard")) and shard["check"]:
+            was_used = shard["check"][0] <= batches_used(shard)  # Otherwise that batch now has another size.
+            saved = {**saved, "shard": {**shard, "check": shard["check"] if was_used else None}}
+        self._draw_indices(saved)
         self._epoch_indices.remaining()
 
         used = saved["used"] if self._recorded else None
@@ -166,35 +175,71 @@ class MapStyleLoader(ResumableLoader):
         self._seed_offset += self._consumed
         self._batches_before_restart += self._consumed
         self._consumed = 0
-        self._make_indices(None, used)
+        if state := self._shard.state:
+            self._batches_before_restart += state["steps"]
+            self._shard.state = {**state, "consumed": [], "steps": 0}
+        self._make_indices(*self._sampled_batches(), None, used)
         self._is_replay_exact = False
 
-    def _make_indices(self, saved: _Progress | None, excluded: NDArray[Any] | None) -> None:
-        """Wrap the sampler as this epoch needs it, and set `length` to match."""
+    def _draw_indices(self, saved: _Progress | None) -> None:
+        """Set up the epoch's indices, with the same random draws as `iter(loader)`."""
+        batches, length = self._sampled_batches()
+        saved_shard, excluded = (saved.get("shard"), saved["excluded"]) if saved else (None, None)
+        if self._sharding.shared_rng is None and saved_shard is None:
+            self._make_indices(batches, length, saved, excluded)
+            self._draw_base_seed(is_replay=saved is not None)
+            return
+        self._draw_base_seed(is_replay=saved is not None, calls_iter=False)
+        if self._has_torch_samplers and has_plain_order(batches):
+            batches = FromFunction(partial(slice_order, batches))
+        if self._is_cycling:
+            self._shard.begin_cycle(batches)
+        else:
+            self._shard.begin(batches, saved_shard, length, self._earlier_sizes)
+        self._make_indices(batches, length, saved, excluded)
+
+    def _sampled_batches(self) -> tuple[Iterable[Any], int | None]:
+        """The sampler's batches at the sizes that this epoch has had, and how many it states."""
         sampler, length = self._samplers[0], self._total_length
         batches: Iterable[Any] = sampler
         if self._earlier_sizes:
             batches = ResizedBatches(sampler, self._earlier_sizes)
             length = length_or_none(batches) if length else length
-        if length and not self.is_length_exact:
+        if length and not self._has_torch_samplers:
             unlimited, limit = batches, length
             batches = FromFunction(
                 lambda: UpToLength(iter(unlimited), limit, self._ask_length, self._loader_state)
             )
+        return batches, length
+
+    def _make_indices(
+        self,
+        batches: Iterable[Any],
+        length: int | None,
+        saved: _Progress | None,
+        excluded: NDArray[Any] | None,
+    ) -> None:
+        """Record the batches and take this rank's share where that is needed, and set `length` to match."""
+        shard = self._shard
+        if shard.state:
+            batches = FromFunction(shard.order)
         self._recorded = None
-        if self._is_batched and not is_torch_batch_sampler(sampler):
+        is_divided_by_sampler = self._sharding.shared_rng is not None and not shard.is_dealt
+        is_custom = not is_torch_batch_sampler(self._samplers[0])
+        if self._is_batched and (is_custom or is_divided_by_sampler or excluded is not None):
             batches = self._recorded = RecordedBatches(batches, excluded)
-        self.length = self._sharding.shard_length(length)
+        if shard.state:
+            batches = FromFunction(partial(shard.share, batches))
+        self.length = shard.length(length)
+        self.is_length_exact &= excluded is None
         if excluded is not None and self.length:  # Only an estimate: batches keep their unused samples.
             fraction_used = len(excluded) / (length_or_none(self.user_loader.dataset) or math.inf)
             self.length = self._batches_before_restart + math.ceil(self.length * max(0, 1 - fraction_used))
         starts_workers = self.user_loader.num_workers > 0 and not self._had_persistent_workers
         num_iter_calls = 2 if starts_workers else 1  # torch calls `iter` once more when it starts workers.
-        self._epoch_indices = EpochIndices(
-            batches, self._has_torch_samplers, self._sharding, num_iter_calls, saved
-        )
+        self._epoch_indices = EpochIndices(batches, self._has_torch_samplers, num_iter_calls, saved)
 
-    def _draw_base_seed(self, is_replay: bool) -> None:
+    def _draw_base_seed(self, is_replay: bool, calls_iter: bool = True) -> None:
         """Draw the seed that `iter(loader)` draws even without workers, since the shuffle comes after it.
 
         Workers that are about to start draw it themselves, except in a replay or from the ranks' shared RNG.
@@ -203,13 +248,14 @@ class MapStyleLoader(ResumableLoader):
         has_workers, shared_rng = self.user_loader.num_workers > 0, self._sharding.shared_rng
         if has_workers and (self._had_persistent_workers or not (shared_rng or is_replay)):
             return
-        if not (has_workers and shared_rng):
+        if calls_iter:
             self._epoch_indices.call_iter()
         with rng.preserved() if is_replay else nullcontext(), shared_rng or nullcontext():
             torch.empty((), dtype=torch.int64).random_(generator=self.user_loader.generator)
 
     def _used_indices(self, consumed: int) -> NDArray[Any] | None:
-        return self._recorded.used(consumed * self._sharding.num_shards) if self._recorded else None
+        total_batches = batches_used(self._shard.state) + consumed * self._shard.size
+        return self._recorded.used(total_batches) if self._recorded else None
 
     def _fetch_here(self, remaining: Iterator[Any]) -> Iterator[Fetched]:
         """Being a generator, this turns a dataset's StopIteration into an error, not into a short epoch."""
@@ -294,6 +340,7 @@ class MapStyleLoader(ResumableLoader):
         if final or not self.user_loader.persistent_workers:
             self._stop_workers()
         self._batches = iter(())
+        self._shard.end()
 
     def _stop_workers(self) -> None:
         stop_workers(self._worker_iterator)
@@ -309,12 +356,44 @@ class MapStyleLoader(ResumableLoader):
             "batches_before_restart": self._batches_before_restart,
             "excluded": self._recorded.excluded if self._recorded else None,
             "used": None if is_brief else self._used_indices(consumed),
+            "shard": self._shard.state,
         }
         if self._is_rng_rewound and not self.user_loader.num_workers:
             return _without_prefetched(progress)
         if put_back:
             progress["unused"].insert(0, as_sampled(self.indices))
         return progress
+
+    def _progress_for_new_ranks(self, old: list[_Progress]) -> _Progress:
+        first, consumed = old[0], [progress["consumed"] for progress in old]
+        state = first.get("shard")
+        if state is None:  # One process drew from the global RNG.
+            state = new_shard_state(True, first["rng_at_each_iter"])
+            state["rng_before_item"] = first["rng_before_item"]
+            state["check"] = (
+                None if first["latest_digest"] is None else (first["count"], first["latest_digest"])
+            )
+        progress: _Progress = {
+            **_without_prefetched({**first, "consumed": 0}),
+            "rng_at_each_iter": [{}],
+            "seed": rng.derive_seed(first["seed"], self._sharding.rank),
+        }
+        records = [one["used"] for one in old if one["used"] is not None]
+        has_same_dataset = len(old) == 1 or first.get("shard") is not None
+        if len(records) < len(old) or not has_same_dataset:
+            return {**progress, "shard": handed_over(state, consumed), "used": first["excluded"]}
+        # The new ranks' samplers may group the samples differently, so the used ones are left out by index.
+        used = (
+            min(records, key=len)
+            if len(old) == 1 or state["is_shared"]
+            else np.unique(np.concatenate(records))
+        )
+        progress["batches_before_restart"] += state["steps"] + max(consumed)
+        state = {**state, "consumed": [], "steps": 0}
+        return {**progress, "shard": state, "earlier_sizes": [], "excluded": used, "used": used}
+
+    def _repeats_order(self) -> bool:
+        return self._is_cycling and self._shard.listed is not None
 
     def _carried_state(self) -> bool:
         return self._had_persistent_workers

@@ -2,14 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NotRequired, TypedDict
 
-from ..rng import ForkedRNG, RNGState
+from ..rng import RNGState
 from .counters import Counters, CounterTracker
 from .generators import generator_states
 from .loader_state import LoaderState, Snapshot
+from .plain_values import is_scalar
 from .set_epoch import EpochState, call_set_epoch, epoch_states, load_epoch_states, note_users_calls
+from .sharding import UNSHARDED, DataSharding, ListShard, ShardState, handed_over
 from .signature import (
     CONTENTS,
     Changes,
@@ -22,30 +24,6 @@ from .signature import (
 
 Fetched = tuple[Any, int | None]
 """A batch, and its number of samples if the loader knows that."""
-
-
-@dataclass(frozen=True)
-class DataSharding:
-    """How the ranks divide a loader between them."""
-
-    rank: int = 0
-    world_size: int = 1
-    shared_rng: ForkedRNG | None = None
-    """Set if Treadle shards the loader by index. All ranks shuffle with it, and so draw the same order."""
-    divide: bool = True
-    """False if the user has given each rank its own data."""
-
-    @property
-    def num_shards(self) -> int:
-        """Into how many shards Treadle divides the loader's batches of indices."""
-        return self.world_size if self.shared_rng else 1
-
-    def shard_length(self, batches: int | None) -> int | None:
-        """How many of this many batches of indices go to this rank."""
-        return len(range(self.rank, batches, self.world_size)) if batches and self.shared_rng else batches
-
-
-UNSHARDED = DataSharding()
 
 
 class EpochStart(TypedDict):
@@ -63,6 +41,7 @@ class ResumableState(EpochStart):
     datasets: dict[str, Any]
     signature: SignatureState
     counters: NotRequired[Counters]
+    has_all_data: NotRequired[bool]
 
 
 class Position(TypedDict):
@@ -89,7 +68,9 @@ class ResumableLoader(ABC):
     kind: Any
     """Names the layout of the subclass's state. It is stored in checkpoints, so it must never change."""
     length: int | None = None
-    """This rank's batches per epoch, if the loader states that."""
+    """The steps in an epoch, if the loader states that. This rank may have no batch for the last."""
+    undivided_length: int | None = None
+    """The batches of all ranks together, if Treadle divides them by their indices."""
     is_length_exact = False
     is_one_shot = False
     """Whether the loader is an iterator, such as a generator, which cannot start again."""
@@ -111,6 +92,7 @@ class ResumableLoader(ABC):
         self._epoch_start: EpochStart
         self._is_opening = False
         self._has_opened = False
+        self._is_cycling = False
         self._is_replay_exact = True
         self._is_rng_rewound = False
         self._sets_epoch_of_datasets = True  # False only for the rest of an epoch from a format 1 checkpoint.
@@ -161,7 +143,8 @@ class ResumableLoader(ABC):
         self._is_replay_exact = not changes
         self._is_rng_rewound = False
         self._is_opening = True
-        self._epoch_start = self._capture_epoch_start()
+        if not self._repeats_order():
+            self._epoch_start = self._capture_epoch_start()
         if saved is None:
             self._open(None, {})
             if not self.is_length_exact:  # A custom `__iter__` may have made generators.
@@ -180,6 +163,13 @@ class ResumableLoader(ABC):
         self._is_opening = False
         self._loaded_dataset_states = {}
         self._iterators_at_load = {}
+
+    def cycle(self) -> None:
+        """Start again within an epoch. Unlike `open`, a rank may do this without the others."""
+        self.close()
+        self._is_cycling = True
+        self.open(self.epoch)
+        self._is_cycling = False
 
     def _note_unsaved_iterators(self) -> None:
         """After a resume between epochs, name an iterator that goes on from one epoch to the next."""
@@ -241,6 +231,7 @@ class ResumableLoader(ABC):
             "datasets": {} if is_brief else self._loader_state.dataset_states(),
             "signature": self._signatures.state_dict(signature, is_mid_epoch),
             "counters": self._counters.state_dict(counters),
+            "has_all_data": self._has_all_data(),
         }
 
     def _capture_epoch_start(self) -> EpochStart:
@@ -278,6 +269,29 @@ class ResumableLoader(ABC):
         """The sizes in which the user has made this loader differ from the one that saved `state`."""
         return self._signatures.changed_sizes(state["signature"], self._read_signature())
 
+    # A resume with another number of ranks. Both take one entry for each of the old ranks.
+
+    def state_for_new_ranks(self, states: list[ResumableState]) -> ResumableState:
+        """Rank 0's state, without what described only its own shard of the data."""
+        state = states[0].copy()
+        is_same_data = state.get("has_all_data", len(states) == 1) and self._has_all_data()
+        for when in ("first", "latest"):
+            signature = state["signature"][when]
+            kept = signature.keys() - {"length"} if is_same_data else signature.keys() & {"batch size"}
+            state["signature"] = {**state["signature"], when: {name: signature[name] for name in kept}}  # type: ignore[misc]
+        if not is_same_data:
+            counters = {
+                key: value for key, value in state["snapshot"]["attributes"].items() if is_scalar(value)
+            }
+            state["snapshot"] = {**state["snapshot"], "attributes": counters, "orders": {}}
+        state["carried"] = self._carried_for_new_ranks([one["carried"] for one in states])
+        return state
+
+    def position_for_new_ranks(self, positions: list[Position]) -> Position:
+        """The position at which this rank begins to share the batches that the old ranks have left."""
+        progress = self._progress_for_new_ranks([position["progress"] for position in positions])
+        return Position(progress=progress, generators={}, snapshot=None)
+
     # What a subclass provides. The first two are called by `__init__` too.
 
     @abstractmethod
@@ -296,6 +310,22 @@ class ResumableLoader(ABC):
     def _progress(self, put_back: bool, is_brief: bool) -> Any:
         """What `_open` needs to come this far again. The arguments are those of `position_state`."""
 
+    @abstractmethod
+    def _progress_for_new_ranks(self, old: list[Any]) -> Any:
+        """See `position_for_new_ranks`. `old` holds what `_progress` returned on each of the old ranks."""
+
+    def _carried_for_new_ranks(self, old: list[Any]) -> Any:
+        """The same for what `_carried_state` returned."""
+        return old[0]
+
+    def _has_all_data(self) -> bool:
+        """Whether the user's loader on this rank covers the whole epoch, and not just the rank's shard."""
+        return self._sharding.world_size == 1 or self._sharding.divide
+
+    def _repeats_order(self) -> bool:
+        """Whether the cycle that begins has the previous one's order, so that a resume draws that again."""
+        return False
+
     def _is_ahead_of_position(self) -> bool:
         """Whether the samplers have gone further than a replay up to the position would take them."""
         return self._is_rng_rewound
@@ -311,8 +341,13 @@ class ResumableLoader(ABC):
         """Load what `_carried_state` returned."""
 
 
+class _SequenceProgress(TypedDict):
+    consumed: int
+    shard: ShardState | None
+
+
 class SequenceLoader(ResumableLoader):
-    """Runs a list, tuple or range of ready batches. Its progress is the number of batches that it gave."""
+    """Runs a list, tuple or range of ready batches. In one process, its progress is just their count."""
 
     kind = "sequence"
     is_length_exact = True
@@ -322,19 +357,25 @@ class SequenceLoader(ResumableLoader):
         self._batches = batches
         self._consumed = 0
         self._remaining: Iterator[int] = iter(())
-        super().__init__((), (), replace(sharding, shared_rng=None) if sharding.divide else UNSHARDED)
+        self._shard = ListShard(sharding)
+        super().__init__((), (), replace(sharding, shared_rng=None))
 
     def _measure(self) -> None:
-        self._own_indices = range(self._sharding.rank, len(self._batches), self._sharding.world_size)
-        self.length = len(self._own_indices)
+        self.undivided_length = len(self._batches) if self._shard.is_dealt else None
+        self.length = self._shard.length(len(self._batches))
 
     def _read_signature(self) -> Signature:
         ends = [self._batches[0], self._batches[-1]] if self._batches else []
-        return {"length": self.length, f"{CONTENTS} of the list": digest(ends, with_text=False)}
+        length = len(range(self._sharding.rank % self._shard.size, len(self._batches), self._shard.size))
+        return {"length": length, f"{CONTENTS} of the list": digest(ends, with_text=False)}
 
-    def _open(self, progress: int | None, changes: Changes) -> None:
-        self._consumed = progress or 0
-        self._remaining = iter(self._own_indices[self._consumed :])
+    def _open(self, progress: _SequenceProgress | int | None, changes: Changes) -> None:
+        if not isinstance(progress, dict):
+            progress = _SequenceProgress(consumed=progress or 0, shard=None)
+        self._consumed = progress["consumed"]
+        own = self._shard.begin(len(self._batches), progress["shard"])
+        self._remaining = iter(own[self._consumed :])
+        self._measure()
 
     def next(self) -> Fetched | None:
         """The next batch, or `None` at the end of the epoch."""
@@ -344,5 +385,16 @@ class SequenceLoader(ResumableLoader):
         self._consumed += 1
         return self._batches[index], None
 
-    def _progress(self, put_back: bool, is_brief: bool) -> int:
-        return self._consumed - put_back
+    def close(self, final: bool = False) -> None:
+        """End the epoch."""
+        super().close()
+        self._shard.end()
+
+    def _progress(self, put_back: bool, is_brief: bool) -> _SequenceProgress | int:
+        consumed = self._consumed - put_back
+        return consumed if self._shard.state is None else {"consumed": consumed, "shard": self._shard.state}
+
+    def _progress_for_new_ranks(self, old: list[Any]) -> _SequenceProgress:
+        state = old[0]["shard"] if isinstance(old[0], dict) else None
+        consumed = [one["consumed"] if isinstance(one, dict) else one for one in old]
+        return {"consumed": 0, "shard": handed_over(state, consumed)}

@@ -1,5 +1,6 @@
 """Asks the user for a stage's loaders when they are needed, and chooses how to run and shard each."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
@@ -22,15 +23,17 @@ from ..rng import ForkedRNG
 from ..settings import DataSettings
 from ..state import Progress
 from ..utils.errors import bad_input
-from ..utils.messages import describe, notice
+from ..utils.messages import describe
 from ..utils.torch_private import copy_loader
 from .combined import CombinedLoader, ZippedLoaders, flatten_loaders, holds_loaders
+from .comparing import sharding_of_list, sharding_of_map_style
 from .components import find_components, has_state, length_or_none
 from .epoch_indices import has_distributed_sampler, is_map_style, iterates_as_torch_does
 from .iterables import ReplayedLoader, StatefulLoader
 from .limited import LimitedLoader
 from .map_style import MapStyleLoader
-from .resumable import DataSharding, ResumableLoader, SequenceLoader
+from .resumable import ResumableLoader, SequenceLoader
+from .sharding import DataSharding
 
 
 class _Creation(TypedDict):
@@ -64,6 +67,8 @@ class StageLoaders:
         self.loaders: list[LimitedLoader] = []
         self.names: list[str] = []
         """Each loader's name in metrics."""
+        self.min_batch_size = 1
+        """See `DataSharding`. It is read when the loaders are made."""
         self._name = name
         self._get = get
         self._settings = settings
@@ -71,6 +76,8 @@ class StageLoaders:
         self._strategy = strategy
         self._is_optional = is_optional
         self._creation: _Creation | None = None
+        self._saved_kinds: list[Any] = []  # Those of a checkpoint's loaders, until they have been made.
+        self._is_wrapped_as_saved = False  # Whether a loader has another wrapper than this run would choose.
         self._loader_numbers = count()  # Each loader's shared RNG is derived from its number.
         # An iterator cannot start again, so it keeps its wrapper through reloads and later runs.
         self._one_shots: dict[int, ResumableLoader] = earlier._one_shots if earlier else {}
@@ -86,8 +93,12 @@ class StageLoaders:
             self.close()
             self.loaders = []
             self._creation = None
+        is_resuming = any(loader.has_loaded_position for loader in self.loaders)
         if not self.loaders:
             self._make_loaders()
+        elif epoch is not None and self._is_wrapped_as_saved and not is_resuming:
+            self.close()
+            self._wrap_loaders()
         elif epoch is not None:
             for loader in self.loaders:
                 loader.measure()
@@ -113,17 +124,30 @@ class StageLoaders:
                 self.user_loaders = self._get()
         finally:
             self._progress.epoch = present_epoch
-        shared_rng = forked_rng if is_distributed else None
+        self._shared_rng = forked_rng if is_distributed else None
+        self._wrap_loaders()
+
+    def _wrap_loaders(self) -> None:
+        communicator = self._strategy.communicator
         sharding = DataSharding(
-            strategy.global_rank, strategy.world_size, shared_rng, self._settings.use_distributed_sampler
+            communicator.data_parallel_rank,
+            communicator.data_parallel_size,
+            self._shared_rng,
+            self._settings.use_distributed_sampler,
+            communicator,
+            self.min_batch_size,
         )
+        saved_kinds, self._saved_kinds = dict(enumerate(self._saved_kinds)), []
+        self._is_wrapped_as_saved = False
         self._loader_numbers = count(0 if self._name == "train" else 1)
         by_name = self._split(self.user_loaders)
         self.names = list(by_name)
         limit = self._settings.limits[self._name]
         self.loaders = [
-            LimitedLoader(self._wrap(loader, sharding), limit, self._name, strategy)
-            for loader in by_name.values()
+            LimitedLoader(
+                self._wrap(loader, sharding, saved_kinds.get(index)), limit, self._name, self._strategy
+            )
+            for index, loader in enumerate(by_name.values())
         ]
 
     def _split(self, loaders: Any) -> dict[str, Any]:
@@ -143,22 +167,23 @@ class StageLoaders:
             return {".".join(map(str, path)): loader for path, loader in found}
         return {f"dataloader_idx_{index}": loader for index, (_, loader) in enumerate(found)}
 
-    def _wrap(self, loader: Any, sharding: DataSharding) -> ResumableLoader:
-        """Choose the `ResumableLoader` for one of the user's loaders."""
+    def _wrap(self, loader: Any, sharding: DataSharding, saved_kind: Any) -> ResumableLoader:
+        """Choose the `ResumableLoader` for one of the user's loaders. `saved_kind` is a checkpoint's."""
         if holds_loaders(loader):
             loader = CombinedLoader(loader, "max_size_cycle")
         if isinstance(loader, CombinedLoader):
-            return self._wrap_combined(loader, sharding)
+            return self._wrap_combined(loader, sharding, saved_kind if isinstance(saved_kind, dict) else {})
         if getattr(type(loader), "__iter__", None) in (list.__iter__, tuple.__iter__, range.__iter__):
+            if sharding.shared_rng and sharding.divide:
+                return SequenceLoader(loader, sharding_of_list(loader, sharding, self._name))
             return SequenceLoader(loader, sharding)
         self._check_is_iterable(loader)
         if is_map_style(loader) and self._settings.unshuffle and self._name in ("train", "val"):
-            loader = _with_fixed_order(loader, self._settings.limits[self._name], self._strategy.world_size)
+            loader = _with_fixed_order(loader, self._settings.limits[self._name], sharding.world_size)
         sharding = self._sharding_of(loader, sharding)
         if has_state(loader):
-            # The loader's state would describe the unsharded order, or leave out the samples in a buffer.
-            if not sharding.shared_rng and not _has_hf_shuffle_buffer(loader):
-                return StatefulLoader(loader)
+            if self._uses_own_state(loader, sharding, saved_kind):
+                return StatefulLoader(loader, sharding)
             loader = _as_plain_data_loader(loader)
         if is_map_style(loader) and iterates_as_torch_does(loader):
             return MapStyleLoader(loader, sharding)
@@ -167,19 +192,37 @@ class StageLoaders:
             self._one_shots[id(loader)] = replayed
         return replayed
 
-    def _wrap_combined(self, combined: CombinedLoader, sharding: DataSharding) -> ResumableLoader:
+    def _uses_own_state(self, loader: Any, sharding: DataSharding, saved_kind: Any) -> bool:
+        """Whether a loader resumes through its `state_dict`, which knows nothing of a division by index.
+
+        An epoch that another number of ranks began is finished the way it was begun.
+        """
+        if not is_map_style(loader):
+            return not _has_hf_shuffle_buffer(loader)
+        is_undivided = sharding.shared_rng is None
+        was_undivided = saved_kind == StatefulLoader.kind if saved_kind else is_undivided
+        self._is_wrapped_as_saved |= was_undivided != is_undivided
+        return was_undivided
+
+    def _wrap_combined(
+        self, combined: CombinedLoader, sharding: DataSharding, saved_kinds: dict[Any, Any]
+    ) -> ResumableLoader:
         children = dict(flatten_loaders(combined.iterables))
         if _is_sequential(combined) or not children:
             raise ValueError(
                 'A CombinedLoader needs at least one loader, and cannot have mode="sequential" within '
                 "loaders that run together. Join those datasets with ConcatDataset."
             )
-        wrapped = {path: self._wrap(child, sharding) for path, child in children.items()}
-        empty = [path for path, loader in wrapped.items() if loader.length == 0]
-        # A loader that is too short to give this rank a batch could not cycle, so the rank reads all of it.
-        if combined.mode == "max_size_cycle" and len(empty) < len(wrapped):
+        kinds = {path: saved_kinds.get(path[0] if len(path) == 1 else path) for path in children}
+        wrapped = {path: self._wrap(child, sharding, kinds[path]) for path, child in children.items()}
+        if combined.mode == "max_size_cycle":
+            # A loader that is too short to give every rank a batch could not cycle, so each reads all of it.
+            lengths = {path: loader.undivided_length or math.inf for path, loader in wrapped.items()}
+            longest = max(lengths, key=lengths.__getitem__)
             unsharded = replace(sharding, shared_rng=None, divide=False)
-            wrapped |= {path: self._wrap(children[path], unsharded) for path in empty}
+            for path, length in lengths.items():
+                if length < sharding.world_size and path != longest:
+                    wrapped[path] = self._wrap(children[path], unsharded, kinds[path])
         return ZippedLoaders(combined, wrapped)
 
     def _check_is_iterable(self, loader: Any) -> None:
@@ -196,16 +239,14 @@ class StageLoaders:
             )
 
     def _sharding_of(self, loader: Any, sharding: DataSharding) -> DataSharding:
-        """Give a loader that Treadle shards by index a shared RNG of its own, and any other loader none."""
+        """Give a loader whose order the ranks share an RNG of its own for that, and any other none."""
         if sharding.shared_rng is None:
             return sharding
         number = next(self._loader_numbers)
-        if sharding.divide and not is_map_style(loader):
-            notice(f"The {self._name} data cannot be divided by index, so each rank must read its own shard.")
-        elif sharding.divide and not has_distributed_sampler(loader):
-            own_rng = sharding.shared_rng.fork(number) if number else ForkedRNG(sharding.shared_rng.state)
-            return replace(sharding, shared_rng=own_rng)
-        return replace(sharding, shared_rng=None)
+        own_rng = sharding.shared_rng.fork(number) if number else ForkedRNG(sharding.shared_rng.state)
+        if is_map_style(loader):
+            return sharding_of_map_style(loader, replace(sharding, shared_rng=own_rng), self._name)
+        return replace(sharding, shared_rng=own_rng if sharding.divide else None)
 
     @property
     def generators(self) -> dict[str, Any]:
@@ -228,6 +269,23 @@ class StageLoaders:
     def load_creation_state(self, state: dict[str, Any]) -> None:
         """Have `load` make the loaders as the run that saved `state` did. Called before the first `load`."""
         self._creation = state["creation"]
+        self._saved_kinds = [loader["kind"] for loader in state["loaders"]]
+
+    def state_for_new_ranks(self, states: list[dict[str, Any]]) -> dict[str, Any]:
+        """The state with which this rank takes over from another number of ranks, given each one's.
+
+        If `changes_since` will reject the loaders anyway, it is rank 0's.
+        """
+        saved = states[0]["loaders"]
+        loaders = self.load() if saved else []
+        pairs = zip(loaders, saved, strict=False)
+        if len(loaders) != len(saved) or not all(one.resumable.has_kind(old["kind"]) for one, old in pairs):
+            return states[0]
+        taken_over = [
+            loader.state_for_new_ranks([state["loaders"][index] for state in states])
+            for index, loader in enumerate(loaders)
+        ]
+        return states[0] | {"loaders": taken_over}
 
     def changes_since(self, state: dict[str, Any]) -> list[str]:
         """The reasons, if any, why `state` cannot be loaded. It makes the loaders; all ranks must call it."""
@@ -244,7 +302,7 @@ class StageLoaders:
         """Load what `state_dict` returned, once `changes_since` has found nothing against it.
 
         Args:
-            keep_positions: False to start the open epochs again, as when the world size has changed.
+            keep_positions: False to start the open epochs again, as when a validation cannot go on.
         """
         if state["loaders"]:
             for loader, saved in zip(self.load(), state["loaders"], strict=True):

@@ -14,6 +14,7 @@ from ..metrics import metric_objects
 from ..state import Stage
 from .batches import BatchOutcome, BatchRunner
 from .epoch import Epoch
+from .filler import attributes_preserved
 from .tbptt import Split
 
 
@@ -118,6 +119,7 @@ class DistributedBatchRunner(BatchRunner):
             self._log_buffer.muted(),
             rng.preserved(),
             metric_objects.preserved(module),
+            attributes_preserved(module),
             self._strategy.filler_step(module),
         ):
             yield scratch

@@ -14,12 +14,13 @@ from enum import Enum
 from functools import lru_cache
 from operator import methodcaller
 from types import ModuleType
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..utils import nested
 from ..utils.messages import describe, warn
 
 # Finding them.
@@ -231,6 +232,51 @@ def _flatten(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield name, value
 
 
+# Syncing them across ranks.
+
+
+@contextmanager
+def synced_through(gather: Callable[[Any], list[Any]]) -> Iterator[None]:
+    """Have `compute` exchange the ranks' states through `gather`, unless a metric has its own way.
+
+    torchmetrics sends a list state one tensor at a time, and assumes that all ranks have equally many, of one
+    type. It would hang or abort if a rank had fewer batches, or none.
+    """
+    metric_class = getattr(sys.modules.get("torchmetrics"), "Metric", None)
+    original = getattr(metric_class, "_sync_dist", None)
+    if metric_class is None or original is None:
+        yield
+        return
+    default_function = sys.modules["torchmetrics.utilities.distributed"].gather_all_tensors
+
+    def sync(metric: Any, dist_sync_fn: Any = default_function, process_group: Any = None) -> None:
+        if dist_sync_fn is default_function and not (process_group or metric.process_group):
+            _sync_states(metric, gather)
+        else:
+            original(metric, dist_sync_fn, process_group)
+
+    metric_class._sync_dist = sync
+    try:
+        yield
+    finally:
+        metric_class._sync_dist = original
+
+
+def _sync_states(metric: Any, gather: Callable[[Any], list[Any]]) -> None:
+    # Copies, since a view would be pickled with its whole storage.
+    own = {name: getattr(metric, name) for name in metric._reductions}
+    of_ranks = gather(nested.map_tensors(own, lambda tensor: tensor.detach().to("cpu", copy=True)))
+    for name, reduction in metric._reductions.items():
+        parts = nested.map_tensors([states[name] for states in of_ranks], methodcaller("to", metric.device))
+        if isinstance(own[name], Tensor):
+            joined = torch.stack(parts)
+        else:
+            joined = [item for part in parts for item in part]
+            if not joined or not isinstance(joined[0], Tensor):  # Such a metric sends its objects itself.
+                continue
+        setattr(metric, name, joined if reduction is None else reduction(joined))
+
+
 # Saving and restoring their state.
 #
 # A metric's registered states are not all of it. Wrappers and custom metrics also keep plain attributes
@@ -251,6 +297,8 @@ class MetricState(TypedDict):
     attributes: dict[str, Any]
     on_device: list[str]  # The attributes whose tensors were on a GPU.
     tracker_steps: int
+    of_ranks: NotRequired[list[dict[str, Any]]]  # From `joined_states`: each old rank's `attributes`.
+    is_holder: NotRequired[bool]
 
 
 def note_initial_state(metric: Any) -> None:
@@ -287,6 +335,18 @@ def restore(module: nn.Module, states: dict[str, MetricState]) -> None:
     for path, metric in find_metrics(module).items():
         if path in states:
             _load(metric, states[path])
+
+
+def joined_states(of_ranks: list[dict[str, MetricState]], is_holder: bool) -> dict[str, MetricState]:
+    """Several ranks' `capture` as one, which `restore` joins. Only one new rank may be the holder."""
+    joined: dict[str, MetricState] = {}
+    for states in of_ranks:
+        for path, state in states.items():
+            joined.setdefault(path, {**state, "of_ranks": [], "is_holder": is_holder})
+            # A state that was saved again before it was restored has yet to be joined itself.
+            unjoined = state.get("of_ranks", [state["attributes"]]) if state.get("is_holder", True) else []
+            joined[path]["of_ranks"] += unjoined
+    return joined
 
 
 def warn_of_lost_states(module: nn.Module, states: dict[str, MetricState]) -> None:
@@ -328,7 +388,7 @@ def _load(metric: Any, state: MetricState) -> None:
     }
     device = next((one.device for one in metric.modules() if is_metric(one)), "cpu")  # A collection has none.
     values = {}
-    for name, value in (initial | state["attributes"]).items():
+    for name, value in (initial | state["attributes"] | _share_of_old_ranks(metric, state)).items():
         if name in registered or name in state["on_device"] or name in metric._buffers:
             values[name] = _copy(value, methodcaller("to", device, copy=True))
         else:
@@ -336,6 +396,29 @@ def _load(metric: Any, state: MetricState) -> None:
         if isinstance(present.get(name), dict) and isinstance(value, dict):  # Keeps a defaultdict's factory.
             values[name] = _refilled(present[name], values[name])
     _assign(metric, values)
+
+
+def _share_of_old_ranks(metric: Any, state: MetricState) -> dict[str, Any]:
+    """This rank's registered states after a resume with another number of ranks.
+
+    Sums and lists go to one rank, so that `compute` counts them once. All ranks get a mean or an extreme.
+    """
+    shares = {}
+    for name, default in _defaults(metric).items() if "of_ranks" in state else ():
+        parts = [attributes.get(name, default) for attributes in state["of_ranks"]]
+        reduction = metric._reductions[name]
+        is_for_all = getattr(reduction, "__name__", "") in ("dim_zero_mean", "dim_zero_min", "dim_zero_max")
+        if not (state["is_holder"] or is_for_all):
+            shares[name] = default
+        elif isinstance(default, list):
+            shares[name] = [item for part in parts for item in part]
+        elif reduction is not None:
+            shares[name] = reduction(torch.stack([part.cpu() for part in parts]))
+        elif any(attributes.get("_update_count") for attributes in state["of_ranks"][1:]):
+            warn(
+                f"{type(metric).__name__} cannot join the ranks' states, so this epoch's value lacks samples."
+            )
+    return shares
 
 
 def _refilled(container: dict[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:

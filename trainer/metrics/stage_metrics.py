@@ -196,6 +196,23 @@ class LoggedMetric:
         needs_compute = self.options.metric_path is not None
         return RankValue(self.epoch_reduction.copy(), self.options, self.tick, None, needs_compute)
 
+    def merge(self, other: "LoggedMetric") -> None:
+        """Add what another rank has folded under the same name. Of their steps, only the later one counts."""
+        if other.step > self.step:
+            self.step = other.step
+            self.step_reduction = RunningReduction(self.options.reduce_fx)
+        pairs = [
+            (self.window_reduction, other.window_reduction),
+            (self.epoch_reduction, other.epoch_reduction),
+        ]
+        if other.step == self.step:
+            pairs.append((self.step_reduction, other.step_reduction))
+        for own, others in pairs:
+            if others.count:
+                own.merge(others)
+        self.tick = max(self.tick, other.tick)
+        self.is_unwritten |= other.is_unwritten
+
     def state_dict(self) -> LoggedMetricState:
         """The running reductions. The entries must have been folded."""
         reductions = (self.step_reduction, self.window_reduction, self.epoch_reduction)
@@ -371,3 +388,16 @@ class StageMetrics:
         self.unwritten = dict(state["unwritten"])
         self.computed_paths = set(state["metric_paths"])
         self.saved_results = dict(state["saved_results"])
+
+
+def joined_state(states: Sequence[dict[str, Any]], is_holder: bool) -> dict[str, Any]:
+    """Several ranks' `StageMetrics.state_dict` as one. Only the rank that `is_holder` gets the values."""
+    joined: dict[tuple[str, str], LoggedMetric] = {}
+    for state in states if is_holder else ():
+        for key, saved in state["logged_metrics"].items():
+            metric = LoggedMetric.from_state_dict(saved)
+            if key not in joined:
+                joined[key] = metric
+            elif not metric.options.rank_zero_only:
+                joined[key].merge(metric)
+    return states[0] | {"logged_metrics": {key: metric.state_dict() for key, metric in joined.items()}}
