@@ -116,6 +116,7 @@ class ZippedLoaders(ResumableLoader):
         self.kind = {key: loader.kind for key, loader in self._loaders.items()}
         self.is_one_shot = any(loader.is_one_shot for loader in loaders.values())
         super().__init__(())
+        self.is_stream = False
 
     @property
     def generators(self) -> dict[str, Any]:

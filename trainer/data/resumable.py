@@ -7,6 +7,7 @@ from typing import Any, NotRequired, TypedDict
 
 from ..rng import RNGState
 from .counters import Counters, CounterTracker
+from .epoch_indices import is_map_style
 from .generators import generator_states
 from .loader_state import LoaderState, Snapshot
 from .plain_values import is_scalar
@@ -85,6 +86,8 @@ class ResumableLoader(ABC):
         self.user_loader = loader
         self.epoch = 0
         self.is_open = False
+        self.is_stream = not is_map_style(loader)
+        """Whether the samples have no other position than the order in which they come."""
         self.differences: list[str] = []
         """Why the latest `open` could not go on exactly as the stopped run would have, in words."""
         self._sharding = sharding
