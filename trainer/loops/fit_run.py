@@ -20,6 +20,7 @@ from ..checkpoint.storage.folder import RunStart
 from ..context import RunContext
 from ..core.callback import Callback
 from ..core.hooks import overrides
+from ..distributed.batchnorm import BATCH_NORMS
 from ..distributed.strategy import move_optimizer_state
 from ..optimization import choose_optimization
 from ..optimization.checkpointing.changes import changed_settings
@@ -155,6 +156,8 @@ class FitRun(Run):
 
     def _set_up_loaders(self, resume: ResumeState) -> None:
         """Have the loader hooks of a resumed fit see the RNG state that they saw the first time."""
+        if any(isinstance(layer, BATCH_NORMS) for layer in self.context.module.modules()):
+            self._loaders_of("train").min_batch_size = 2  # Batch norm cannot train on a single sample.
         if resume.rank_state is None:
             return
         for name in ("train", "val"):
@@ -212,8 +215,9 @@ class FitRun(Run):
         assert context.rank_state is not None
         loop.prepare(resume.history, resume.last_validation)
         if resume.rank_state is not None:
+            of_all_ranks = resume.checkpoint["loop"] if resume.checkpoint else ()
             resume.rank_state = context.rank_state.adapt(
-                resume.rank_state, resume.world_size, resume.has_new_settings
+                resume.rank_state, of_all_ranks, resume.has_new_settings
             )
             self.checkpoints.load(resume, Load.AFTER_ON_FIT_START)
             if self.lineage.is_fork:

@@ -3,7 +3,7 @@
 `treadle.checkpoint.manager.PARTS` lists these parts, and decides when each is saved and restored.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict
 from functools import partial
@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import rng
 from ..context import RunContext
 from ..data.stage_loaders import StageLoaders, was_mid_epoch
 from ..metrics import metric_objects
@@ -23,6 +22,7 @@ from .epoch import Epoch
 from .evaluation import SavedEvaluation
 from .fit import FitLoop
 from .fit_state import BETWEEN_EPOCHS, SavedRNGAndFlags
+from .resizing import has_other_ranks, state_for_new_ranks
 
 State = dict[str, Any]
 
@@ -78,10 +78,8 @@ class RankState:
 
         # What `adapt` decides.
         self._has_new_settings = False
-        self._has_same_ranks = True
         self._keeps_gradients = True
         self._keeps_val_position = False
-        self._abandons_epoch = False
         self._owes_scheduler_step = False
 
     @property
@@ -89,15 +87,20 @@ class RankState:
         """The phase that the loop runs next."""
         return self._loop.fit_state.phase
 
-    def adapt(self, saved: State, world_size: int, has_new_settings: bool) -> State:
+    def adapt(self, saved: State, of_all_ranks: Sequence[State], has_new_settings: bool) -> State:
         """Return a copy of a saved state without what does not fit this run, and tell the user what is lost.
 
         Args:
             saved: The parts' states, by name.
-            world_size: The number of ranks in the run that saved them.
+            of_all_ranks: The same for every rank of the run that saved them, if they come from a file.
             has_new_settings: Whether this run is a fork whose settings differ from its parent's.
         """
-        saved, strategy = dict(saved), self._context.strategy
+        saved = dict(saved)
+        if of_all_ranks and has_other_ranks(self._context, of_all_ranks):
+            saved = state_for_new_ranks(self._context, self._loop, of_all_ranks)
+            self._say_not_exact(
+                [f"there were {len(of_all_ranks)} ranks and are {self._context.strategy.world_size}"]
+            )
         self._has_new_settings = has_new_settings
         if has_new_settings:
             saved["rng_and_flags"] = _without_start_flags(saved["rng_and_flags"])
@@ -105,16 +108,8 @@ class RankState:
         changes = self._loop.train_loaders.changes_since(saved["train_data"])
         if changes:
             saved["train_data"] = None
-        self._has_same_ranks = world_size == strategy.world_size
-        if not self._has_same_ranks:
-            changes.append(f"there were {world_size} ranks and are {strategy.world_size}")
-            saved["rng_and_flags"] = _with_rng_for_rank(saved["rng_and_flags"], strategy.global_rank)
-            saved["last_validation"] = saved["last_epoch"] = None
-
-        has_lost_position = bool(changes) and saved["fit_state"]["has_batches_left"]
-        self._keeps_gradients = self._has_same_ranks and not has_lost_position
-        self._abandons_epoch = saved["epoch"] is not None and not self._keeps_gradients
-        if self._abandons_epoch:
+        self._keeps_gradients = not (changes and saved["fit_state"]["has_batches_left"])
+        if saved["epoch"] is not None and not self._keeps_gradients:
             saved |= self._without_epoch(saved, changes)
         else:
             self._say_not_exact(changes)
@@ -196,7 +191,11 @@ class RankState:
     def _save_conditions(self) -> State:
         """What cannot be restored, but decides whether a resume is exact."""
         epoch = self._started_epoch()
-        return {"platform": self._platform(), "is_within_batch": epoch is not None and epoch.is_within_batch}
+        return {
+            "platform": self._platform(),
+            "is_within_batch": epoch is not None and epoch.is_within_batch,
+            "tensor_size": self._context.strategy.communicator.tensor_size,
+        }
 
     def _compare_conditions(self, state: State) -> None:
         now = self._platform()
@@ -228,10 +227,7 @@ class RankState:
     def _load_train_data(self, state: State) -> None:
         loaders = self._loop.train_loaders
         with self._around_replay(loaders):
-            loaders.load_state_dict(state, self._has_same_ranks)
-        if self._abandons_epoch:  # A stateful dataset must forget the position that it was just given.
-            for loader in loaders.loaders:
-                loader.close()
+            loaders.load_state_dict(state, keep_positions=True)
 
     def _save_val_data(self) -> State | None:
         validation = self._loop.validation
@@ -307,10 +303,3 @@ def _without_start_flags(saved: SavedRNGAndFlags) -> State:
     """Leave out what the parent's `on_train_start` froze or thawed, so that a fork's own hook decides."""
     later_flags = saved["flags"].items() - saved["start_flags"].items()
     return {**saved, "flags": dict(later_flags), "start_flags": {}}
-
-
-def _with_rng_for_rank(saved: SavedRNGAndFlags, rank: int) -> State:
-    """With another number of ranks, all have rank 0's state. Derive a different RNG state for each."""
-    rng.restore(saved["rng"])
-    rng.seed_per_rank(rank)
-    return {**saved, "rng": rng.capture()}

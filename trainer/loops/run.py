@@ -21,6 +21,7 @@ from ..core.hooks import overrides
 from ..core.hyperparameters import logged_hyperparameters
 from ..data.stage_loaders import StageLoaders
 from ..distributed.environment import rank_info_from_env, running_alone
+from ..metrics import metric_objects
 from ..optimization.base import Updates
 from ..state import Stage, TrainerFn
 from ..utils.errors import bad_input
@@ -158,6 +159,9 @@ class Run:
         strategy.autocast_type = context.precision.autocast_type
         strategy.set_up_model(module)
         self._cleanup.callback(self._release_device)
+        if strategy.world_size > 1:
+            gather = strategy.communicator.gather_data_parallel
+            self._cleanup.enter_context(metric_objects.synced_through(gather))
         self.checkpoints.load(resume, Load.AFTER_SETUP)
 
     def _release_device(self) -> None:
