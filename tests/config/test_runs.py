@@ -11,6 +11,7 @@ import yaml
 
 import treadle
 from treadle import load_config
+from treadle.config.classes import add_import_paths
 
 
 def last(folder="treadle_logs/version_0"):
@@ -155,6 +156,20 @@ def test_a_checkpoint_from_python_says_that_it_has_no_config(command):
     torch.save({"state_dict": {}}, "plain.ckpt")
     outcome = command("test", "--ckpt_path", "plain.ckpt")
     assert outcome.status == 2 and "holds no config" in outcome.err
+
+
+def test_a_checkpoint_from_python_gives_the_model_its_hyperparameters(command):
+    add_import_paths([str(Path.cwd())])
+    from toy import Points, Scaled
+
+    trainer = treadle.Trainer(max_epochs=1)
+    path = trainer.fit(Scaled(scale=5.0, label="${oc.env:HOME}"), Points()).last_checkpoint
+    words = ["test", "--model=toy.Scaled", "--data=toy.Points", "--ckpt_path", path]
+    outcome = command(*words)
+    assert outcome.out.split()[-2:] == ["scale", "5"]
+    assert "These differ: label: '${oc.env:HOME}' in the checkpoint, '' now." in outcome.err
+    outcome = command(*words, "--model.scale=2")
+    assert outcome.out.split()[-2:] == ["scale", "2"] and "scale: 5 in the checkpoint, 2 now" in outcome.err
 
 
 def test_a_config_with_every_default_of_lightnings_trainer_works(command, write):

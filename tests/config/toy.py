@@ -57,6 +57,18 @@ class Wide(Line):
         super().__init__(**kwargs)
 
 
+class Scaled(Line):
+    def __init__(self, scale: float = 1.0, label: str = ""):
+        super().__init__()
+        self.save_hyperparameters()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    def test_step(self, batch):
+        self.log("scale", self.hparams.scale)
+
+
 class Points(treadle.DataModule):
     def __init__(self, inputs: int = 3, batch_size: int = 4):
         super().__init__()

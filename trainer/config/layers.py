@@ -13,17 +13,20 @@ from pathlib import Path
 from typing import Any
 
 from ..checkpoint.storage.reading import CheckpointError, read_checkpoint
+from ..core.module import Module
 from ..state import TrainerFn
 from ..trainer import Trainer
 from ..utils.messages import did_you_mean, notice
-from .classes import add_import_paths, path_of
+from .classes import add_import_paths, find_class, path_of
 from .record import CHECKPOINT_KEY
+from .signatures import parameters
 from .tree import (
     Location,
     Scalar,
     Section,
     Tree,
     as_tree,
+    children,
     dotted,
     from_python,
     has_class_path,
@@ -89,18 +92,17 @@ def gather_config(
 ) -> Section:
     """Merge the defaults, the files and the overrides into one config, and make its modules importable.
 
-    Given `--ckpt_path FILE` and no config file, the config in that checkpoint is the first layer.
+    Given `--ckpt_path FILE` and no config file, the config in that checkpoint is the first layer. If it has
+    none, its model's hyperparameters are.
     """
     settings = [setting for path in paths for setting in _read_settings(path, command)]
     settings += [_included(key, value, Path()) for key, value in overrides]
     config = _layered(defaults, settings)
-    checkpoint = dict(overrides).get(Scalar("ckpt_path"))
-    if not paths and isinstance(checkpoint, Scalar) and checkpoint.value not in (None, "last", "best"):
+    file = dict(overrides).get(Scalar("ckpt_path"))
+    if not paths and isinstance(file, Scalar) and file.value not in (None, "last", "best"):
         # A checkpoint's config imports code, so only the command line may ask for it, never a file.
-        names_model = defaults.model or any(key in ("model", "model.class_path") for key, _ in overrides)
         trusted = getattr(dict(overrides).get(Scalar("weights_only")), "value", None) is False
-        stored = _stored_settings(checkpoint, required=not names_model, trusted=trusted)
-        config = _layered(defaults, [*stored, *settings])
+        config = _layered(defaults, [*_stored_settings(file, config, trusted), *settings])
     _prepare_imports(config, [os.path.dirname(path) for path in paths])
     return config
 
@@ -130,19 +132,41 @@ def _included(key: Scalar, value: Tree, folder: Path) -> Setting:
     return key, value
 
 
-def _stored_settings(path: Scalar, required: bool, trusted: bool) -> list[Setting]:
-    """The settings of the config that a checkpoint holds."""
+def _stored_settings(path: Scalar, given: Section, trusted: bool) -> list[Setting]:
+    """The settings of a checkpoint's config, or else its arguments for the model that `given` names."""
     where = Location(path.source) / "ckpt_path"
     try:
-        text = read_checkpoint(str(path), "meta", weights_only=not trusted).get(CHECKPOINT_KEY)
+        checkpoint = read_checkpoint(str(path), "meta", weights_only=not trusted)
     except (CheckpointError, OSError) as error:
         raise where.error(str(error)) from None
-    if isinstance(text, str):
+    if isinstance(text := checkpoint.get(CHECKPOINT_KEY), str):
         stored = as_section(read_yaml(text, f"the config in {path}"), where)
         return [(key, value) for key, value in stored.items() if key not in ("weights_only", "output")]
-    if required:
-        raise where.error(f"{path} is not from a configured run, so it holds no config. Add --config FILE.")
-    return []
+    if not (model := _class_of(given.get("model", {}))):
+        raise where.error(
+            f"{path} is not from a configured run, so it holds no config. Add --config FILE, or name the "
+            "classes with --model and --data."
+        )
+    _prepare_imports(dict(given), [])
+    _, target = find_class(model, [Module], Location(path.source) / "model")
+    arguments = _stored_arguments(checkpoint, target) if callable(target) else {}
+    return settings_from({"model.init_args": arguments}, f"the hyperparameters in {path}")
+
+
+def _stored_arguments(checkpoint: Mapping[str, Any], target: Callable[..., Any]) -> dict[str, Any]:
+    """A checkpoint's hyperparameters that `target` takes, and that a config can hold as plain values."""
+    names = {parameter.name for parameter in parameters(target)}
+    stored = checkpoint.get("hyper_parameters", {})
+    if checkpoint.get("hparams_name") in names:  # This one argument takes them all.
+        stored = {checkpoint["hparams_name"]: stored}
+    return {name: stored[name] for name in stored if name in names and _is_plain(as_tree(stored[name]))}
+
+
+def _is_plain(tree: Tree | None) -> bool:
+    """Whether a tree has neither references nor objects, which would read the environment or run code."""
+    if tree is None or has_class_path(tree) or is_reference(tree):
+        return False
+    return isinstance(tree, Scalar) or all(_is_plain(child) for _, child in children(tree))
 
 
 def _prepare_imports(config: Section, beside_files: list[str]) -> None:

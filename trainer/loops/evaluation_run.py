@@ -13,7 +13,7 @@ from ..reports.recording import EvaluationRecorder
 from ..results import EpochResult
 from ..state import Stage
 from ..utils import files
-from ..utils.messages import notice
+from ..utils.messages import notice, printable
 from .run import Run
 
 
@@ -50,9 +50,11 @@ class EvaluationRun(Run):
             strategy = self.context.strategy
             path = strategy.broadcast(find() if strategy.is_global_zero else "")
         checkpoint = self._read_checkpoint(path, weights_only)
-        notice(f"Using the weights in {path}.")
-        run_id = RunRecord.of_checkpoint(checkpoint, callbacks=()).id
-        self._recorder = EvaluationRecorder(self.context, stage, run_id, checkpoint)
+        record = RunRecord.of_checkpoint(checkpoint, callbacks=())
+        differences = "; ".join(record.differences(self.experiment.of_weights().without("seed")))
+        changes = f" These differ: {differences}." if differences else ""
+        notice(printable(f"Using the weights in {path}.{changes}"))
+        self._recorder = EvaluationRecorder(self.context, stage, record.id, checkpoint)
         self._recorder.move_loggers()
         return ResumeState(checkpoint=checkpoint, path=path)
 

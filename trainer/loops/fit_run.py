@@ -121,8 +121,7 @@ class FitRun(Run):
             checkpoint.pop("optimizer_states", None)
             return ResumeState(checkpoint=checkpoint, path=path)
         if "optimizer_states" in checkpoint:
-            epoch, step = checkpoint.get("epoch"), checkpoint.get("global_step")
-            notice(f"Resuming from {path}, at epoch {epoch} and step {step}.")
+            notice(f"Resuming from {path}, at step {checkpoint.get('global_step')}.")
         else:
             notice(f"{path} holds only weights, so training starts from them at step 0.")
         self.lineage.compare_with(path, checkpoint)
