@@ -130,6 +130,11 @@ class BatchRunner:
             self._log_buffer.set_split(0)
         return output
 
+    @property
+    def transfers(self) -> list[Callable[[Any, int], Any]]:
+        """The functions that each batch passes through before its step. `autotune` adds to them."""
+        return self._transfers
+
     def call_end_hook(self) -> None:
         """Call the end hook of the batch that ran last. The loop calls this once it has counted the batch."""
         if (arguments := self._end_hook_arguments) is not None:
