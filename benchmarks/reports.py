@@ -1,11 +1,11 @@
 """How long `treadle runs` takes for a thousand runs, and `treadle inspect` for a checkpoint of 1 GB.
 
 Run with `python benchmarks/reports.py`. The thousand runs are copies of one real run's folder, each with
-its own id, rate and score. Each figure is the median of three calls, with the files in the page cache.
+its own id, rate and score. Each figure is the median of three calls of the whole command, start-up
+included, with the files in the page cache.
 """
 
 import contextlib
-import io
 import json
 import shutil
 import statistics
@@ -18,7 +18,6 @@ from pathlib import Path
 import torch
 
 import treadle
-from treadle.__main__ import main as command
 from treadle.callbacks import ModelCheckpoint
 
 RUNS = 1000
@@ -59,26 +58,26 @@ def make_sweep(run):
         path.write_text(json.dumps(summary))
 
 
-def report(label, function, *args):
+def report(label, *words):
     seconds = []
     for _ in range(3):
         began = time.perf_counter()
-        with contextlib.redirect_stdout(io.StringIO()):
-            function(*args)
+        subprocess.check_output([sys.executable, "-m", "treadle", *words])
         seconds.append(time.perf_counter() - began)
-    print(f"{label}: {statistics.median(seconds):.3f} s", flush=True)
+    print(f"{label}: {statistics.median(seconds):.2f} s", flush=True)
 
 
 def main():
     small = train(Line())
-    report("start-up", subprocess.check_output, [sys.executable, "-m", "treadle", "inspect", small])
+    report("runs, 1 run", "runs", "treadle_logs")
     make_sweep(Path(small).parents[1])
-    report(f"runs, {RUNS} runs", command, ["runs", "sweep"])
+    report(f"runs, {RUNS} runs", "runs", "sweep")
     for number in range(RUNS):
         shutil.copytree(OLDER_RUN, f"older/version_{number}")
-    report(f"runs, {RUNS} runs without a summary", command, ["runs", "older"])
+    report(f"runs, {RUNS} runs without a summary", "runs", "older")
+    report(f"inspect, {Path(small).stat().st_size / 1e3:.0f} kB", "inspect", small)
     large = train(Line(idle_layers=250))
-    report(f"inspect, {Path(large).stat().st_size / 1e9:.2f} GB", command, ["inspect", large])
+    report(f"inspect, {Path(large).stat().st_size / 1e9:.2f} GB", "inspect", large)
 
 
 if __name__ == "__main__":

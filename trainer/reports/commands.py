@@ -13,7 +13,6 @@ from treadle.callbacks.tables import format_number, print_table
 from ..checkpoint.storage import CheckpointError
 from ..utils.errors import exit_with_error, is_bad_input
 from ..utils.messages import notice, printable, spreadsheet_text
-from .inspection import describe_checkpoint
 from .listing import Comparison, compare, find_runs
 from .summary import to_json
 
@@ -108,6 +107,8 @@ def inspect(args: Sequence[str]) -> None:
         help="Pass false to read a file that needs to run code, if you trust it.",
     )
     options = parser.parse_args(args)
+
+    from .inspection import describe_checkpoint  # Imported late, so that `runs` starts without torch.
 
     sections = describe_checkpoint(options.file, weights_only=options.weights_only == "true")
     if options.json:

@@ -9,12 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from ..checkpoint.storage import CheckpointError
-from ..checkpoint.storage.reading import skim_checkpoint
 from ..utils import files
 from ..utils.errors import bad_input
 from ..utils.lock import is_locked
 from ..utils.messages import did_you_mean, notice, printable
-from .inspection import summary_in
 from .summary import EVALUATION_FILE, SUMMARY_FILE, Evaluation, Metrics, RunSummary, timestamp
 
 _SILENT_SECONDS_OF_A_LIVE_RUN = 30 * 60
@@ -94,8 +92,7 @@ def _runs_without_summary(root: str, summarized: set[str], known: list[FoundRun]
     for folder, found in sorted(by_folder.items()):
         last_files = [one for one in found if os.path.basename(one[1]).startswith("last")]
         for modified, path in last_files or [max(found)]:
-            for checkpoint in _read(skim_checkpoint, path):
-                summary = summary_in(checkpoint)
+            for summary in _read(_summary_of_checkpoint, path):
                 has_own_id = bool(summary.started_at)  # An older file's id is derived from its settings.
                 if has_own_id and summary.id in ids:
                     continue
@@ -104,6 +101,14 @@ def _runs_without_summary(root: str, summarized: set[str], known: list[FoundRun]
                 summary.status = "running" if is_locked(folder) else "unknown"
                 name = path if len(last_files) > 1 else folder.removesuffix(f"{os.sep}checkpoints")
                 yield FoundRun(_relative(name, root), summary)
+
+
+def _summary_of_checkpoint(path: str) -> RunSummary:
+    # Imported late, since they need torch, and runs that have a summary do not.
+    from ..checkpoint.storage.reading import skim_checkpoint
+    from .inspection import summary_in
+
+    return summary_in(skim_checkpoint(path))
 
 
 def _folders_above(path: str, root: str) -> Iterator[str]:
