@@ -121,7 +121,7 @@ def test_a_copied_loader_shares_no_workers_under_another_name():
     assert torch_private.copy_loader(loader).renamed_iterator is None
 
 
-@pytest.mark.parametrize("name", ["torch.utils._python_dispatch:TorchDispatchMode", "torch:_foreach_sqrt"])
+@pytest.mark.parametrize("name", ["torch:_C._dynamo.eval_frame.set_eval_frame", "torch:_foreach_sqrt"])
 def test_static_compilation_is_refused(monkeypatch, name):
     monkeypatch.setattr(
         private, "find", lambda wanted: None if wanted == name else torch_private.find(wanted)
@@ -136,4 +136,4 @@ def test_no_other_file_names_a_private_part_of_torch():
     found = {
         file.name for file in files if re.search(r"\btorch(\.\w+)*(\.| import )_[a-zA-Z]", file.read_text())
     }
-    assert found - {"audit.py"} == {"torch_private.py", "private.py"}  # `private.py` checks audit.py's name.
+    assert found == {"torch_private.py", "private.py"}

@@ -1,8 +1,6 @@
 """`compile="static"` refuses what a replay would get wrong, before any weight has moved."""
 
-import gc
 import inspect
-import itertools
 import random
 import time
 from types import SimpleNamespace
@@ -14,9 +12,9 @@ import torchmetrics
 from compile_toys import Net, assert_alike, batches, fit
 
 import treadle
-from treadle.compile import private, rules, static
+from treadle.compile import capture, checks, private, rules
 
-CALLS, METRIC = [], torchmetrics.MeanMetric()
+METRIC = torchmetrics.MeanMetric()
 
 
 class Doing(Net):
@@ -24,8 +22,9 @@ class Doing(Net):
 
     def __init__(self, action):
         super().__init__()
-        self.action, self.seen, self.count = action, [], 0
+        self.action, self.count = action, 0
         self.numpy_rng, self.torch_rng = np.random.default_rng(0), torch.Generator()
+        self.python_rng = random.Random(0)
 
     def training_step(self, batch, batch_idx):
         loss = self.loss(batch)
@@ -37,38 +36,27 @@ def count(self, loss, i):
     self.count += 1
 
 
-def keep(self, loss, i):
-    self.latest = loss
+def assign_data(self, loss, i):
+    self.head.bias.data = self.head.bias.data * 2
 
 
+UNCAPTURED = "Dynamo cannot capture training_step"
 DEEDS = [
-    ("uses batch_idx", lambda self, loss, i: i % 10 == 0),
     ("uses batch_idx", lambda self, loss, i: loss * i),
-    ("uses batch_idx", lambda self, loss, i: f"step {i}"),
-    ("uses batch_idx", lambda self, loss, i: torch.tensor(i)),
-    ("uses batch_idx", lambda self, loss, i: loss.repeat(9)[i]),
-    ("global_step", lambda self, loss, i: self.global_step),
-    ("current_epoch", lambda self, loss, i: self.trainer.current_epoch),
-    ("optimiz", lambda self, loss, i: self.optimizers().param_groups[0]["lr"]),
-    ("terminate", lambda self, loss, i: self.trainer.terminate()),
-    (r"item\(\)", lambda self, loss, i: self.log("loss", loss.item())),
-    (r"tolist\(\)", lambda self, loss, i: loss.tolist()),
-    ("reads a tensor's value", lambda self, loss, i: 1 if loss > 0 else 2),
+    ("uses global_step", lambda self, loss, i: loss * self.global_step),
+    ("reads a tensor's value", lambda self, loss, i: self.log("loss", loss.item())),
+    ("Data-dependent branching", lambda self, loss, i: 1 if loss > 0 else 2),
     ("shape depends on values", lambda self, loss, i: loss.repeat(2)[loss.repeat(2) > 0]),
-    ("draws from random", lambda self, loss, i: random.random()),
-    ("draws from random or numpy", lambda self, loss, i: np.random.beta(1, 1)),
-    ("draws from numpy_rng", lambda self, loss, i: self.numpy_rng.random()),
-    ("another generator", lambda self, loss, i: torch.rand(1, generator=self.torch_rng)),
-    ("last update's gradients", lambda self, loss, i: self.head.bias.grad),
-    (r"assigns to \.data", lambda self, loss, i: setattr(self.head.bias, "data", self.head.bias.clone())),
-    ("requires_grad", lambda self, loss, i: self.head.requires_grad_(False)),
-    ("use compile=True", lambda self, loss, i: METRIC.to(loss.device)(loss)),
-    ("reads the clock", lambda self, loss, i: time.time()),
-    ("prints", lambda self, loss, i: print("a step")),
-    (r"changes Python state \(seen\)", lambda self, loss, i: self.seen.append(loss)),
-    (r"changes Python state \(CALLS\)", lambda self, loss, i: CALLS.append(1)),
-    (r"changes Python state \(count\)", count),
-    (r"changes Python state \(latest\)", keep),
+    (r"assigns to \.data", assign_data),
+    ("draws from random", lambda self, loss, i: loss * self.python_rng.random()),
+    (UNCAPTURED, lambda self, loss, i: random.random()),
+    (UNCAPTURED, lambda self, loss, i: np.random.rand()),
+    (UNCAPTURED, lambda self, loss, i: self.numpy_rng.random()),
+    (UNCAPTURED, lambda self, loss, i: torch.rand(1, generator=self.torch_rng)),
+    (UNCAPTURED, lambda self, loss, i: self.head.requires_grad_(False)),
+    (UNCAPTURED, lambda self, loss, i: METRIC.to(loss.device)(loss)),
+    (UNCAPTURED, lambda self, loss, i: time.time()),
+    (UNCAPTURED, lambda self, loss, i: print("a step")),
 ]
 
 
@@ -92,24 +80,13 @@ def test_copies_to_and_from_the_gpu_are_refused(action):
         fit(Doing(action), device="cuda")
 
 
-def test_a_step_cannot_catch_its_refusal():
-    def hide(self, loss, i):
-        try:
-            return i + 1
-        except RuntimeError:
-            return 0
-
-    with pytest.raises(RuntimeError, match="uses batch_idx"):
-        fit(Doing(hide))
+@pytest.mark.cuda
+def test_draws_on_the_host_are_refused():
+    with pytest.raises(RuntimeError, match="draws random numbers on the host"):
+        fit(Doing(lambda self, loss, i: self.log("noisy", loss * torch.rand(()))), device="cuda")
 
 
-def test_what_the_garbage_collector_runs_is_not_blamed_on_the_step(request, compilations):
-    gc.callbacks.append(clock := lambda phase, info: time.perf_counter())
-    request.addfinalizer(lambda: gc.callbacks.remove(clock))
-    fit(Doing(lambda self, loss, i: [[] for _ in range(1500)]), batches([8]))
-    assert len(compilations()) == 1 and gc.isenabled()
-
-
+@pytest.mark.filterwarnings("error::treadle.utils.messages.TreadleWarning")
 def test_an_exception_from_the_step_arrives_as_itself():
     with pytest.raises(ZeroDivisionError):
         fit(Doing(lambda self, loss, i: 1 / 0))
@@ -126,10 +103,13 @@ def test_a_value_that_a_hook_changes_at_every_step_is_refused_only_if_it_is_read
         fit(Counting(lambda self, loss, i: loss * self.count), batches([8] * 4))
 
 
-def test_state_that_the_audit_cannot_see_is_caught_by_the_comparison(device):
-    numbers = itertools.count(1)
-    with pytest.raises(RuntimeError, match="disagree on the logged 'n'"):
-        fit(Doing(lambda self, loss, i: self.log("n", loss * next(numbers))), device=device)
+def test_a_step_that_changes_what_it_reads_is_refused_after_three_right_updates():
+    module, eager = Doing(count), Doing(count)
+    with pytest.raises(RuntimeError, match=r"(?s)depends on count, which changes.*self.count \+= 1"):
+        fit(module, batches([8] * 4))
+    fit(eager, batches([8] * 4), compile=False, max_steps=3)
+    assert module.count == 3
+    assert_alike(module, eager)
 
 
 def test_a_wrong_compilation_is_caught_by_the_comparison(monkeypatch):
@@ -142,12 +122,12 @@ def test_a_wrong_compilation_is_caught_by_the_comparison(monkeypatch):
 
 
 def test_a_wrong_optimizer_update_is_caught_by_the_comparison(monkeypatch):
-    monkeypatch.setattr(rules._AdamRule, "apply", lambda self: None)
+    monkeypatch.setattr(rules._AdamRule, "apply", lambda self, *tensors: None)
     with pytest.raises(RuntimeError, match="disagree on the weights"):
         fit(Net())
 
 
-@pytest.mark.parametrize("hook", static._MID_UPDATE_HOOKS)
+@pytest.mark.parametrize("hook", checks.MID_UPDATE_HOOKS)
 def test_a_hook_inside_the_update_is_refused_by_its_line(hook):
     def listen(self, *args): ...
 
@@ -202,24 +182,9 @@ def test_an_optimizer_that_moves_the_weights_and_asks_for_the_loss_again():
 
 
 def test_too_many_shapes(monkeypatch):
-    monkeypatch.setattr(static, "MOST_SHAPES", 1)
+    monkeypatch.setattr(capture, "MOST_SHAPES", 1)
     with pytest.raises(RuntimeError, match="Pad them"):
         fit(Net())
-
-
-def test_a_python_value_in_the_batch_and_an_opaque_output():
-    class Scaled(Net):
-        def training_step(self, batch):
-            return self.loss(batch) * batch[2]
-
-    class Opaque(Net):
-        def training_step(self, batch):
-            return {"loss": self.loss(batch), "guess": torch.distributions.Categorical(logits=self(batch[0]))}
-
-    with pytest.raises(RuntimeError, match=r"uses batch\[2\]"):
-        fit(Scaled(), [(*batch, 0.5) for batch in batches()])
-    with pytest.raises(RuntimeError, match="returns or logs an object of type Categorical"):
-        fit(Opaque())
 
 
 def test_lazy_layers_and_sparse_gradients():
@@ -234,4 +199,4 @@ def test_lazy_layers_and_sparse_gradients():
 def test_several_processes():
     context = SimpleNamespace(strategy=SimpleNamespace(world_size=2))
     with pytest.raises(RuntimeError, match="devices=1"):
-        static._check_run(None, context)
+        checks.check_run(context)

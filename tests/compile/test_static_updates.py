@@ -305,10 +305,13 @@ def test_precision(precision, tolerance, device):
 def test_python_values_in_a_batch_can_be_passed_on(device, compilations):
     class Named(Net):
         def training_step(self, batch):
-            return {"loss": self.loss(batch), "name": batch[2]}
+            self.log("share", batch[4])
+            return {"loss": self.loss(batch), "name": batch[2], "words": batch[3]}
 
-    _, run = fit(Named(), [(*batch, f"file{i}") for i, batch in enumerate(EVEN)], device=device)
+    data = [(*batch, f"file{i}", [f"a{i}", f"b{i}"], i / 2) for i, batch in enumerate(EVEN)]
+    _, run = fit(Named(), data, device=device)
     assert [step["name"] for step in run.last_epoch] == ["file0", "file1", "file2"]
+    assert run.last_epoch.steps[2]["words"] == ["a2", "b2"]
     assert len(compilations()) == 1
 
 

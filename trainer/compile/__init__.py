@@ -1,11 +1,13 @@
 """Opt-in compilation: other ways to run one step, inside the same loop. Start reading at `compiled` below.
 
 - `compile=True` wraps the step in `torch.compile` (`guarded.py`).
-- `compile="static"` (`static.py`) records a whole update once for each batch shape, and replays it
-  (`recording.py`). It first runs the step under watch, to refuse what a replay would not repeat (`audit.py`).
-  It then turns the step, the backward pass (`eager.py`) and the optimizer's update (`rules.py`) into native
-  code or a CUDA graph (`engines.py`), and records again when Python state changes (`surroundings.py`).
+- `compile="static"` (`static.py`) has Dynamo capture the step as one graph (`capture.py`), and capture it
+  again when the Python state that it read has changed (`guards.py`). A `Recording` (`recording.py`) adds the
+  backward pass and the optimizer's update (`rules.py`), and turns all three into native code or a CUDA graph
+  (`engines.py`). What a replay could not repeat is refused (`checks.py`).
 """
+
+from typing import Literal
 
 from ..context import RunContext
 from ..loops.steps import Call
@@ -15,12 +17,25 @@ from .guarded import compile_step, keep_eager
 from .static import StaticUpdates
 
 
-def compiled(call: Call, updates: Updates, stage: Stage, context: RunContext) -> tuple[Call, Updates]:
-    """Replace a stage's step, and for "static" its optimization too, as `Trainer(compile=...)` asks."""
-    if context.settings.torch.compile != "static":
+def compiled(
+    call: Call,
+    updates: Updates,
+    stage: Stage,
+    context: RunContext,
+    mode: Literal[True, "static"] | None = None,
+) -> tuple[Call, Updates]:
+    """Replace a stage's step, and for "static" its optimization too, as `Trainer(compile=...)` asks.
+
+    A caller that tries a `mode` in place of that setting gets the eager step's random numbers, and a
+    `Refusal` for every step that "static" cannot replay.
+    """
+    is_trial = mode is not None
+    if (mode or context.settings.torch.compile) != "static":
         keep_eager(updates)
-        return compile_step(call, stage, context.module).in_precision(context), updates
+        return compile_step(call, stage, context.module, draws_eagerly=is_trial).in_precision(
+            context
+        ), updates
     if stage is not Stage.TRAINING:
         return call.in_precision(context), updates
-    static = StaticUpdates(call, updates, context)
+    static = StaticUpdates(call, updates, context, may_give_up=not is_trial)
     return Call(static.run), static  # The graph holds its own casts.

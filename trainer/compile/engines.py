@@ -1,65 +1,73 @@
 """Turning a function of tensors into something quick to replay: native code, or a CUDA graph."""
 
 import gc
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from operator import call
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.graph import CodeGen
-from torch.overrides import TorchFunctionMode
 
+from .. import rng
+from ..utils.torch_private import copy_each, set_grad_enabled
 from . import private
+from .checks import nodes_of
+from .refusal import refusal
 
-# From a batch's tensors to the results. It changes the state, which it reaches by itself, in place.
-Update = Callable[[Sequence[Tensor]], Sequence[Tensor]]
-
-
-def record(update: Update, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> Update:
-    """A replay of `update`, for inputs like these. Recording runs it, and so moves the state."""
-    return _cuda_graph(update, inputs, state) if state[0].is_cuda else _native(update, inputs, state)
+# A function of tensors, which may change some of them in place. A replay need not raise their versions.
+Update = Callable[..., Sequence[Tensor]]
 
 
-def _native(update: Update, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> Update:
-    # Real tensors are traced by identity, so the state becomes inputs wherever the step finds it.
-    trace = make_fx(lambda *tensors: tuple(update(tensors[: len(inputs)])))
-    with ExitStack() as undo, _ForTheCompiler(undo):
-        graph = trace(*inputs, *state)
-    draws, detached = _lift_draws(graph), [tensor.detach() for tensor in state]
-    with torch.no_grad():
-        examples = [*(draw() for draw in draws), *(tensor.detach() for tensor in inputs), *detached]
-        compiled = private.inductor(graph, examples)
-    return lambda given: compiled(*[draw() for draw in draws], *given, *detached)
+@contextmanager
+def preserved(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Undo what the block does to these tensors and to the RNG state."""
+    saved = [(tensor.detach(), tensor.detach().clone()) for tensor in tensors]
+    try:
+        with rng.preserved():
+            yield
+    finally:
+        for tensor, before in saved:
+            if not torch.equal(tensor, before):  # An expanded tensor cannot be written to.
+                tensor.copy_(before)
 
 
-class _ForTheCompiler(TorchFunctionMode):
-    """Traces two layers in another form, with the same results."""
+def native(update: Update, tensors: Sequence[Tensor], step: GraphModule) -> Update:
+    """Compile `update` to C++ for tensors like these. `step` is the graph that it calls."""
+    examples = [tensor.detach() for tensor in tensors]
+    with ExitStack() as undo:
+        for part, node in nodes_of(step):
+            if node.target is torch.conv2d:
+                node.target = _convolve
+                part.recompile()
+            elif node.target is torch.lstm:  # The compiler cannot call oneDNN's, so it is unrolled.
+                undo.enter_context(torch.backends.mkldnn.flags(False, allow_tf32=None, fp32_precision=None))
+        graph = make_fx(lambda *given: tuple(update(*given)), tracing_mode="fake")(*examples)
+    draws = _lift_draws(graph)
+    with torch.no_grad(), rng.preserved():
+        compiled = private.inductor(graph, [*map(call, draws), *examples])
 
-    def __init__(self, undo: ExitStack) -> None:
-        super().__init__()
-        self._undo = undo
+    def replay(*given: Tensor) -> Sequence[Tensor]:
+        was_enabled = torch.is_grad_enabled()
+        set_grad_enabled(False)
+        try:
+            return compiled(*map(call, draws), *given)  # type: ignore[no-any-return]
+        finally:
+            set_grad_enabled(was_enabled)
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is torch.conv2d and len(args) > 1:
-            function = _convolve
-        elif function is torch.lstm:
-            # The compiler cannot call oneDNN's, so it is unrolled: also if the backward pass recomputes it.
-            flags = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None)
-            self._undo.enter_context(flags)
-        return function(*args, **kwargs or {})
+    return replay
 
 
-def _convolve(images: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _convolve(input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """The compiler puts channels last, but misses a layer of one channel, whose two layouts are alike."""
-    if images.ndim != 4 or images.shape[1] != 1 or 1 in (images.stride(1), weight.stride(1)):
-        return torch.conv2d(images, weight, *args, **kwargs)
+    if input.ndim != 4 or input.shape[1] != 1 or 1 in (input.stride(1), weight.stride(1)):
+        return torch.conv2d(input, weight, *args, **kwargs)
     channels_last = weight.squeeze(1).unsqueeze(-1).permute(0, 3, 1, 2)
-    return torch.conv2d(images, channels_last, *args, **kwargs).contiguous()
+    return torch.conv2d(input, channels_last, *args, **kwargs).contiguous()
 
 
 def _lift_draws(module: GraphModule) -> Sequence[Callable[[], Tensor]]:
@@ -90,27 +98,48 @@ def _lift_draws(module: GraphModule) -> Sequence[Callable[[], Tensor]]:
     return draws
 
 
-def _cuda_graph(update: Update, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> Update:
+def cuda_graph(
+    update: Update, tensors: Sequence[Tensor], resident: set[int], written: list[int], kept: int
+) -> Update:
+    """Capture `update` as a CUDA graph, which reads and writes fixed addresses.
+
+    Args:
+        update: The function to capture.
+        tensors: Examples of its arguments.
+        resident: The positions of the arguments that keep their address. The others are copied in for
+            each replay.
+        written: The positions of the arguments that the update changes.
+        kept: How many of the first results are copied out. The next replay overwrites the rest.
+    """
+    fixed = [
+        tensor.detach() if i in resident else tensor.detach().clone() for i, tensor in enumerate(tensors)
+    ]
+    copied = [i for i in range(len(tensors)) if i not in resident]
+    written = [i for i in written if i in copied]
     gc.collect()  # Freeing an earlier graph in the middle of a capture would end it.
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):  # Libraries set up their workspaces on a stream's first use.
-        update([tensor.detach() for tensor in inputs])
-    torch.cuda.current_stream().wait_stream(stream)
-    # Other threads may go on pinning batches and writing checkpoints.
-    capture = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
-    try:
-        with torch.cuda.stream(stream), capture:  # A capture that fails would stay on its stream.
-            results = update([tensor.detach() for tensor in inputs])
-    except RuntimeError as error:
-        error.add_note('compile="static" cannot record an operator that waits for the GPU. Use compile=True.')
-        raise
+    with preserved(fixed):
+        host_rng_state = torch.get_rng_state()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):  # Libraries set up their workspaces on a stream's first use.
+            update(*fixed)
+        torch.cuda.current_stream().wait_stream(stream)
+        if not torch.equal(host_rng_state, torch.get_rng_state()):
+            raise refusal("training_step draws random numbers on the host", "Draw them on the GPU")
+        # Other threads may go on pinning batches and writing checkpoints.
+        capture = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
+        try:
+            with torch.cuda.stream(stream), capture:  # A capture that fails would stay on its stream.
+                results = update(*fixed)
+        except RuntimeError as error:
+            raise refusal("an operator in it waits for the GPU", "Replace the operator") from error
 
-    def replay(given: Sequence[Tensor]) -> Sequence[Tensor]:
-        for graph_input, tensor in zip(inputs, given, strict=True):
-            graph_input.copy_(tensor)
+    def replay(*given: Tensor) -> Sequence[Tensor]:
+        if copied:
+            copy_each([fixed[i] for i in copied], [given[i] for i in copied])
         graph.replay()
-        increment_version(state)  # So that autograd still notices a weight that changed under it.
-        return results
+        if written:
+            copy_each([given[i] for i in written], [fixed[i] for i in written])
+        return [*(result.clone() for result in results[:kept]), *results[kept:]]
 
     return replay

@@ -18,13 +18,14 @@ from .logs import HeldLogs
 _BATCH_IDX = "L['treadle_batch_idx']"
 
 
-def compile_step(call: Call, stage: Stage, module: Module) -> Call:
+def compile_step(call: Call, stage: Stage, module: Module, draws_eagerly: bool) -> Call:
     """`call`, compiled. The module is left as it is, so its keys are the same and it still pickles."""
     config = torch.compiler.config
     if _BATCH_IDX not in config.dynamic_sources:  # Otherwise the first index would become a constant.
         config.dynamic_sources = ",".join(filter(None, [config.dynamic_sources, _BATCH_IDX]))
     cls: type = type(module)
-    compiled, logs = torch.compile(_entry_for(cls, stage.hook_name)), HeldLogs(module)
+    options: dict[str, Any] | None = {"fallback_random": True} if draws_eagerly else None
+    compiled, logs = torch.compile(_entry_for(cls, stage.hook_name), options=options), HeldLogs(module)
 
     def run(*arguments: Any) -> Any:
         with logs as held:

@@ -20,6 +20,12 @@ class HeldLogs:
     def _hold(self, name: str, value: Any, batch_size: Any, options: tuple[Any, ...]) -> None:
         self._held.append((name, value.detach() if isinstance(value, Tensor) else value, batch_size, options))
 
+    def take(self) -> list[Logged]:
+        """Remove what is held, and return it. Dynamo passes a returned number on without fixing its value."""
+        taken = list(self._held)
+        self._held.clear()
+        return taken
+
     def __enter__(self) -> list[Logged]:
         self._record, self._held = self._namespaces[0]["_record"], []
         for namespace in self._namespaces:

@@ -4,47 +4,75 @@ There is no public way to do the same. On a torch that lacks one of these names 
 so that `compile=True` works, and `compile="static"` is refused.
 """
 
-from collections.abc import Callable, Sequence
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.compiler.config
 from torch import Tensor
 from torch.fx import GraphModule
 
 from ..utils.torch_private import find
 from .refusal import refusal
 
-_DISPATCH_MODE = "torch.utils._python_dispatch:TorchDispatchMode"
+# By default Dynamo skips some guards, on the bet that what they check never changes.
+_STRICT_OPTIONS = {
+    "skip_nnmodule_hook_guards": False,
+    "skip_no_tensor_aliasing_guards_on_parameters": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "skip_guards_on_constant_func_defaults": False,
+    "use_recursive_dict_tags_for_guards": False,
+    "side_effect_replay_policy": "warn",  # See `forbid_side_effects`.
+    "use_numpy_random_stream": True,  # Otherwise it would draw from torch in place of `numpy.random`.
+}
+# A torch without one of these refuses more steps, or is slower.
+_HELPFUL_OPTIONS = {
+    "allow_rnn": True,
+    "trace_autograd_ops": True,
+    "record_runtime_overhead": False,
+    "use_lamba_guard_for_object_aliasing": False,
+    "recompile_limit": 64,
+    "specialize_float": True,  # With these two, a number that is only logged or returned needs no guard.
+    "specialize_int": True,
+}
+_INDUCTOR_OPTIONS = {
+    "cpp_wrapper": True,  # For a small model, calling the kernels from Python would take longer than they do.
+    "fallback_random": True,  # Draw the numbers that the eager step would draw.
+    "emulate_precision_casts": True,
+    "size_asserts": False,  # Dynamo's guards have checked the sizes.
+}
+_SIDE_EFFECTS = "While compiling, we found certain side effects"
 _FOREACH_OPERATIONS = ("add", "add_", "addcdiv_", "addcmul_", "mul", "mul_", "sqrt", "sub_")
 _NAMES = (
-    _DISPATCH_MODE,
     "torch:Tensor._backward_hooks",
     "torch:Tensor._post_accumulate_grad_hooks",
-    "torch:ops.aten._to_copy",
-    "torch.distributions:Distribution._validate_args",
+    "torch:_C._dynamo.eval_frame.set_eval_frame",
+    "torch._dynamo.config:patch",
+    *(f"torch._dynamo.config:{option}" for option in _STRICT_OPTIONS),
     *(f"torch:_foreach_{operation}" for operation in _FOREACH_OPERATIONS),
 )
 _INDUCTOR_NAMES = (
     "torch._inductor.config:patch",
     "torch._inductor.compile_fx:compile_fx",
+    "torch._inductor.compile_fx:compile_fx_inner",
     "torch._inductor.decomposition:select_decomp_table",
     "torch._inductor.lowering:make_fallback",
 )
 
-if TYPE_CHECKING:
-    from torch.utils._python_dispatch import TorchDispatchMode
-
-    OperatorMode = TorchDispatchMode
-else:
-    OperatorMode = find(_DISPATCH_MODE) or object
 gradient_hooks = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
-_INDUCTOR_OPTIONS = {
-    "cpp_wrapper": True,  # For a small model, calling the kernels from Python would take longer than they do.
-    "fallback_random": True,  # Draw the numbers that the eager step would draw.
-    "emulate_precision_casts": True,
-}
+
+class Guard(NamedTuple):
+    """One of Dynamo's checks: an expression, its value, the kind of check, and where the step read it."""
+
+    source: str
+    value: Any
+    kind: str
+    stack: str
 
 
 def check_names(names: Sequence[str] = _NAMES) -> None:
@@ -55,16 +83,58 @@ def check_names(names: Sequence[str] = _NAMES) -> None:
             raise refusal(problem, "Install an older torch")
 
 
-def inductor(graph: GraphModule, inputs: Sequence[Tensor]) -> Callable[..., Sequence[Tensor]]:
-    """Compile a graph of operators, which may change its inputs in place, to native code."""
+@contextmanager
+def dynamo_options() -> Iterator[None]:
+    """The settings under which Dynamo captures a step."""
+    config = torch._dynamo.config
+    helpful = {name: value for name, value in _HELPFUL_OPTIONS.items() if hasattr(config, name)}
+    # As a symbol, `batch_idx` can be stored or returned without becoming a constant.
+    symbols = torch.compiler.config.patch(dynamic_sources="L['batch_idx']")
+    with config.patch(_STRICT_OPTIONS | helpful), symbols, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", f"Dynamo (does not know|detected a call)|{_SIDE_EFFECTS}")
+        yield
+
+
+def forbid_side_effects() -> None:
+    """Called by a back end, it fails the capture if the step changes any Python state but `HeldLogs`."""
+    warnings.filterwarnings("error", rf'{_SIDE_EFFECTS}.*check: \[(?!"[^"]*\._held"\])')
+
+
+def read_guards(entries: Sequence[Any]) -> list[Guard]:
+    """Those of the entries that Dynamo passes to a `guard_filter_fn` that are about an object."""
+    guards = []
+    for entry in entries:
+        if "___from_numpy" in entry.name:  # Dynamo builds each guard again, and would trip over this one.
+            entry.orig_guard.obj_weakref = None
+        if entry.has_value:
+            stack = "".join(traceback.format_list(entry.orig_guard.user_stack or []))
+            guards.append(Guard(entry.name, entry.value, entry.guard_type, stack))
+    return guards
+
+
+def call_if_captured(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Run a graph that Dynamo has for this function, if one's guards hold, and otherwise the function.
+
+    It never compiles, and takes a fraction of the time that the wrapper from `torch.compile` does.
+    """
+    set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
+    before = set_eval_frame(False)
+    try:
+        return function(*arguments)
+    finally:
+        set_eval_frame(before)
+
+
+def inductor(graph: GraphModule, inputs: Sequence[Tensor]) -> Callable[..., Any]:
+    """Compile a graph of operators to native code. The caller raises the versions of what that changes."""
     check_names(_INDUCTOR_NAMES)  # Only now, since they take seconds to import and a GPU needs none.
     from torch._inductor import config
-    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
     from torch._inductor.decomposition import select_decomp_table
     from torch._inductor.lowering import make_fallback
 
     for node in graph.graph.nodes:
-        node.meta.clear()  # A trace of real tensors leaves examples here that do not fit together.
+        node.meta.clear()  # The compiler makes its own examples, which must not meet the trace's.
     with config.patch(_INDUCTOR_OPTIONS):
         table = dict(select_decomp_table())
     if torch.get_num_threads() > 1:
@@ -72,15 +142,26 @@ def inductor(graph: GraphModule, inputs: Sequence[Tensor]) -> Callable[..., Sequ
         gradient = torch.ops.aten.embedding_dense_backward.default
         del table[gradient]
         make_fallback(gradient, warn=False, override_decomp=True)  # torch 2.11 does not do this by itself.
-    compiled: Any = compile_fx(graph, list(inputs), config_patches=_INDUCTOR_OPTIONS, decompositions=table)
-    return compiled  # type: ignore[no-any-return]
+    signature = len(inputs), _count_results(graph)
+    direct: Any = None
+
+    def compile_inner(inner: GraphModule, examples: Sequence[Any], **options: Any) -> Any:
+        # torch's wrappers take a sixth of a small update. They are needed only if they change the signature.
+        nonlocal direct
+        is_same = (len(examples), _count_results(inner)) == signature
+        code = compile_fx_inner(inner, examples, **options)
+        direct = getattr(code, "current_callable", None) if is_same else None
+        return code
+
+    wrapped: Any = compile_fx(graph, list(inputs), compile_inner, _INDUCTOR_OPTIONS, decompositions=table)
+    return wrapped if direct is None else lambda *tensors: direct(list(tensors))
+
+
+def _count_results(graph: GraphModule) -> int:
+    results: Any = graph.graph.output_node().args[0]
+    return len(results)
 
 
 def each(operation: str, tensors: Sequence[Tensor], *arguments: Any) -> Any:
     """A tensor method on every tensor of a list, which on a GPU takes one kernel."""
     return getattr(torch, f"_foreach_{operation}")(tensors, *arguments)
-
-
-def validates_distributions() -> bool:
-    """Whether `torch.distributions` checks its arguments by default."""
-    return torch.distributions.Distribution._validate_args

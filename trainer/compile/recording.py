@@ -1,237 +1,232 @@
-"""One update for one kind of batch: audited, recorded, compared with the eager one, and replayed."""
+"""A captured step with its backward pass, clipping and optimizer update, recorded as one replay."""
 
 import math
 import time
 from collections.abc import Callable, Sequence
-from enum import Enum
-from numbers import Number
-from operator import attrgetter
-from typing import Any
+from itertools import chain, islice
+from operator import is_
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import increment_version
+from torch.fx import GraphModule
 
-from .. import rng
 from ..context import RunContext
-from ..utils import nested
-from ..utils.messages import describe
+from ..optimization.accumulation import AccumulationWindow
+from ..optimization.automatic import AutomaticOptimization
+from ..utils.torch_private import version_of
 from . import engines, private
-from .audit import Audit, Changing, without_value_checks
-from .eager import EagerUpdate, Result
 from .refusal import refusal
 from .rules import Rule, form_of, rules_for
-
-_CONSTANTS = (Number, str, bytes, Enum, type(None), nn.Module)
-_requires_grad = attrgetter("requires_grad")
 
 
 class Recording:
     """A replayable update. Making one leaves the weights and the RNG state as they were.
 
+    Dynamo guards what the step reads. `change` checks the rest, which is what the optimizers hold.
+
     Args:
-        eager: The update to record.
-        leaves: The leaves of the arguments of a step.
-        names: Each leaf's name, for error messages.
+        window: The optimizers to step, and their parameters.
+        graph: The step, as a function of all the tensors that it uses. Its last result is the loss.
+        inputs: Those tensors. They are known by their position in this list.
     """
 
-    def __init__(self, eager: EagerUpdate, leaves: list[Any], names: list[str], context: RunContext) -> None:
-        began = time.perf_counter()
-        self._eager, self._leaves, self._device = eager, leaves, context.strategy.root_device
-        self._is_cuda = self._device.type == "cuda"
-        self._positions = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
+    def __init__(
+        self,
+        window: AccumulationWindow,
+        optimization: AutomaticOptimization,
+        context: RunContext,
+        graph: GraphModule,
+        inputs: Sequence[Tensor],
+    ) -> None:
+        self._graph, self._optimization, self._settings = graph, optimization, context.settings.updates
+        self._is_cuda = context.strategy.root_device.type == "cuda"
+        self._optimizers = [fast_step.optimizer for fast_step in window.optimizer_steps]
+        self._leaves = {i: tensor for i, tensor in enumerate(inputs) if tensor.requires_grad}
+        if any(not leaf.is_leaf or any(private.gradient_hooks(leaf)) for leaf in self._leaves.values()):
+            problem = "training_step is given a tensor with a gradient hook or a history of its own"
+            raise refusal(problem, "Compute it in the step, or detach it")
+        parameters = set(window.parameters())
+        self._owned = [i for i, leaf in self._leaves.items() if leaf in parameters]
+        # With a single optimizer, a plain loop gives a gradient to every tensor that requires one.
+        self._wanted = list(self._leaves) if len(optimization.windows) == 1 else self._owned
+        self._resident = [i for i, t in enumerate(inputs) if t.requires_grad or isinstance(t, nn.Parameter)]
         self._rules: list[Rule] = []
-        self.left_out = list(eager.fast_steps)
+        self.left_out = list(window.optimizer_steps)
         """The optimizers whose own `step` must follow each replay."""
-        self.replays = 0
-        audit = Audit(context.module, self._device)
-        self._stand_ins = [None if v is None else Changing(names[i], i, audit) for i, v in enumerate(leaves)]
-        self._saved, self._rng_state, self.lines = audit.tensors, rng.capture(), audit.lines
-        try:
-            inputs = self._copies()
-            audit.run(lambda: eager.forward(self._around(inputs, self._stand_ins)), inputs)
-            self._record_and_compare(context.precision.name in ("32-true", "64-true"))
-        finally:
-            self._rewind(self._saved)
-        self._watch(audit)
-        self._saved.clear()
-        self._leaves = []
-        self.seconds = time.perf_counter() - began
+        self._record_and_compare(inputs, parameters, context.precision.name in ("32-true", "64-true"))
+        self._objects, self._values = self._read_objects(inputs), self._read_values(inputs)
 
-    def _copies(self) -> list[Tensor]:
-        return [self._leaves[i].detach().clone() for i in self._positions]
+    def _differentiate(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Run the step, the backward pass and the clipping. Return the step's results, then the gradients."""
+        given = [t.detach().requires_grad_(i in self._leaves) for i, t in enumerate(inputs)]
+        with torch.enable_grad():
+            *results, loss = self._graph.forward(*given)
+            if loss is not None and self._wanted:
+                loss.backward(inputs=[given[i] for i in self._wanted])
+                self._optimization.clip_parameters([given[i] for i in self._owned], None, None)
+        gradients = {i: gradient for i in self._wanted if (gradient := given[i].grad) is not None}
+        self._trained = list(gradients)
+        # After `self.count += 1` the result is an input, and must stay that tensor. Others are copied,
+        # once each, since a step may return a view of a parameter that the update is about to change.
+        positions = {id(tensor): i for i, tensor in enumerate(given)}
+        copied = {_memory_of(result): result for result in results if id(result) not in positions}
+        offsets = {memory: len(given) + n for n, memory in enumerate(copied)}
+        self._sources = [positions[id(r)] if id(r) in positions else offsets[_memory_of(r)] for r in results]
+        self._result_count = len(copied)
+        return [*(result.detach().clone() for result in copied.values()), *gradients.values()]
 
-    def _around(self, tensors: Sequence[Tensor], others: list[Any]) -> list[Any]:
-        placed = dict(zip(self._positions, tensors, strict=True))
-        return [placed.get(i, other) for i, other in enumerate(others)]
-
-    def _rewind(self, values: dict[Tensor, Tensor]) -> None:
+    def _update(self, *tensors: Tensor) -> list[Tensor]:
+        """What is recorded. It takes the step's inputs, then the tensors of each rule."""
+        count = len(tensors) - len(self._state)
+        results = self._differentiate(tensors[:count])
+        gradients = zip(self._trained, results[self._result_count :], strict=True)
+        pairs = {self._leaves[i]: (tensors[i], gradient) for i, gradient in gradients}
+        state = iter(tensors[count:])
         with torch.no_grad():
-            for tensor, before in values.items():
-                if not torch.equal(tensor, before):  # An expanded constant cannot be written to.
-                    tensor.copy_(before)
-        rng.restore(self._rng_state)
+            for rule in self._rules:
+                parameters, their_gradients = zip(*(pairs[p] for p in rule.parameters), strict=True)
+                rule.apply(parameters, their_gradients, list(islice(state, 1 + len(rule.state()))))
+        return results
 
-    def _timed(self, run: Callable[[list[Any]], Any], start: dict[Tensor, Tensor]) -> tuple[Any, float]:
-        """Run from these values on a copy of the batch, a few times, and say how long it takes."""
+    def _record_and_compare(
+        self, inputs: Sequence[Tensor], parameters: set[Tensor], is_precise: bool
+    ) -> None:
+        """Record the update, and refuse it unless it gives what the uncompiled one does."""
+        versions = [version_of([tensor]) for tensor in inputs]
+        expected, expected_inputs, eager_seconds = self._try(lambda: self._differentiate(inputs), inputs)
+        if any(tensor.is_sparse for tensor in expected):
+            raise refusal("a gradient is sparse", "Leave out the layer's sparse=True")
+        # Undoing the step raises the versions that it did not, such as those of batch norm's statistics.
+        self._written = [i for i, t in enumerate(inputs) if version_of([t]) != versions[i]] + self._trained
+        trained = [self._leaves[i] for i in self._trained]
+        self._idle = parameters - set(trained)
+        self._destinations = [(leaf, leaf in parameters) for leaf in trained]
+        recorded = []
+        for fast_step in list(self.left_out):
+            if (rules := rules_for(fast_step.optimizer, set(trained))) is not None:
+                self._rules += rules
+                self.left_out.remove(fast_step)
+                recorded.append(fast_step)
+        self._recorded = [fast_step.optimizer for fast_step in recorded]
+        self._state = [tensor for rule in self._rules for tensor in (rule.settings, *rule.state())]
+        tensors = [*inputs, *self._state]
+        if self._is_cuda:
+            resident = {*self._resident, *range(len(inputs), len(tensors))}
+            self._replay = engines.cuda_graph(
+                self._update, tensors, resident, self._written, self._result_count
+            )
+        else:
+            self._replay = engines.native(self._update, tensors, self._graph)
+        found, found_inputs, replay_seconds = self._try(lambda: self._replay(*tensors), tensors)
+
+        count, tolerance = self._result_count, 0.01 if is_precise else 0.2
+        _compare("gradients", found[count:], expected[count:], tolerance)
+        for ours, theirs in zip(found[:count], expected[:count], strict=True):
+            if is_precise:  # Or rounding would tip an argmax now and then.
+                _compare("step's results", [ours], [theirs], tolerance)
+        for i in set(range(len(inputs))) - set(self._trained):
+            _compare("buffers", [found_inputs[i]], [expected_inputs[i]], tolerance)
+
+        def step_eagerly() -> list[Tensor]:
+            for i in self._trained:
+                inputs[i].detach().copy_(expected_inputs[i])  # The step itself may have changed a weight.
+            for fast_step in recorded:
+                fast_step.step()
+            return trained
+
+        # From the same gradients: Adam makes full-sized moves of those that are only rounding errors.
+        gradients = dict(zip(trained, found[count:], strict=True))
+        for parameter in parameters:
+            parameter.grad = gradients.get(parameter)
+        weights, _, step_seconds = self._try(step_eagerly, tensors)
+        _compare("weights", [found_inputs[i] for i in self._trained], weights, 1e-4)
+        self._saving = eager_seconds + step_seconds - replay_seconds
+
+    def _try(
+        self, run: Callable[[], Sequence[Tensor]], tensors: Sequence[Tensor]
+    ) -> tuple[list[Tensor], list[Tensor], float]:
+        """Run and undo it a few times. Return copies of its results and of `tensors`, and its least time."""
         seconds = []
         for _ in range(3):
-            self._rewind(start)
-            leaves = self._around(self._copies(), self._leaves)
-            began = self._now()
-            result = run(leaves)
-            seconds.append(self._now() - began)
-        return result, min(seconds)
+            with engines.preserved(tensors):
+                began = self._now()
+                results = run()
+                seconds.append(self._now() - began)
+                results, after = ([t.detach().clone() for t in group] for group in (results, tensors))
+        return list(results), after, min(seconds)
 
     def _now(self) -> float:
         if self._is_cuda:
             torch.cuda.synchronize()
         return time.perf_counter()
 
-    def _record_and_compare(self, is_precise: bool) -> None:
-        eager, saved = self._eager, self._saved
-        expected, eager_seconds = self._timed(eager.gradients, saved)
-        expected = nested.map_tensors(expected, Tensor.clone)
-        after_step = {tensor: tensor.detach().clone() for tensor in saved}
-        self._trained = [parameter for parameter in eager.parameters if parameter.grad is not None]
-        gradients = [parameter.grad for parameter in self._trained]
-        self._rewind(saved)
-        self._choose_rules()
-        self._replay = engines.record(self._update, self._copies(), list(saved))
-        found, replay_seconds = self._timed(self.replay, saved)
-        tolerance = 0.01 if is_precise else 0.2
-        _compare("loss", [found.loss], [expected.loss], tolerance)
-        _compare("gradients", [parameter.grad for parameter in self._trained], gradients, tolerance)
-        for tensor in after_step.keys() - set(self._trained):
-            _compare("buffers", [tensor], [after_step[tensor]], tolerance)
-        if is_precise:  # Or rounding would tip an argmax now and then.
-            for (name, ours), (_, theirs) in zip(found.named(), expected.named(), strict=True):
-                _compare(name, [ours], [theirs], tolerance)
-        # From the same gradients: Adam makes full-sized moves of those that are only rounding errors.
-        moved = [parameter.detach().clone() for parameter in self._trained]
-        recorded = [fast_step for fast_step in eager.fast_steps if fast_step not in self.left_out]
-        _, step_seconds = self._timed(
-            lambda _: [fast_step.step() for fast_step in recorded], saved | after_step
-        )
-        _compare("weights", moved, self._trained, 1e-4)
-        self.saving = eager_seconds + step_seconds - replay_seconds
-        """The seconds by which a replay is quicker than the eager update."""
+    def gain(self, cost: float) -> str:
+        """A sentence on what a replay saves, and when that pays for `cost` seconds of compiling."""
+        if self._saving <= 0:
+            return "It is no quicker than the eager update."
+        steps = math.ceil(cost / self._saving)
+        return f"It saves about {self._saving * 1e6:,.0f} µs a step, and so pays after {steps:,} steps."
 
-    def _choose_rules(self) -> None:
-        is_sparse = any(p.grad is not None and p.grad.is_sparse for p in self._trained)
-        if is_sparse:
-            raise refusal("a gradient is sparse", "Leave out the layer's sparse=True")
-        for fast_step in self._eager.fast_steps:
-            if (rules := rules_for(fast_step.optimizer, set(self._trained))) is not None:
-                self._rules += rules
-                self.left_out.remove(fast_step)
-        for tensor in (*self._eager.parameters, *(t for rule in self._rules for t in rule.tensors())):
-            if tensor not in self._saved:
-                self._saved[tensor] = tensor.detach().clone()
-
-    def _update(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """What is recorded. It gives the tensors among the step's results, then the gradients."""
-        with without_value_checks():
-            result = self._eager.gradients(self._around(inputs, self._stand_ins))
-        outputs = self._learn_layout(result)
-        # Copied before the update, since a step may return a parameter or a view of one.
-        outputs = [tensor.clone() if self._is_state(tensor) else tensor for tensor in outputs]
-        with torch.no_grad():
-            for rule in self._rules:
-                rule.apply()
-        return outputs + [parameter.grad for parameter in self._trained if parameter.grad is not None]
-
-    def _is_state(self, tensor: Tensor) -> bool:
-        return any(tensor.untyped_storage() is other.untyped_storage() for other in self._saved)
-
-    def _learn_layout(self, result: Result) -> list[Tensor]:
-        """Note where each leaf of a result comes from: the graph, the step's arguments, or a constant."""
-        leaves: list[Any] = []
-        self._structure = nested.flatten(result.output, leaves)
-        self._logs = [(name, options) for name, _, _, options in result.logs]
-        leaves += [leaf for logged in result.logs for leaf in logged[1:3]] + [result.loss]
-        tensors: dict[tuple[Any, ...], tuple[int, Tensor]] = {}
-        self._constants, self._sources = leaves, []
-        for index, leaf in enumerate(leaves):
-            if isinstance(leaf, Changing):
-                index = len(leaves) + leaf.position
-            elif isinstance(leaf, Tensor):
-                if leaf.device != self._device:
-                    raise refusal(f"training_step gives a tensor on {leaf.device}", "Leave it on the GPU")
-                number, _ = tensors.setdefault(_identity(leaf), (len(tensors), leaf))
-                index = len(leaves) + len(self._stand_ins) + number
-            elif not isinstance(leaf, _CONSTANTS):
-                raise refusal(
-                    f"training_step returns or logs {describe(leaf)}",
-                    "Use tensors and numbers, in dicts, lists, tuples or dataclasses",
-                )
-            self._sources.append(index)
-        self._constants = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-        self._count = len(tensors)
-        return [tensor.detach() for _, tensor in tensors.values()]
-
-    def replay(self, leaves: list[Any]) -> Result:
-        """Run the update on the leaves of a step's arguments."""
+    def replay(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Run the update, and return the step's results. `store_gradients` comes next."""
         for rule in self._rules:
             rule.refresh()
-        results = self._replay([leaves[i] for i in self._positions])
-        outputs = results[: self._count]
-        if self._is_cuda:  # The next replay writes to the same memory.
-            outputs = [tensor.clone() for tensor in outputs]
-        if len(self._trained) < len(self._eager.parameters):
-            self._eager.clear_gradients()
-        for parameter, gradient in zip(self._trained, results[self._count :], strict=True):
-            parameter.grad = gradient
-        values = map([*self._constants, *leaves, *outputs].__getitem__, self._sources)
-        output = nested.unflatten(self._structure, values)
-        logs = [(name, next(values), next(values), options) for name, options in self._logs]
-        return Result(output, logs, next(values))
+        replayed = self._replay(*inputs, *self._state)
+        increment_version([inputs[i] for i in self._written])  # For autograd's check of in-place changes.
+        self._gradients = replayed[self._result_count :]
+        return list(map([*inputs, *replayed].__getitem__, self._sources))
 
-    def _watch(self, audit: Audit) -> None:
-        self._surroundings = surroundings = audit.surroundings()
-        for fast_step in self._eager.fast_steps:
-            optimizer = fast_step.optimizer
-            surroundings.add_entry(vars(optimizer), "param_groups", follow=False)
-            surroundings.add_entry(vars(optimizer), "state", follow=fast_step not in self.left_out)
+    def store_gradients(self) -> None:
+        """Leave the last replay's gradients in `.grad`. Those that no optimizer clears add up."""
+        for parameter in self._idle:
+            parameter.grad = None
+        for (leaf, is_cleared), gradient in zip(self._destinations, self._gradients, strict=True):
+            if is_cleared:
+                leaf.grad = gradient
+            else:
+                leaf.grad = gradient.clone() if leaf.grad is None else leaf.grad.add_(gradient)
+
+    def change(self, inputs: Sequence[Tensor]) -> str | None:
+        """What has changed, of all that this takes to be fixed and Dynamo does not guard, or `None`."""
+        objects = self._read_objects(inputs)
+        if len(objects) != len(self._objects) or not all(map(is_, objects, self._objects)):
+            return "a parameter or an optimizer's state"
+        if (values := self._read_values(inputs)) == self._values:
+            return None
+        return next(name for name in values if values[name] != self._values[name])
+
+    def _read_objects(self, inputs: Sequence[Tensor]) -> list[object]:
+        objects: list[object] = list(map(inputs.__getitem__, self._leaves))
+        for optimizer in self._optimizers:
             for group in optimizer.param_groups:
-                surroundings.add_entry(group, "params")
-        self._tensors = list(self._saved)
-        self._traits = self._read_traits()
+                objects += group, *group["params"]
+        for optimizer in self._recorded:
+            objects += chain.from_iterable(map(dict.values, optimizer.state.values()))
+        return objects
 
-    def _read_traits(self) -> tuple[list[Any], ...]:
-        optimizers = [fast_step.optimizer for fast_step in self._eager.fast_steps]
-        return (
-            [(len(optimizer.param_groups), form_of(optimizer)) for optimizer in optimizers],
-            list(map(_requires_grad, self._tensors)),
-            list(map(Tensor.data_ptr, self._tensors)),
-            list(map(private.gradient_hooks, self._eager.parameters)),
-        )
-
-    def change(self) -> str | None:
-        """What has changed, of all that the recording takes to be fixed; `None` if it still holds."""
-        if (traits := self._read_traits()) == self._traits:
-            return self._surroundings.change()
-        names = ("an optimizer's options", "requires_grad", "a tensor's .data", "a gradient hook")
-        return next(name for name, now, then in zip(names, traits, self._traits, strict=True) if now != then)
+    def _read_values(self, inputs: Sequence[Tensor]) -> dict[str, object]:
+        resident = chain(map(inputs.__getitem__, self._resident), self._state) if self._is_cuda else ()
+        return {
+            "an optimizer's options": list(map(form_of, self._optimizers)),
+            "gradient clipping": (self._settings.clip_value, self._settings.clip_algorithm),
+            "a gradient hook": any(chain.from_iterable(map(private.gradient_hooks, self._leaves.values()))),
+            "a parameter's .data": list(map(Tensor.data_ptr, resident)),  # A CUDA graph holds addresses.
+        }
 
 
-def _identity(tensor: Tensor) -> tuple[Any, ...]:
+def _memory_of(tensor: Tensor) -> tuple[object, ...]:
     """The same for a tensor and its detached twin."""
     return id(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
-def _compare(name: str, found: Sequence[Any], expected: Sequence[Any], tolerance: float) -> None:
+def _compare(name: str, found: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> None:
     """Raise unless the lists agree, as one vector, to within a fraction of its length."""
     error = size = 0.0
-    for ours, theirs in zip(found, expected, strict=True):
-        if isinstance(theirs, Tensor) and ours.shape == theirs.shape:
-            wide = torch.complex128 if theirs.is_complex() else torch.float64
-            ours, theirs = (t.detach().to(wide).nan_to_num(0, 0, 0) for t in (ours, theirs))
-            error = math.hypot(error, (ours - theirs).norm().item())
-            size = math.hypot(size, theirs.norm().item())
-        elif isinstance(theirs, Tensor) or (ours is not theirs and repr(ours) != repr(theirs)):
-            error = math.inf
+    for pair in zip(found, expected, strict=True):
+        ours, theirs = (t.to(torch.promote_types(t.dtype, torch.float64)).nan_to_num(0, 0, 0) for t in pair)
+        error = math.hypot(error, (ours - theirs).norm().item())
+        size = math.hypot(size, theirs.norm().item())
     if error > tolerance * (size + 1e-3):
-        raise refusal(
-            f"it and the eager update disagree on the {name}, by {error:.3g} in {size:.3g}",
-            "Look in training_step for hidden state and for an RNG state that is restored",
-        )
+        problem = f"it and the eager update disagree on the {name}, by {error:.3g} in {size:.3g}"
+        raise refusal(problem, "Look in training_step for custom operators and for draws on the host")

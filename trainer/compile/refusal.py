@@ -1,46 +1,47 @@
-"""The error for what a static graph cannot do, and the user's line that it names."""
+"""The error for what `compile="static"` cannot do, and the user's line that it names."""
 
 import linecache
 import os
-import sys
+import re
 import sysconfig
-import traceback
-from functools import cache
-from itertools import takewhile
-from types import FrameType
 
 import numpy as np
 import torch
 
 from ..utils.messages import printable
 
-Line = tuple[str, int]
-
-_HERE = os.path.dirname(__file__)
-_LIBRARIES = tuple(folder + os.sep for folder in (os.path.dirname(_HERE), *torch.__path__, *np.__path__))
-
-
-@cache
-def is_users(filename: str) -> bool:
-    """Whether a file is none of Treadle's, torch's, numpy's or Python's own."""
-    is_pythons = (
-        filename.startswith((sysconfig.get_path("stdlib"), "<frozen")) and "-packages" not in filename
-    )
-    return not is_pythons and not filename.startswith(_LIBRARIES)
+TO_A_BUFFER = "Keep the value in a buffer, and fill that in a hook such as on_train_batch_start"
+_TREADLE = os.path.dirname(os.path.dirname(__file__))
+_LIBRARIES = tuple(folder + os.sep for folder in (_TREADLE, *torch.__path__, *np.__path__))
 
 
-def users_line(frame: FrameType | None = None) -> Line | None:
-    """The innermost running line of the user's. One in an installed package is the second choice."""
-    # What lies beyond `Trainer.fit` only started the run.
-    stack = takewhile(lambda f: f[0].f_code.co_name != "fit", traceback.walk_stack(frame or sys._getframe()))
-    lines = [(f.f_code.co_filename, number) for f, number in stack if is_users(f.f_code.co_filename)]
-    return min(lines, key=lambda line: "-packages" in line[0] or line[0] == "<string>", default=None)
+class Refusal(RuntimeError):
+    """The update cannot be replayed. It is raised before the step has changed anything."""
 
 
-def refusal(problem: str, remedy: str, line: Line | None = None) -> RuntimeError:
-    """The error for something that `compile="static"` cannot do, with the user's line if that is known."""
-    location = ""
-    if line is not None:
-        location = f'\n  File "{line[0]}", line {line[1]}\n    {printable(linecache.getline(*line).strip())}'
+class Uncaptured(Refusal):
+    """The step is beyond Dynamo, through no mistake of the user's, and so is to run uncompiled."""
+
+    def __init__(self, reason: str, stack: str = "") -> None:
+        advice = "Training goes on uncompiled; compile=True can compile the step in parts"
+        super().__init__(f'compile="static" is not used, since {reason}. {advice}.{_users_line(stack)}')
+
+
+def refusal(problem: str, remedy: str, stack: str = "") -> Refusal:
+    """The error to raise. It quotes the user's innermost line in `stack`, a formatted traceback."""
     message = f'compile="static" replays one recorded update, but {problem}. {remedy}, or use compile=True.'
-    return RuntimeError(message + location)
+    return Refusal(message + _users_line(stack))
+
+
+def _users_line(stack: str) -> str:
+    lines = re.findall(r'File "(.*?)", line (\d+)', stack)
+    candidates = [(file, int(number)) for file, number in reversed(lines) if not file.startswith(_LIBRARIES)]
+    if not candidates:
+        return ""
+    file, number = min(candidates, key=lambda line: is_installed(line[0]))
+    return f'\n  File "{file}", line {number}\n    {printable(linecache.getline(file, number).strip())}'
+
+
+def is_installed(file: str) -> bool:
+    """Whether a source file belongs to Python, to Treadle or to an installed package."""
+    return "-packages" in file or file.startswith((*_LIBRARIES, sysconfig.get_path("stdlib"), "<frozen"))

@@ -3,6 +3,8 @@
 torch's own steps take the learning rate and the betas as Python numbers, which a graph would fix.
 """
 
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -44,82 +46,80 @@ def rules_for(optimizer: Optimizer, trained: set[Tensor]) -> list["Rule"] | None
     return [rule(optimizer, group, parameters) for group, parameters in groups if parameters]
 
 
-class Rule:
-    """Updates one group's parameters, and the optimizer's state in its usual form."""
+class Rule(ABC):
+    """Updates some parameters of one group, and keeps the optimizer's state in its usual form."""
 
     def __init__(self, optimizer: Optimizer, group: Group, parameters: list[Tensor]) -> None:
-        self._group, self._parameters = group, parameters
-        self._states = [optimizer.state[p] for p in parameters] if self._names() else []
-        for parameter, state in zip(parameters, self._states, strict=False):
-            for name in self._names():
+        self._optimizer, self._group, self.parameters = optimizer, group, parameters
+        self._names = self._state_names()
+        for parameter in parameters:
+            for name in self._names:
+                state = optimizer.state[parameter]
                 if name == "step":
                     state[name] = torch.as_tensor(state.get(name, 0)).to(parameter.device, torch.float32)
                 elif state.get(name) is None:
                     state[name] = torch.zeros_like(parameter)
-        self._numbers = self._read()
-        self._settings = torch.tensor(self._numbers, dtype=torch.float64, device=parameters[0].device)
+        self._numbers = self._read_settings()
+        self.settings = torch.tensor(self._numbers, dtype=torch.float64, device=parameters[0].device)
 
-    def tensors(self) -> list[Tensor]:
-        """What `apply` uses, beside the parameters and their gradients."""
-        return [self._settings, *(tensor for name in self._names() for tensor in self._state(name))]
+    def state(self) -> list[Tensor]:
+        """The tensors that the optimizer now holds for these parameters, one name after another."""
+        return [self._optimizer.state[p][name] for name in self._names for p in self.parameters]
 
     def refresh(self) -> None:
         """Follow what a scheduler has done to the group."""
-        if (numbers := self._read()) != self._numbers:
+        if (numbers := self._read_settings()) != self._numbers:
             self._numbers = numbers
-            self._settings.copy_(torch.tensor(numbers, dtype=torch.float64, device="cpu"), non_blocking=True)
+            self.settings.copy_(torch.tensor(numbers, dtype=torch.float64, device="cpu"), non_blocking=True)
 
-    def _state(self, name: str) -> list[Tensor]:
-        return [state[name] for state in self._states]
-
-    def _decayed(self, decay: Tensor) -> Any:
+    def _decayed(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor], decay: Tensor) -> Any:
         """The gradients, with an L2 penalty's."""
-        gradients = [parameter.grad for parameter in self._parameters]
         if not self._group["weight_decay"] or self._group.get("decoupled_weight_decay"):
             return gradients
-        return each("add", each("mul", self._parameters, decay), gradients)
+        return each("add", each("mul", parameters, decay), gradients)
 
-    def _names(self) -> tuple[str, ...]:
-        raise NotImplementedError
+    @abstractmethod
+    def _state_names(self) -> tuple[str, ...]: ...
 
-    def _read(self) -> tuple[float, ...]:
-        raise NotImplementedError
+    @abstractmethod
+    def _read_settings(self) -> tuple[float, ...]: ...
 
-    def apply(self) -> None:
-        """Update from the parameters' gradients."""
-        raise NotImplementedError
+    @abstractmethod
+    def apply(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor], tensors: list[Tensor]) -> None:
+        """Update in place. `tensors` are `settings` and `state()`, or what stands for them in a trace."""
 
 
 class _SGDRule(Rule):
-    def _names(self) -> tuple[str, ...]:
+    def _state_names(self) -> tuple[str, ...]:
         return ("momentum_buffer",) if self._group["momentum"] else ()
 
-    def _read(self) -> tuple[float, ...]:
-        return tuple(_sgd_settings(self._group))
+    def _read_settings(self) -> tuple[float, ...]:
+        return tuple(map(float, _sgd_settings(self._group)))
 
-    def apply(self) -> None:
-        rate, momentum, decay = self._settings.to(self._parameters[0].dtype)
-        moves = self._decayed(decay)
-        if buffers := self._state("momentum_buffer"):
+    def apply(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor], tensors: list[Tensor]) -> None:
+        settings, *buffers = tensors
+        rate, momentum, decay = settings.to(parameters[0].dtype)
+        moves = self._decayed(parameters, gradients, decay)
+        if buffers:
             each("mul_", buffers, momentum)
             each("add_", buffers, moves)
             moves = each("add", each("mul", buffers, momentum), moves) if self._group["nesterov"] else buffers
-        each("sub_", self._parameters, each("mul", moves, rate))
+        each("sub_", parameters, each("mul", moves, rate))
 
 
 class _AdamRule(Rule):
-    def _names(self) -> tuple[str, ...]:
+    def _state_names(self) -> tuple[str, ...]:
         return "step", "exp_avg", "exp_avg_sq"
 
-    def _read(self) -> tuple[float, ...]:
+    def _read_settings(self) -> tuple[float, ...]:
         rate, (beta1, beta2), eps, decay = _adam_settings(self._group)
         return beta1, beta2, 1 - beta1, 1 - beta2, decay, 1 - rate * decay, rate, eps
 
-    def apply(self) -> None:
-        parameters, settings, dtype = self._parameters, self._settings, self._parameters[0].dtype
-        counts, means, squares = map(self._state, self._names())
+    def apply(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor], tensors: list[Tensor]) -> None:
+        (settings, *state), count, dtype = tensors, len(parameters), parameters[0].dtype
+        counts, means, squares = state[:count], state[count:-count], state[-count:]
         beta1, beta2, rest1, rest2, decay, shrink = settings[:6].to(dtype)
-        gradients = self._decayed(decay)
+        gradients = self._decayed(parameters, gradients, decay)
         if self._group["weight_decay"] and self._group["decoupled_weight_decay"]:
             each("mul_", parameters, shrink)
         each("add_", counts, 1)
