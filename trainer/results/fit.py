@@ -8,6 +8,7 @@ from typing_extensions import TypeVar
 
 from ..state import StopReason
 from ..timing import TimeSpent
+from . import display
 from .curves import Curves
 from .types import EpochResult
 
@@ -18,7 +19,7 @@ T = TypeVar("T", covariant=True, default=Any)
 V = TypeVar("V", covariant=True, default=Any)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class FitResult(Generic[T, V]):
     """What `Trainer.fit` returns. `T` and `V` are the training and validation steps' output types."""
 
@@ -46,3 +47,15 @@ class FitResult(Generic[T, V]):
             >>> run.plot("train_loss", "val_loss").savefig("curves.png")
         """
         return self._curves.plot(names)
+
+    def _summary(self) -> display.Summary:
+        epochs, steps = display.counted(len(self.history), "epoch"), display.counted(self.global_step, "step")
+        facts = {"best checkpoint": self.best_checkpoint, "last checkpoint": self.last_checkpoint}
+        known = {name: path for name, path in facts.items() if path} | {"time": str(self.time)}
+        return display.Summary(f"FitResult: {self.stop_reason.name}, {epochs}, {steps}", self.metrics, known)
+
+    def __repr__(self) -> str:
+        return self._summary().text()
+
+    def _repr_html_(self) -> str:
+        return self._summary().html() + display.history_html(self.history)

@@ -1,14 +1,15 @@
 """How a step's output is laid out as bytes.
 
 An output's leaves go into two records. The scalar record has those of one element, and is always kept.
-The bulk record has larger tensors and pickled objects, and may be released or moved to disk.
+The bulk record has larger tensors and pickled objects, and may be released or moved to disk. The batch's
+indices in its dataset are one more leaf, so they follow the output to disk, checkpoints and other ranks.
 """
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,11 +18,13 @@ from torch import Tensor
 
 from ..utils import nested
 from .blocks import ALIGNMENT
-
-Key = str | int | None
+from .keys import Path, match
 
 # For a tensor (dtype, shape), for a numpy array (dtype, shape, "array"), and otherwise a name for the type.
 Signature = tuple[Any, ...] | str
+
+IN_ORDER = 0
+"""Stands for the number of a batch's indices, if it comes from a stream and so needs none."""
 
 
 class Kind(Enum):
@@ -67,11 +70,6 @@ class Slot:
     is_bulk: bool
     offset: int
 
-    def tensors(self, block: NDArray[np.uint8], records: NDArray[np.int64]) -> Tensor:
-        """This leaf in the records that begin at the given offsets of `block`, copied and stacked."""
-        windows = np.ndarray((len(block) - self.nbytes + 1, self.nbytes), np.uint8, block, strides=(1, 1))
-        return torch.from_numpy(windows[records + self.offset]).view(self.dtype).view(-1, *self.shape)
-
     def tensor(self, block: NDArray[np.uint8], record: int) -> Tensor:
         """This leaf in one record, copied."""
         start = record + self.offset
@@ -84,12 +82,30 @@ class Slot:
         return tensor.item() if self.kind is Kind.NUMBER else tensor
 
 
-class Layout:
-    """The slots shared by all outputs that have the same structure, types and shapes."""
+class Found(NamedTuple):
+    """A part of a layout. If `rest` is not empty, that path leads on from the part's value."""
 
-    def __init__(self, number: int, structure: nested.Structure, signatures: tuple[Signature, ...]) -> None:
+    structure: nested.Structure
+    slots: list[Slot]
+    rest: Path
+
+
+class Layout:
+    """The slots shared by all outputs that have the same structure, types and shapes.
+
+    Args:
+        num_indices: How many dataset indices the batch has; `IN_ORDER`; or `None` if they are unknown.
+    """
+
+    def __init__(
+        self,
+        number: int,
+        structure: nested.Structure,
+        signatures: tuple[Signature, ...],
+        num_indices: int | None = None,
+    ) -> None:
         self.number = number
-        self.structure, self.signatures = structure, signatures
+        self.structure, self.signatures, self.num_indices = structure, signatures, num_indices
         self.slots: list[Slot] = []
         ends = {False: 0, True: 0}  # The bytes used in each record so far, by `is_bulk`.
         for index, signature in enumerate(signatures):
@@ -99,34 +115,58 @@ class Layout:
             offset = aligned(ends[is_bulk], dtype.itemsize)
             self.slots.append(Slot(index, kind, dtype, shape, count * dtype.itemsize, is_bulk, offset))
             ends[is_bulk] = offset + count * dtype.itemsize
-        self.scalar_bytes, self.bulk_bytes = aligned(ends[False]), aligned(ends[True])
         self.scalars = [slot for slot in self.slots if slot.nbytes and not slot.is_bulk]
         self.bulk = [slot for slot in self.slots if slot.nbytes and slot.is_bulk]
         self.objects = [slot for slot in self.slots if slot.kind is Kind.OBJECT]
+        self.has_bulk = bool(self.bulk or self.objects)
+        self.indices: Slot | None = None
+        """Where the batch's indices are. An output that cannot hold a value for each sample has none."""
+        has_items = self.has_bulk or any(slot.shape for slot in self.slots) or _has_sequence(structure)
+        if num_indices and (has_items or num_indices == 1):
+            offset, nbytes = aligned(ends[self.has_bulk], 8), 8 * num_indices
+            self.indices = Slot(-1, Kind.ARRAY, torch.int64, (num_indices,), nbytes, self.has_bulk, offset)
+            ends[self.has_bulk] = offset + nbytes
+        self.scalar_bytes, self.bulk_bytes = aligned(ends[False]), aligned(ends[True])
 
-    @property
-    def keys(self) -> tuple[Hashable, ...]:
-        """The names, or else the positions, of the output's fields."""
-        if self.structure is None:
-            return ()
-        cls, keys, children = self.structure
-        return keys or nested.field_names(cls) or tuple(range(len(children)))
+    def find(self, path: Path) -> Found | None:
+        """The part of the output that `path` names. A `None` on the way stands for all that is beneath it."""
+        structure, slots = self.structure, self.slots
+        if structure is None and path == ("loss",) and self.scalars:  # A bare number is its own loss.
+            return Found(None, slots, ())
+        while path and structure is not None:
+            cls, _, children = structure
+            if (matched := match(keys_of(structure), path, is_sequence=structure[1] is None)) is None:
+                name = str(path[0]).partition(".")[0]
+                is_property = isinstance(getattr(cls, name, None), property)
+                return Found(structure, slots, path) if is_property else None
+            index, path = matched
+            start = sum(map(_count_leaves, children[:index]))
+            structure, slots = children[index], slots[start : start + _count_leaves(children[index])]
+        if path and slots[0].kind is not Kind.OBJECT:
+            return Found(None, slots, ()) if slots[0].kind is Kind.NONE else None
+        return Found(structure, slots, path)
 
-    def find(self, key: Key) -> tuple[nested.Structure, list[Slot]] | None:
-        """The structure and slots of one field, or of the whole output if `key` is `None`."""
-        if key is None or (self.structure is None and self.slots[0].kind is Kind.NONE):
-            return self.structure, self.slots
-        if self.structure is None:  # A bare number is its own loss.
-            return (None, self.slots) if key == "loss" and self.scalars else None
-        _, names, children = self.structure
-        if names is None and isinstance(key, int) and -len(children) <= key < len(children):
-            index = key % len(children)
-        elif key in self.keys:
-            index = self.keys.index(key)
-        else:
-            return None
-        start = sum(map(_count_leaves, children[:index]))
-        return children[index], self.slots[start : start + _count_leaves(children[index])]
+
+def keys_of(structure: nested.Structure) -> tuple[Hashable, ...]:
+    """The names, or else the positions, of a container's fields."""
+    if structure is None:
+        return ()
+    cls, keys, children = structure
+    return keys or nested.field_names(cls) or tuple(range(len(children)))
+
+
+def is_sequence(structure: nested.Structure) -> bool:
+    """Whether this is a plain list or tuple, whose items have no names."""
+    return structure is not None and structure[0] in (list, tuple)
+
+
+def field_paths(structure: nested.Structure, by_position: bool = False) -> Iterator[Path]:
+    """The path of each leaf, list and tuple. With `by_position`, an outermost list or tuple is entered."""
+    if structure is None or (is_sequence(structure) and not by_position):
+        yield ()
+        return
+    for key, child in zip(keys_of(structure), structure[2], strict=True):
+        yield from ((key, *path) for path in field_paths(child))
 
 
 def aligned(nbytes: int, alignment: int = ALIGNMENT) -> int:
@@ -141,6 +181,10 @@ def _parse(signature: Signature) -> tuple[Kind, torch.dtype, tuple[int, ...]]:
     if signature in _NUMBER_TYPES:
         return Kind.NUMBER, _NUMBER_TYPES[signature], ()
     return Kind(signature), torch.uint8, ()
+
+
+def _has_sequence(structure: nested.Structure) -> bool:
+    return structure is not None and (is_sequence(structure) or any(map(_has_sequence, structure[2])))
 
 
 def _count_leaves(structure: nested.Structure) -> int:
