@@ -114,6 +114,16 @@ def memory_of_workers():
     return found[0], found[4]
 
 
+def share_of_ram_in_heap():
+    """How large the heap gets on a machine where a dataset of small tensors has filled most of the RAM."""
+    samples = [torch.ones(MB // 16, dtype=torch.uint8) for _ in range(6000)]
+    ram, sizes = len(glibc._heap()) * 3 // 2, []
+    glibc.installed_bytes = lambda: ram
+    trainer().fit(Hungry(on_step=lambda _: sizes.append(len(glibc._heap()))), loader(16))
+    del samples
+    return max(sizes) / ram
+
+
 def has_same_weights():
     model, expected = Hungry(), by_hand(Net(), loader())
     trainer().fit(model, loader())
@@ -134,6 +144,7 @@ CASES = {
     "peak": partial(peak_with_growing_shapes, lambda model, data: trainer().fit(model, data)),
     "peak by hand": partial(peak_with_growing_shapes, by_hand),
     "workers": memory_of_workers,
+    "share of RAM": share_of_ram_in_heap,
     "same weights": has_same_weights,
 }
 

@@ -55,10 +55,11 @@ class HeapKeeper:
 
     def _add_reserve(self, limiter: "_MemoryLimiter") -> None:
         limiter.stop()
-        # Linux refuses to fork a process that has one mapping larger than the RAM.
-        size = min(_RESERVE_PER_PEAK * limiter.resident_peak, glibc.installed_bytes() // 2)
+        # Linux refuses to fork a process with one mapping larger than the RAM, and the heap is one mapping.
+        room = glibc.installed_bytes() * 3 // 4 - limiter.resident_peak
+        size = min(_RESERVE_PER_PEAK * limiter.resident_peak, room)
         _free_held_blocks()
-        blocks = sorted(glibc.take_blocks(size // glibc.BLOCK_BYTES))
+        blocks = sorted(glibc.take_blocks(max(1, size // glibc.BLOCK_BYTES)))
         if not blocks:
             self.close()
             return
