@@ -1,6 +1,6 @@
 """Treadle beside the plain loop, Ignite and Lightning, each with its default settings.
 
-Usage: python benchmarks/loop.py [--device cuda] [--rounds 5] [--only TEXT] [--chart FILE]
+Usage: python benchmarks/loop.py [--device cuda] [--rounds 3] [--only TEXT ...] [--chart FILE]
 """
 
 import argparse
@@ -62,8 +62,8 @@ def draw(results, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", default="", help="run the workloads whose names contain this")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", nargs="+", default=[""], help="run the workloads whose names contain these")
     parser.add_argument("--chart", help="write a chart to this PNG file")
     options = parser.parse_args()
     hardware = (
@@ -73,7 +73,7 @@ def main():
     print("| Work | Treadle, µs a batch | vs plain | vs Ignite | vs Lightning |\n|---|--:|--:|--:|--:|")
     results = {}
     for name, prepare in races(options.device):
-        if options.only in name:
+        if any(text in name for text in options.only):
             runs, steps = prepare()
             seconds = results[name] = race(runs, options.rounds)
             ratios = " | ".join(f"{speed_up(seconds, peer):.2f}x" for peer in PEERS)

@@ -2,7 +2,7 @@
 
 Usage: python benchmarks/models.py [--models gpt cnn] [--contenders Treadle plain] [--turns 5]
 
-After a warm-up the processes take turns of about a second, so that noise falls on all alike. Those that wait
+After a warm-up the processes take turns of a step or a few, so that noise falls on all alike. Those that wait
 are suspended, with their loaders' workers. The speed is that of the steps, with their data and logging, and
 the peak memory is that of the whole run, with its checkpoint. It needs Linux.
 """
@@ -46,7 +46,7 @@ def with_plain_loop(workload, model, loader, stage, on_step):
                 optimizer.zero_grad()
 
 
-def with_trainer(base, trainer, workload, model, loader, stage, on_step):
+def with_trainer(base, trainer, workload, model, loader, stage, on_step, fused=None):
     class Module(base):
         def __init__(self):
             super().__init__()
@@ -61,15 +61,16 @@ def with_trainer(base, trainer, workload, model, loader, stage, on_step):
         validation_step = training_step
 
         def configure_optimizers(self):
-            return torch.optim.AdamW(self.parameters(), 1e-4)
+            return torch.optim.AdamW(self.parameters(), 1e-4, fused=fused)
 
     getattr(trainer, stage)(Module(), loader)
 
 
-def with_treadle(*arguments, **options):
+def with_treadle(*arguments, fused=None, **options):
     import treadle
 
-    with_trainer(treadle.Module, treadle.Trainer(max_epochs=1, accelerator="cpu", **options), *arguments)
+    trainer = treadle.Trainer(max_epochs=1, accelerator="cpu", **options)
+    with_trainer(treadle.Module, trainer, *arguments, fused=fused)
 
 
 def with_lightning(*arguments):
@@ -108,7 +109,8 @@ def share_of_kernels(workload, model, stage):
             profiler.stop()
 
     loader = workload.loader(WARM_UP_STEPS + workload.turn + 1)
-    with_treadle(workload, model, loader, stage, on_step, enable_checkpointing=False)
+    # Under a profiler Treadle leaves the update to torch, which takes the fused kernel only if it is asked.
+    with_treadle(workload, model, loader, stage, on_step, fused=True, enable_checkpointing=False)
     events = [event for event in profiler.key_averages() if KERNELS.search(event.key)]
     return sum(event.self_cpu_time_total for event in events) / 1e6 / (times[1] - times[0])
 
@@ -146,7 +148,7 @@ class Contender:
         self.folder = cleanup.enter_context(tempfile.TemporaryDirectory())
         self.connection, theirs = multiprocessing.Pipe()
         arguments = contender, name, options, self.folder, theirs
-        self.process = multiprocessing.get_context("spawn").Process(target=contend, args=arguments)
+        self.process = multiprocessing.Process(target=contend, args=arguments)
         self.process.start()
         theirs.close()
         cleanup.callback(self.kill)
@@ -204,6 +206,11 @@ def print_row(cells):
     print(f"| {' | '.join(cells)} |", flush=True)
 
 
+def print_means(title, rows):
+    means = map(statistics.geometric_mean, zip(*rows, strict=True))
+    print_row([title, "", "", "", *(f"{mean:.2f}x" for mean in means)])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
@@ -214,21 +221,25 @@ def main():
     add("--stage", choices=["fit", "validate"], default="fit")
     add("--no-limit", action="store_true", help="do not profile the share of time in kernels")
     options = parser.parse_args()
+    multiprocessing.set_start_method("forkserver")
+    multiprocessing.set_forkserver_preload(["torch._dynamo"])  # Every optimizer imports it, which is slow.
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, medians of {options.turns} turns\n")
-    rows = []
+    rows = {}
     for name in options.models:
         results = race(name, options)
         ratios, own = ratios_of(results), results[options.contenders[0]]
         if not rows:
             print_row(["Model", f"{options.contenders[0]}, ms a step", "Peak MB", "In kernels", *ratios])
             print("|---|" + "--:|" * (3 + len(ratios)))
-        rows.append(ratios)
+        rows[name] = list(ratios.values())
         milliseconds = statistics.median(own.seconds) / WORKLOADS[name].turn * 1e3
         share = f"{own.kernel_share:.0%}" if own.kernel_share else ""
         cells = [name, f"{milliseconds:,.0f}", f"{own.peak_bytes / 1e6:,.0f}", share]
         print_row([*cells, *(f"{ratio:.2f}x" for ratio in ratios.values())])
-    means = [statistics.geometric_mean(row[column] for row in rows) for column in rows[0]]
-    print_row(["Geometric mean", "", "", "", *(f"{mean:.2f}x" for mean in means)])
+    print_means("Geometric mean", rows.values())
+    compute_bound = [row for name, row in rows.items() if WORKLOADS[name].is_compute_bound]
+    if 0 < len(compute_bound) < len(rows):
+        print_means("Of the compute-bound models", compute_bound)
 
 
 if __name__ == "__main__":

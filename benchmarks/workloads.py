@@ -70,8 +70,11 @@ def classify(model, batch):
     return cross_entropy(model(batch[0]), batch[1])
 
 
-def near_empty(device, batch=tuple, **options):
-    """One weight, so that nearly all the time is the trainer's. `batch` is the type of a batch."""
+def near_empty(device, batch=tuple, dataset=None, **options):
+    """One weight, so that nearly all the time is the trainer's.
+
+    The data is a list of batches of the type `batch`, or else a DataLoader over a `dataset` of that class.
+    """
 
     def model():
         module = nn.Module()
@@ -83,7 +86,8 @@ def near_empty(device, batch=tuple, **options):
 
     inputs, labels = torch.ones(2, 4, device=device)
     key, one = ("inputs", {"inputs": inputs, "labels": labels}) if batch is dict else (0, (inputs, labels))
-    return Work(model, [one] * 5000, step, torch.optim.SGD, device=device, **options)
+    batches = loader(2000, 2, kind=dataset) if dataset else [one] * 2000
+    return Work(model, batches, step, torch.optim.SGD, device=device, **options)
 
 
 def with_labels(loss, batch):
@@ -97,30 +101,32 @@ def workloads(device):
     return {
         "small MLP, TensorDataset": lambda: small(loader(700, 32, 64)),
         "wider MLP, batch 128": lambda: Work(
-            partial(mlp, 200, 256), loader(250, 128, 200), classify, epochs=3, device=device
+            partial(mlp, 200, 256), loader(100, 128, 200), classify, epochs=3, device=device
         ),
-        "small MLP, own Dataset": lambda: small(loader(700, 32, 64, kind=Pairs)),
-        "small MLP, IterableDataset": lambda: small(loader(700, 32, 64, kind=Stream)),
-        "small MLP, accumulating 4": lambda: small(loader(700, 32, 64), accumulate=4),
-        "small MLP, dict output": lambda: small(loader(700, 32, 64), output=with_labels),
+        "small MLP, own Dataset": lambda: small(loader(350, 32, 64, kind=Pairs)),
+        "small MLP, IterableDataset": lambda: small(loader(350, 32, 64, kind=Stream)),
+        "small MLP, accumulating 4": lambda: small(loader(350, 32, 64), accumulate=4),
+        "small MLP, dict output": lambda: small(loader(350, 32, 64), output=with_labels),
         "small MLP, dataclass output": lambda: small(
-            loader(700, 32, 64), output=lambda loss, batch: Out(loss, batch[1])
+            loader(350, 32, 64), output=lambda loss, batch: Out(loss, batch[1])
         ),
         "small MLP, predict": lambda: small(
-            loader(3000, 32, 64), step=lambda model, batch: model(batch[0]), epochs=1, stage="predict"
+            loader(2000, 32, 64), step=lambda model, batch: model(batch[0]), epochs=1, stage="predict"
         ),
         "near-empty, nothing logged": lambda: near_empty(device, logged=0),
         "near-empty, 1 value": lambda: near_empty(device),
         "near-empty, dict batch and output": lambda: near_empty(device, dict, output=with_labels),
+        "near-empty, TensorDataset": lambda: near_empty(device, dataset=TensorDataset),
+        "near-empty, own Dataset": lambda: near_empty(device, dataset=Pairs),
         "near-empty, 10 values": lambda: near_empty(device, logged=10),
         "near-empty validation, 1 value": lambda: near_empty(device, stage="validate"),
         "near-empty validation, 10 values": lambda: near_empty(device, logged=10, stage="validate"),
         "CNN": lambda: Work(
-            partial(cnn, 16 * scale), loader(120, 64 * scale, 3, 32, 32), classify, device=device
+            partial(cnn, 16 * scale), loader(15 * depth, 64 * scale, 3, 32, 32), classify, device=device
         ),
         "transformer": lambda: Work(
             partial(transformer, 96 * scale, depth),
-            loader(120, 2 * depth + 12, 48 * scale, 96 * scale),
+            loader(15 * depth, 2 * depth + 12, 48 * scale, 96 * scale),
             classify,
             device=device,
         ),
@@ -212,7 +218,7 @@ def gan(device):
             return optimizers_of(self.pair)
 
     parts = make, optimizers_of, run
-    return as_runs(Gan, loader(800, 32, 64), device, hand_written(*parts, device), manual(*parts)), 800
+    return as_runs(Gan, loader(400, 32, 64), device, hand_written(*parts, device), manual(*parts)), 400
 
 
 def lstm(device):
@@ -245,4 +251,4 @@ def lstm(device):
             return optimizers_of(self.model)
 
     parts = make, optimizers_of, run
-    return as_runs(Lstm, loader(80, 32, 100, 32), device, hand_written(*parts, device), manual(*parts)), 80
+    return as_runs(Lstm, loader(25, 32, 100, 32), device, hand_written(*parts, device), manual(*parts)), 25

@@ -23,12 +23,13 @@ def predict_next_token(model, batch):
 
 @dataclass(frozen=True)
 class Workload:
-    """`loader(n)` gives `n` batches, and `turn` steps take about a second on two cores."""
+    """`loader(n)` gives `n` batches, and `turn` steps take about half a second on two cores."""
 
     model: Callable[[], nn.Module]
     loader: Callable[[int], DataLoader]
     turn: int
     loss: Callable = classify
+    is_compute_bound: bool = True
 
 
 # Data.
@@ -220,13 +221,13 @@ def recommender(rows=300_000, width=64, fields=16):
 
 
 WORKLOADS = {
-    "resnet": Workload(resnet, batches_of(32, partial(image, 96)), 3),
-    "cnn": Workload(partial(cnn, (32, 64, 128, 256)), batches_of(64, partial(image, 64)), 4),
-    "mobilenet": Workload(mobilenet, batches_of(32, partial(image, 96)), 3),
-    "unet": Workload(UNet, batches_of(8, partial(image_and_mask, 128)), 3),
-    "gpt": Workload(GPT, batches_of(16, partial(tokens, 20_000, 128)), 2, predict_next_token),
+    "resnet": Workload(resnet, batches_of(32, partial(image, 96)), 1),
+    "cnn": Workload(partial(cnn, (32, 64, 128, 256)), batches_of(64, partial(image, 64)), 2),
+    "mobilenet": Workload(mobilenet, batches_of(32, partial(image, 96)), 2),
+    "unet": Workload(UNet, batches_of(8, partial(image_and_mask, 128)), 2),
+    "gpt": Workload(GPT, batches_of(16, partial(tokens, 20_000, 128)), 1, predict_next_token),
     "gpt-varying": Workload(
-        GPT, batches_of(8, partial(tokens, 20_000, 256), collate=cut_to_any_length), 3, predict_next_token
+        GPT, batches_of(8, partial(tokens, 20_000, 256), collate=cut_to_any_length), 2, predict_next_token
     ),
     "distilgpt2": Workload(
         distilgpt2,
@@ -234,9 +235,14 @@ WORKLOADS = {
         1,
         lambda model, batch: model(batch, labels=batch).loss,
     ),
-    "lstm": Workload(LSTM, batches_of(20, partial(tokens, 10_000, 35)), 3, predict_next_token),
+    "lstm": Workload(LSTM, batches_of(20, partial(tokens, 10_000, 35)), 1, predict_next_token),
     "embeddings": Workload(
-        recommender, batches_of(512, lambda: (tokens(300_000, 15), random.randrange(10))), 8
+        recommender,
+        batches_of(512, lambda: (tokens(300_000, 15), random.randrange(10))),
+        3,
+        is_compute_bound=False,
     ),
-    "jpeg": Workload(partial(cnn, (8, 16, 32)), batches_of(64, photograph, decode_and_augment), 6),
+    "jpeg": Workload(
+        partial(cnn, (8, 16, 32)), batches_of(64, photograph, decode_and_augment), 3, is_compute_bound=False
+    ),
 }
