@@ -127,7 +127,7 @@ def _recording(name):
             "lr": [optimizer.param_groups[0]["lr"] for optimizer in trainer.optimizers],
         }
         if name == "on_train_batch_end":
-            seen["outputs"] = {key: float(value) for key, value in args[0].items()}
+            seen["outputs"] = {key: torch.as_tensor(value).tolist() for key, value in args[0].items()}
             seen["batch"] = (loop.batch_idx, loop.total_batch_idx)
         is_final = name.endswith("_end") and (trainer.training or "batch" not in name)
         if self.with_metrics and is_final and not trainer.sanity_checking:

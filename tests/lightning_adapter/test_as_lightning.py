@@ -19,7 +19,7 @@ from lightning_adapter.programs import (
     dataset,
     observe,
 )
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, TensorDataset, random_split
 
 pytestmark = IGNORE_ADVICE
 
@@ -170,6 +170,45 @@ class NewOptimizer(Model):
             self.trainer.strategy.setup_optimizers(self.trainer)
 
 
+class ValidatesWithoutData(Model):
+    def val_dataloader(self):
+        return DataLoader(range(2), collate_fn=lambda samples: None)
+
+    def validation_step(self, batch):
+        self.log("val_loss", float(batch is None), batch_size=1)
+
+
+class SplitsAtRandom(Model):
+    def val_dataloader(self):
+        return DataLoader(random_split(dataset(20), [10, 10])[0], batch_size=4)
+
+
+class MovesWithEpoch(TensorDataset):
+    def set_epoch(self, epoch):
+        self.tensors = tuple(tensor + epoch for tensor in self.tensors)
+
+
+class SetsEpochs(Model):
+    """Lightning tells the sampler of each epoch, and not the dataset."""
+
+    def train_dataloader(self):
+        samples = MovesWithEpoch(*dataset(24).tensors)
+        return DataLoader(samples, batch_sampler=BatchSampler(DistributedSampler(samples, 1, 0), 4, False))
+
+
+class ReducesInBackward(Model):
+    def training_step(self, batch):
+        return (self.net(batch[0]) - batch[1]) ** 2
+
+    def backward(self, loss):
+        loss.mean().backward()
+
+
+class LogsMoreOften(Model):
+    def on_train_epoch_end(self):
+        self.trainer.log_every_n_steps = 1
+
+
 class Thaw(callbacks.BaseFinetuning):
     def freeze_before_training(self, module):
         self.freeze(module.net[0])
@@ -224,6 +263,11 @@ CASES = {
     "max_steps at a stream's end": {"model_class": Streaming, "max_steps": 5},
     "reloading": {"model_class": Growing, "reload_dataloaders_every_n_epochs": 1},
     "dataloader_iter": {"model_class": FetchesItself},
+    "batches that are None": {"model_class": ValidatesWithoutData},
+    "random loader hook": {"model_class": SplitsAtRandom, "reload_dataloaders_every_n_epochs": 1},
+    "set_epoch": {"model_class": SetsEpochs},
+    "own backward": {"model_class": ReducesInBackward},
+    "new logging interval": {"model_class": LogsMoreOften},
     "limits": {"limit_train_batches": 0.5, "limit_val_batches": 1, "num_sanity_val_steps": 0},
     "no validation": {"limit_val_batches": 0},
     "max_steps": {"max_steps": 8, "callbacks": best()},
@@ -262,6 +306,8 @@ CASES = {
         "model_class": HeadOnly,
     },
     "ema": {"callbacks": lambda: [callbacks.EMAWeightAveraging()]},
+    "pruning": {"callbacks": lambda: [callbacks.ModelPruning("random_unstructured", amount=0.2)]},
+    "timer": {"max_time": "00:00:00:00", "min_steps": 3},
     "fine-tuning": {"model_class": HeadOnly, "callbacks": lambda: [Thaw()]},
 }
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torchmetrics
 from lightning.pytorch import callbacks
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy
@@ -20,6 +21,10 @@ pytestmark = [IGNORE_ADVICE, pytest.mark.slow]
 class Collects(Model):
     """The ranks get 5 and 4 validation samples, so that one has a batch more."""
 
+    def __init__(self):
+        super().__init__()
+        self.joined = torchmetrics.CatMetric()
+
     def val_dataloader(self):
         return DataLoader(dataset(9, 1), batch_size=4)
 
@@ -28,10 +33,13 @@ class Collects(Model):
 
     def validation_step(self, batch):
         self.targets.append(batch[1])
+        self.joined.update(batch[1].flatten())
         self.log("mean", batch[1].mean())
 
     def on_validation_epoch_end(self):
         self.gathered = self.all_gather(torch.cat(self.targets)).flatten()
+        self.computed = self.joined.compute()
+        self.joined.reset()
 
 
 def fit(cls, strategy, model_class=Model, seed=0, ckpt_path=None, **arguments):
@@ -61,7 +69,8 @@ def ddp_has_lightnings_weights():
 def validation_counts_each_sample_once():
     trainer, targets = fit(Adapter, "ddp", Collects), dataset(9, 1).tensors[1].flatten()
     torch.testing.assert_close(trainer.callback_metrics["mean"], targets.mean())
-    assert sorted(trainer.lightning_module.gathered.tolist()) == sorted(targets.tolist())
+    for found in (trainer.lightning_module.gathered, trainer.lightning_module.computed):
+        assert sorted(found.tolist()) == sorted(targets.tolist())
 
 
 def sigterm_on_one_rank_saves_all():
@@ -78,6 +87,29 @@ def sigterm_on_one_rank_saves_all():
         )
     resumed = fit(Adapter, "ddp", seed=1, ckpt_path="checkpoints/last.ckpt")
     torch.testing.assert_close(whole(resumed), whole(fit(Adapter, "ddp")), rtol=0, atol=0)
+
+
+class DrawsItsData(Model):
+    def setup(self, stage):
+        torch.manual_seed(self.global_rank)
+
+    def train_dataloader(self):
+        return DataLoader(dataset(8, int(torch.randint(1000, ()))), batch_size=4)
+
+
+def each_rank_draws_its_own_data():
+    expected, found = (
+        fit(cls, "ddp", DrawsItsData, use_distributed_sampler=False) for cls in (Original, Adapter)
+    )
+    torch.testing.assert_close(whole(found), whole(expected))
+
+
+class NotesItsBatches(Model):
+    def on_fit_start(self):
+        self.seen = []
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.seen.append((self.current_epoch, batch_idx))
 
 
 def fsdp_trains_saves_and_resumes():
@@ -110,12 +142,21 @@ def run_cases(rank, port, folder):
     ddp_has_lightnings_weights()
     validation_counts_each_sample_once()
     sigterm_on_one_rank_saves_all()
+    each_rank_draws_its_own_data()
     fsdp_trains_saves_and_resumes()
 
 
 def test_on_two_ranks(tmp_path):
     arguments = (LightningEnvironment().main_port, tmp_path)
     torch.multiprocessing.start_processes(run_cases, arguments, nprocs=2, start_method="fork")
+    alone = Adapter(max_epochs=3, logger=False, enable_checkpointing=False, **QUIET)
+    alone.fit(NotesItsBatches(), ckpt_path=tmp_path / "checkpoints/last.ckpt")
+    first_batch = alone.lightning_module.seen[0][1]  # As in Lightning, the epoch gets the batches it lacks.
+    assert first_batch in (1, 2)
+    assert (
+        alone.lightning_module.seen
+        == [(epoch, index) for epoch in (1, 2) for index in range(6)][first_batch:]
+    )
 
 
 def test_lightnings_launcher_brings_the_weights_back(tmp_path, monkeypatch):

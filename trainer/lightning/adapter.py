@@ -71,8 +71,6 @@ class Adapter(Mixin):
             return
         self._arguments = kwargs
         super().__init__(*args, **strategies.prepare_arguments(self._lightning, kwargs))
-        bar = self.progress_bar_callback
-        self._default_bar = None if any(bar is one for one in given) else bar
         strategies.adapt(self._lightning, self.strategy)
         extend(self.fit_loop, _FitLoop)
         for loop in (

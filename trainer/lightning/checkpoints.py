@@ -1,5 +1,6 @@
 """Treadle's entry in a checkpoint of Lightning's, which makes a resume from it exact."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -42,6 +43,7 @@ class Checkpoints(Mixin):
     _weights_only: bool | None = None
     _is_read_ahead = False
     _resume: tuple[ResumeState, list[int]] | None = None
+    _of_old_ranks: Sequence[Any] = ()
 
     def dump_checkpoint(self, weights_only: bool | None = False) -> dict[str, Any]:
         """Lightning's checkpoint, with the entry unless only weights are wanted. All ranks call it."""
@@ -61,9 +63,8 @@ class Checkpoints(Mixin):
     def before_setup(self) -> None:
         """Give `setup` the RNG state that it first had, so that a random split comes out the same."""
         if self._path and not self.trainer.strategy.restore_checkpoint_after_setup:
-            with suppress(
-                Exception
-            ):  # `setup` may be what makes the file readable. If not, Lightning raises.
+            # `setup` may be what makes the file readable. If not, Lightning raises later.
+            with suppress(Exception):
                 super().resume_start(self._path, self._weights_only)
                 self._is_read_ahead = True
         if self._is_read_ahead and (resume := self._resume_state()) and resume.rank_state:
@@ -91,12 +92,19 @@ class Checkpoints(Mixin):
                 f"{path} was written by a newer version of Treadle. Upgrade Treadle to resume it."
             )
         ranks = entry["ranks"]
-        own = ranks[self.trainer.global_rank if len(ranks) == self.trainer.world_size else 0]
-        state = serialize.decode(own, trusted=self._weights_only is False)
-        require(state, f"checkpoint[{RESUME_KEY!r}]", path)
+        is_resized = len(ranks) != self.trainer.world_size
+        needed = ranks if is_resized else [ranks[self.trainer.global_rank]]
+        states = serialize.decode(needed, trusted=self._weights_only is False)
+        require(states, f"checkpoint[{RESUME_KEY!r}]", path)
+        state, self._of_old_ranks = states[0], states if is_resized else ()
         return ResumeState(progress=Progress(**state["progress"]), rank_state=state, world_size=len(ranks))
 
     def take_resume_state(self) -> ResumeState:
         """What the training loop that now begins starts from. Without Treadle's entry, it is empty."""
         loaded, self._resume, self.state_at_stop = self._resume, None, None
         return loaded[0] if loaded and loaded[1] == counters_of(self.trainer) else ResumeState()
+
+    def take_states_of_old_ranks(self) -> Sequence[Any]:
+        """Every rank's state in the checkpoint, if it was saved by another number of ranks."""
+        states, self._of_old_ranks = self._of_old_ranks, ()
+        return states

@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
 from torch.utils.data import DataLoader
 
+from .. import rng
 from ..context import RunContext
 from ..data.combined import CombinedLoader
-from ..data.resumable import Fetched
+from ..data.resumable import Fetched, ResumableLoader
+from ..data.sharding import DataSharding
 from ..data.stage_loaders import StageLoaders
 from ..state import Stage
 from .mixins import Mixin, extend
@@ -27,6 +30,26 @@ class Loaders(StageLoaders):
         """Whether a batch is a list with one batch of each loader, which `nest` must put into shape."""
         self.fetcher: Any = None
         """What feeds a step that takes `dataloader_iter`."""
+
+    def _make_loaders(self) -> None:
+        """As in Lightning, the hook draws from this rank's global RNG. Only a resume gives it a copy."""
+        self._get = self._request
+        if self._creation is None:
+            self._creation = {"epoch": self._progress.epoch, "rng": rng.capture(rng.HOST_RNGS)}
+            loaders = self._request()
+            self._get = lambda: loaders
+        super()._make_loaders()
+
+    def _wrap(self, loader: Any, sharding: DataSharding, saved_kind: Any) -> ResumableLoader:
+        """Lightning has divided the data already, so the ranks share no order."""
+        wrapped = super()._wrap(loader, replace(sharding, shared_rng=None), saved_kind)
+        extend(wrapped, _SetsEpochOfSamplers)
+        return wrapped
+
+    def _wrap_loaders(self) -> None:
+        super()._wrap_loaders()
+        for loader in self.loaders if self._name != "train" else ():
+            extend(loader.resumable, _KeepsNone)
 
     def _request(self) -> Any:
         trainer, loop, name = self._trainer, self._loop, self._name
@@ -95,6 +118,26 @@ class Loaders(StageLoaders):
         """Nest one batch of each loader as the user has nested the loaders."""
         unflatten = self._trainer._lightning.utilities.combined_loader.tree_unflatten
         return unflatten(batches, self._combined._spec)
+
+
+class NoneBatch:
+    """Stands for a batch that is `None` on its way to an evaluation step, since Treadle would skip that."""
+
+
+class _KeepsNone(Mixin):
+    def next(self) -> Any:
+        fetched = super().next()
+        return (NoneBatch, 1) if fetched is not None and fetched[0] is None else fetched
+
+
+class _SetsEpochOfSamplers(Mixin):
+    """A `ResumableLoader` that calls `set_epoch` where Lightning does, and so not on datasets."""
+
+    def _set_epoch_targets(self) -> dict[str, Any]:
+        sampler = getattr(self.user_loader, "sampler", None)
+        batched = getattr(getattr(self.user_loader, "batch_sampler", None), "sampler", None)
+        found = {".sampler": sampler, ".batch_sampler.sampler": None if batched is sampler else batched}
+        return {path: one for path, one in found.items() if callable(getattr(one, "set_epoch", None))}
 
 
 class _LookingAhead(Mixin):

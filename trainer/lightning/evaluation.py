@@ -122,11 +122,7 @@ class EvaluationHooks(StageHooks):
         if self._loaders.fetcher is not None:
             self._output = self._call_fetching_step(batch)
             return
-        is_filler = self._context.strategy.communicator.is_in_filler_step
-        lengths = [(one, len(one)) for one in _lists_in(self._attributes)] if is_filler else ()
         self._output = self._call_step(batch, *indices[0 if self._takes_batch_idx else 1 :])
-        for outputs, length in lengths:  # A filler repeats a batch, which must not be collected twice.
-            del outputs[length:]
 
     def _on_batch_end(self, _: None, batch: Any, *indices: int) -> None:
         loop, arguments = self._loop, self._hook_arguments(batch, indices)
@@ -151,9 +147,3 @@ class EvaluationHooks(StageHooks):
         if self._loop.return_predictions or self._keeps_predictions:
             on_cpu = self._lightning.utilities.move_data_to_device(output, torch.device("cpu"))
             self._loop._predictions[loader_idx].append(on_cpu)
-
-
-def _lists_in(attributes: dict[str, Any]) -> list[list[Any]]:
-    """The lists in which a module may collect its steps' outputs: its attributes, and those in its dicts."""
-    in_dicts = [one for value in attributes.values() if isinstance(value, dict) for one in value.values()]
-    return [value for value in (*attributes.values(), *in_dicts) if isinstance(value, list)]

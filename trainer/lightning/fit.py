@@ -200,7 +200,8 @@ class Fit(LightningRun, FitRun):
     def _restore(self, resume: ResumeState, hooks: TrainingHooks) -> None:
         """Restore Treadle's loop, and set Lightning's counters to where that goes on."""
         assert resume.rank_state is not None and self.context.rank_state is not None
-        resume.rank_state = self.context.rank_state.adapt(resume.rank_state, resume.world_size, False)
+        of_old_ranks = self.trainer._checkpoint_connector.take_states_of_old_ranks()
+        resume.rank_state = self.context.rank_state.adapt(resume.rank_state, of_old_ranks, False)
         self.checkpoints.load(resume, Load.AFTER_ON_FIT_START)
         progress, phase, epoch_state = (
             self.context.progress,

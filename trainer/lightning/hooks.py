@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..core.module import Module
 from ..state import Stage
-from .data import Loaders
+from .data import Loaders, NoneBatch
 from .mixins import overridden
 
 if TYPE_CHECKING:
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 Listener = Callable[..., Any]
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _BAR_SECONDS = 0.1
+_UNTHROTTLED_BAR_UPDATES = 32
 
 
 class Holder(Module):
@@ -56,7 +57,7 @@ class StageHooks:
         self._takes_batch_idx = has_parameter(getattr(self._module, self._step_name), "batch_idx", min_args=2)
         self._has_batch_start = False  # Whether Treadle calls `_on_batch_start`. If not, the step does.
         self._has_run_out = False  # Whether a step that fetches its own batches has found none.
-        self._bar_is_due_at = 0.0
+        self._bar_updates, self._bar_is_due_at = 0, 0.0
         self._bind_batch_hooks()
 
     def _provide(self, name: str, hook: Listener) -> None:
@@ -75,9 +76,12 @@ class StageHooks:
 
     def _bind_batch_hooks(self) -> None:
         """Bind anew for each epoch, since a program may change `trainer.callbacks`."""
-        prefix, bar = f"on_{self._stage.hook_name}_batch", self._trainer._default_bar
-        is_throttled = not self._is_profiled and any(one is bar for one in self._trainer.callbacks)
-        self._bar = bar if is_throttled else None
+        prefix, bar = f"on_{self._stage.hook_name}_batch", self._trainer.progress_bar_callback
+        built_in = self._lightning.callbacks
+        is_plain = type(bar) is built_in.RichProgressBar or (
+            type(bar) is built_in.TQDMProgressBar and bar.refresh_rate == 1
+        )
+        self._bar = bar if is_plain and not self._is_profiled else None
         self._batch_start = self._bind(f"{prefix}_start", without=self._bar)
         self._batch_end = self._bind(f"{prefix}_end", without=self._bar)
 
@@ -133,9 +137,10 @@ class StageHooks:
             return None
 
     def _update_bar(self, is_last: bool, *args: Any) -> None:
-        """Update the default progress bar ten times a second. Lightning does so for every batch."""
+        """Update a built-in progress bar for the first batches, and then only ten times a second."""
         now = time.perf_counter()
-        if is_last or now >= self._bar_is_due_at:
+        if is_last or now >= self._bar_is_due_at or self._bar_updates < _UNTHROTTLED_BAR_UPDATES:
+            self._bar_updates += 1
             self._bar_is_due_at = now + _BAR_SECONDS
             getattr(self._bar, f"on_{self._stage.hook_name}_batch_end")(self._trainer, self._module, *args)
 
@@ -148,7 +153,9 @@ class StageHooks:
 
     def transfer(self, batch: Any, loader_idx: int, as_lightning: bool) -> Any:
         """Prepare a batch for the step. With `as_lightning` that includes its way to the device."""
-        if self._loaders.is_zipped:
+        if batch is NoneBatch:
+            batch = None
+        elif self._loaders.is_zipped:
             batch = self._loaders.nest(batch)
         if not as_lightning or self._loaders.fetcher is not None:
             return batch

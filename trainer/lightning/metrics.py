@@ -87,8 +87,8 @@ class Metrics(MetricTracker):
         key, earlier = self.resolved[call]
         if arguments != earlier:
             raise lightning.utilities.exceptions.MisconfigurationException(
-                f"`self.log({name}, ...)` was called twice in `{hook}` with different arguments. Use the "
-                "same arguments each time, or another name."
+                f"The program called `self.log({name}, ...)` twice in `{hook}` with different arguments. "
+                "Use the same arguments each time, or another name."
             )
         self.buffer.record(key, value, options["batch_size"], earlier)
 
@@ -198,6 +198,13 @@ class Metrics(MetricTracker):
                 if not loaders or index in loaders or len(found) == 1:
                     values[key.partition(":")[2]] = _as_tensor(value)
         return found
+
+
+def logging_interval(trainer: Any) -> int:
+    """The number of updates between two points, or 0 if there are no points."""
+    if not trainer.loggers:
+        return 0
+    return 1 if trainer.fast_dev_run else int(trainer.log_every_n_steps)
 
 
 def _as_tensor(value: float) -> torch.Tensor:

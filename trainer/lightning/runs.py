@@ -16,6 +16,7 @@ from ..loops.batches import BatchRunner
 from ..loops.evaluation import EvaluationLoop
 from ..loops.interruption import stopping_on_signals
 from ..loops.run import Run
+from ..metrics.metric_objects import synced_through
 from ..optimization.base import Updates
 from ..optimization.precision import Precision
 from ..profilers import Profiler
@@ -33,7 +34,7 @@ from .checkpoints import SavedState
 from .data import Loaders
 from .evaluation import EvaluationHooks
 from .hooks import Holder, Listener, StageHooks
-from .metrics import Metrics, checking_logs_once
+from .metrics import Metrics, checking_logs_once, logging_interval
 from .mixins import Mixin, extend, overridden
 
 OUTPUT_BYTES = 2**26
@@ -44,16 +45,18 @@ class _Profiler(Profiler):
 
     def __init__(self, trainer: Any) -> None:
         super().__init__()
-        self._profiler = trainer.profiler
-        strategy = f"[Strategy]{type(trainer.strategy).__name__}"
-        self._names = {
-            "data": "dataloader_next",
-            "backward": f"{strategy}.backward",
-            "optimizer": "optimizer_step",
-        }
+        self._trainer = trainer
 
     def profile(self, name: str) -> AbstractContextManager[object]:
-        return self._profiler.profile(self._names[name]) if name in self._names else nullcontext()
+        trainer = self._trainer
+        loop = "_PredictionLoop" if trainer.predicting else "_EvaluationLoop"
+        fetch = f"[{loop}].{trainer.state.stage.dataloader_prefix}_next"
+        actions = {
+            "data": "[_TrainingEpochLoop].train_dataloader_next" if trainer.training else fetch,
+            "backward": f"[Strategy]{type(trainer.strategy).__name__}.backward",
+            "optimizer": "optimizer_step",
+        }
+        return trainer.profiler.profile(actions[name]) if name in actions else nullcontext()
 
 
 class _AllowsEmptyEpochs(Mixin):
@@ -69,12 +72,11 @@ def _new_context(trainer: Any, inference_mode: bool = False) -> RunContext:
     strategy = trainer.strategy.translate()
     precision = Precision(None, strategy.root_device)  # Lightning's plugin converts and autocasts.
     precision.name, precision.scaler = trainer.precision, trainer.scaler
-    interval = 1 if trainer.fast_dev_run else trainer.log_every_n_steps
     settings = Settings(
         Limits(-1, -1, math.inf, None, None),
         ValidationSchedule(1.0, math.inf, sys.maxsize, sanity_batches=0, at_start=False),
         UpdateSettings(1, None, None),
-        OutputSettings(OUTPUT_BYTES, False, interval if trainer.loggers else 0),
+        OutputSettings(OUTPUT_BYTES, False, logging_interval(trainer)),
         TorchSettings(None, None, False, inference_mode, False),
         DataSettings(
             dict.fromkeys(("train", "val", "test", "predict"), 1.0), 0, 0, use_distributed_sampler=False
@@ -129,6 +131,9 @@ class LightningRun(Run):
                     cast(Holder, self.context.module).hold(module)
                     if type(self.context.strategy) is not Strategy:  # Lightning has placed the model.
                         self.context.strategy.set_up_model(module)
+                    if trainer.world_size > 1:
+                        gather = self.context.strategy.communicator.gather_data_parallel
+                        self._cleanup.enter_context(synced_through(gather))
                     yield
             except SystemExit as exit_request:
                 if not state.signal:

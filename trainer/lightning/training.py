@@ -4,8 +4,10 @@ import math
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from ..core.hooks import Hook
@@ -16,6 +18,7 @@ from ..optimization.modes import OptimizerModes
 from ..state import Stage, StopReason
 from .data import Loaders
 from .hooks import Listener, StageHooks
+from .metrics import logging_interval
 from .mixins import overridden
 
 if TYPE_CHECKING:
@@ -50,6 +53,8 @@ class TrainingHooks(StageHooks):
         self._outputs: dict[str, Any] = {}
         self._batch_under_way = -1  # A closure runs the step several times for one batch.
         self._optimizers: list[Any] = []
+        self._own_backward: Listener | None = None
+        self._odd_loss: Tensor | None = None  # One that only the module's own `backward` can take.
         self._profiling = run.cleanup.enter_context(ExitStack())  # Open while an epoch's batches run.
         self.continues_epoch = False
         """Whether the first epoch goes on from a checkpoint of Lightning's, so that it has had its start."""
@@ -85,6 +90,8 @@ class TrainingHooks(StageHooks):
 
     def _bind_update_hooks(self) -> None:
         listeners: dict[str, Listener | None] = {name: self._bind(name) for name in _UPDATE_HOOKS}
+        self._own_backward = listeners["backward"]
+        listeners["backward"] = self._backward if self._own_backward else None
         base = self._lightning.LightningModule
         clips = self._trainer.gradient_clip_val or overridden(
             self._module, base, "configure_gradient_clipping"
@@ -94,6 +101,12 @@ class TrainingHooks(StageHooks):
         listeners["optimizer_step"] = self._optimizer_step if steps else None
         for name, listener in listeners.items():
             setattr(self._context.hooks, name, Hook([listener] if listener else []))
+
+    def _backward(self, loss: Tensor) -> None:
+        """Call the module's `backward`. In place of an odd loss, Treadle has weighted and scaled a 1."""
+        assert self._own_backward is not None
+        odd_loss, self._odd_loss = self._odd_loss, None
+        self._own_backward(loss if odd_loss is None else odd_loss * loss.detach())
 
     def _clip(self, optimizer: Any, *_: object) -> None:
         trainer = self._trainer
@@ -166,6 +179,8 @@ class TrainingHooks(StageHooks):
         self._bind_batch_hooks()
         self._bind_update_hooks()
         self._follow_validation_schedule()
+        outputs = replace(self._context.settings.outputs, log_every_n_steps=logging_interval(self._trainer))
+        self._context.settings = replace(self._context.settings, outputs=outputs)
         self.follow()
 
     def _on_epoch_start(self) -> None:
@@ -280,7 +295,12 @@ class TrainingHooks(StageHooks):
             **self._outputs,
             "loss": loss.detach() if accumulate == 1 else loss.detach() / accumulate,
         }
-        return None if automatic._skip_backward else loss
+        if automatic._skip_backward:
+            return None
+        if self._own_backward is None or (loss.requires_grad and loss.numel() == 1):
+            return loss
+        self._odd_loss = loss
+        return torch.ones((), device=loss.device, requires_grad=True)
 
     def _call_training_step(self, batch: Any, batch_idx: int) -> Any:
         if self._loaders.fetcher is None:
