@@ -32,7 +32,7 @@ class Echo(Net):
         return batch
 
 
-@on_ranks(2, 3)
+@on_ranks(2, pytest.param(3, marks=pytest.mark.slow))
 def test_each_sample_comes_once_in_every_epoch(size):
     wrong = {}
     for name, make in LOADERS.items():
@@ -78,6 +78,14 @@ def test_a_sampler_that_divides_by_itself_keeps_its_batches_and_states_its_lengt
         run = make_trainer().fit(model := Estimates(), data := DataLoader(range(40), 4, sampler=sampler))
         assert model.own == [batch.tolist() for batch in data]
         assert model.estimate == run.global_step == 5
+
+
+@on_ranks(2)
+def test_nothing_is_divided_without_use_distributed_sampler(size):
+    whole = DistributedSampler(NUMBERS, num_replicas=1, rank=0, shuffle=False)
+    for data in (DataLoader(NUMBERS, 4), DataLoader(NUMBERS, 4, sampler=whole), DataLoader(Stream(), 4)):
+        make_trainer(use_distributed_sampler=False).fit(model := Echo(), data)
+        assert model.own == [batch.tolist() for batch in data]
 
 
 @on_ranks(2)

@@ -50,7 +50,7 @@ def sharding_of_map_style(loader: DataLoader[Any], sharding: DataSharding, name:
             return _own_data(digests, sharding, name)
         if len(set(digests)) > 1:
             warn(f"The ranks have different Subsets as their {name} data, and these overlap. Seed the split.")
-    return replace(sharding, divide=not _divides_by_itself(loader, sharding))
+    return replace(sharding, divide=not _divides_by_itself(loader, sharding) and sharding.divide)
 
 
 def _own_data(found: list[Any], sharding: DataSharding, name: str) -> DataSharding:

@@ -314,7 +314,8 @@ class StreamShard(Shard):
         if self._sharding.world_size > 1:
             notice(
                 "A loader is the same stream on all ranks, so each reads all of it and keeps its share of "
-                "the batches. To read less, have the stream yield only its rank's shard."
+                "the batches. To read less, have it yield only its rank's shard or, if it draws its samples "
+                "at random, pass use_distributed_sampler=False."
             )
         return True
 
