@@ -146,6 +146,7 @@ def test_an_interrupt_brings_the_state_back_and_the_next_fit_equals_no_stop():
             while not trainer.interrupted:
                 pass
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
     model, trainer = Net(momentum=0.9), on_two(callbacks=LambdaCallback(on_train_batch_end=interrupt))
     with pytest.raises(KeyboardInterrupt):
         trainer.fit(model, loader(60))

@@ -117,7 +117,7 @@ def test_a_parameter_that_is_frozen_within_a_window(size):
 
     model, expected = Freezes(), Freezes()
     make_trainer(accumulate_grad_batches=2).fit(model, loader(23))
-    make_trainer(devices=1, accumulate_grad_batches=2).fit(expected, loader(23, 6))
+    make_trainer(devices=1, accumulate_grad_batches=2).fit(expected, loader(23, 3 * size))
     assert_same(model, expected)
 
 
@@ -178,7 +178,7 @@ def test_options_from_yaml(size):
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-@on_ranks(2)
+@on_ranks(2, 3)
 def test_on_after_backward_sees_what_one_process_would(size, strategy):
     class Clips(Net):
         def on_after_backward(self):
@@ -188,7 +188,7 @@ def test_on_after_backward_sees_what_one_process_would(size, strategy):
     for accumulate in (1, 2):
         model, expected = Clips(), Clips()
         make_trainer(strategy=strategy, accumulate_grad_batches=accumulate).fit(model, loader(23))
-        make_trainer(devices=1, accumulate_grad_batches=accumulate).fit(expected, loader(23, 6))
+        make_trainer(devices=1, accumulate_grad_batches=accumulate).fit(expected, loader(23, 3 * size))
         assert_same(model, expected)
 
 
@@ -259,7 +259,7 @@ def test_a_manual_gan_with_toggled_optimizers(size):
 
     model, expected = Gan(), Gan()
     make_trainer().fit(model, loader(23))
-    make_trainer(devices=1).fit(expected, loader(23, 6))
+    make_trainer(devices=1).fit(expected, loader(23, 3 * size))
     assert_same(model, expected)
 
 

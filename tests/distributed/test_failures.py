@@ -75,11 +75,13 @@ def test_a_rank_that_raises_ends_the_job_with_its_traceback():
     assert "ValueError: a bad sample" in messages and "The job has failed: rank 1 exited with 1." in messages
 
 
+@pytest.mark.slow
 def test_a_rank_that_is_killed_leaves_no_worker_behind():
     messages, status = finish(start(SCRIPT, "is_killed"))
     assert status == 137 and ranks_are_gone() and "rank 1 was killed by SIGKILL" in messages
 
 
+@pytest.mark.slow
 def test_a_job_that_was_started_under_nohup_ignores_sighup_and_saves_on_sigterm():
     Path("job.yaml").write_text(
         "model: {class_path: distributed.mishaps.Endless}\n"

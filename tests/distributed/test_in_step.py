@@ -265,13 +265,13 @@ def test_a_trainer_for_one_device_runs_alone_within_a_job(size):
 def test_mistakes_get_an_error_on_every_rank(size):
     class GathersUnequal(Net):
         def training_step(self, batch, batch_idx):
-            self.all_gather(batch)
+            self.all_gather(batch.T)
 
     def save_on_first(trainer, module):
         if trainer.is_global_zero:
             trainer.save_checkpoint("alone.ckpt")
 
-    with pytest.raises(ValueError, match=r"one shape on all ranks, received \[\[3, 4\], \[2, 4\]\]"):
+    with pytest.raises(ValueError, match=r"their first dimension, received \[\[4, 3\], \[4, 2\]\]"):
         make_trainer().fit(GathersUnequal(), loader(5))
     with pytest.raises(ValueError, match="Rank 1 and rank 0 built different models"):
         make_trainer().fit(Net(width=3 + rank()), loader(6))
@@ -315,7 +315,7 @@ def test_a_cycled_loader_with_fewer_batches_than_ranks(size):
 
 
 @on_ranks(2)
-def test_a_small_models_gradients_travel_in_the_step_sync(size):
+def test_a_step_calls_no_collective_beside_ddps(size):
     def other_collectives(steps):
         with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduces:  # noqa: SIM117
             with mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gathers:
