@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import default_collate
 
 from ..utils import nested
+from .reordering import is_reordered
 
 
 def leading_size(batch: Any) -> int | None:
@@ -40,19 +41,30 @@ class Counted(NamedTuple):
     size: int
 
 
+class Reordered(Counted):
+    """A batch whose rows are not in the order of its items."""
+
+
 @dataclass
 class CountingCollate:
     """Wraps a `collate_fn` to count each batch's items and samples."""
 
     collate: Callable[[Any], Any]
+    items_to_check: int = 0
+    """For how many more items it checks whether the batches keep their order. Doing so for all is slow."""
+    reorders: bool = False
 
     def __call__(self, items: Any) -> Counted:
         """Collate one batch, in a worker if there are any."""
         count = len(items) if isinstance(items, list) else 0  # `__getitems__` may return anything.
+        given = list(items) if self.items_to_check > 0 and count > 1 else None
         batch = self.collate(items)
         if self.collate is default_collate or not count:
             return Counted(batch, count, count)
-        return Counted(batch, count, batch_size(batch, count, items))
+        if given and not self.reorders:
+            self.items_to_check -= min(count, 64)
+            self.reorders = is_reordered(given, items, batch)
+        return (Reordered if self.reorders else Counted)(batch, count, batch_size(batch, count, items))
 
 
 def batch_size(batch: Any, count: int, items: Any = ()) -> int:

@@ -18,7 +18,7 @@ from .. import rng
 from ..accelerator import accelerator_for, can_pin_memory
 from ..utils.signals import stop_signals_blocked
 from ..utils.torch_private import copy_loader, is_collate_plain, pin, stop_workers
-from .batches import CountingCollate, batch_size
+from .batches import CountingCollate, Reordered, batch_size
 from .components import length_or_none
 from .epoch_indices import (
     EarlierSizes,
@@ -268,6 +268,7 @@ class MapStyleLoader(ResumableLoader):
             self.indices = unused.popleft()
             self._consumed += 1
             if is_counted:
+                self.is_reordered = type(batch) is Reordered
                 yield _with_size(batch, indices)
             else:
                 yield batch, len(indices) if is_batched else None
@@ -282,7 +283,7 @@ class MapStyleLoader(ResumableLoader):
             sampler_name = "batch_sampler" if self._is_batched else "sampler"
             changes: dict[str, Any] = {sampler_name: FromFunction(self._iter_tasks), "in_order": True}
             if _needs_counting(loader):
-                changes["collate_fn"] = CountingCollate(loader.collate_fn)
+                changes["collate_fn"] = _counting(loader)
             changes["worker_init_fn"] = WorkerInit(loader.worker_init_fn)
             self._worker_loader = copy_loader(loader, **changes)
             self._workers_dataset_length = length
@@ -321,6 +322,7 @@ class MapStyleLoader(ResumableLoader):
             self.indices = indices = unused.popleft()
             self._consumed += 1
             if is_counted:
+                self.is_reordered = type(batch) is Reordered
                 yield _with_size(batch, indices)
             else:
                 yield batch, len(indices) if self._is_batched else None
@@ -427,6 +429,10 @@ def _needs_counting(loader: DataLoader[Any]) -> bool:
     return loader.batch_sampler is not None and not is_one_for_one
 
 
+def _counting(loader: DataLoader[Any]) -> CountingCollate:
+    return CountingCollate(loader.collate_fn, items_to_check=128)
+
+
 def _make_fetch(loader: DataLoader[Any]) -> _Fetch:
     """The quickest function that gives the loader's batches, counted if the loader `_needs_counting`."""
     fetch = _fetch_by_indexing(loader) or _fetch_by_collating(loader)
@@ -437,7 +443,7 @@ def _make_fetch(loader: DataLoader[Any]) -> _Fetch:
 
 def _fetch_by_collating(loader: DataLoader[Any]) -> _Fetch:
     dataset = loader.dataset
-    collate = CountingCollate(loader.collate_fn) if _needs_counting(loader) else loader.collate_fn
+    collate = _counting(loader) if _needs_counting(loader) else loader.collate_fn
     if loader.batch_sampler is None:
         return lambda index: collate(dataset[index])
     if get_items := getattr(dataset, "__getitems__", None):

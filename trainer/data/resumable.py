@@ -79,6 +79,8 @@ class ResumableLoader(ABC):
     """Whether opening the loader or fetching from it may draw random numbers."""
     indices: Any = None
     """The dataset's indices of the latest batch, if it has any."""
+    is_reordered = False
+    """Whether `collate_fn` has put that batch's rows in another order than its indices."""
 
     def __init__(
         self, loader: Any, known_samplers: Sequence[object] = (), sharding: DataSharding = UNSHARDED
