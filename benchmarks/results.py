@@ -6,6 +6,7 @@ Each sample has a float, an integer, ten logits, a short text and 8 to 24 token 
 
 import argparse
 import csv
+import re
 import tempfile
 import time
 from functools import partial
@@ -54,7 +55,7 @@ def best_seconds(action):
     return min(seconds)
 
 
-def measure(samples):
+def measure(samples, pattern):
     loader = DataLoader(TensorDataset(torch.arange(samples), torch.randn(samples, 10)), 64, shuffle=True)
     result = treadle.Trainer(**QUIET).predict(Predictor(), loader)
     outputs = [step.output for step in result]
@@ -70,11 +71,14 @@ def measure(samples):
         "by hand: torch.save": partial(save_by_hand, outputs),
     }
     for name, action in actions.items():
-        print(f"{samples:>9,} samples  {name:26}{1000 * best_seconds(action):10.1f} ms", flush=True)
+        if re.search(pattern, name):
+            print(f"{samples:>9,} samples  {name:26}{1000 * best_seconds(action):10.1f} ms", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--samples", type=int, nargs="+", default=[1000, 1_000_000])
-    for count in parser.parse_args().samples:
-        measure(count)
+    parser.add_argument("--only", default="", help="A regular expression for the rows to measure.")
+    arguments = parser.parse_args()
+    for count in arguments.samples:
+        measure(count, arguments.only)

@@ -67,8 +67,10 @@ class Column:
                 known[number] = len(structure[2]) if is_sequence(structure) else SINGLE
         lengths = by_step(self._rows, known, ABSENT)
         for index, value in self._values({key: self._others[key] for key in self._others.keys() - known}):
-            has_length = is_list(value) or (isinstance(value, Tensor) and value.ndim)
-            lengths[index] = len(value) if has_length else SINGLE
+            if isinstance(value, Tensor):
+                lengths[index] = value.size(0) if value.ndim else SINGLE
+            else:
+                lengths[index] = len(value) if is_list(value) else SINGLE
         return lengths
 
 
@@ -117,9 +119,9 @@ def read(store: OutputStore, row: np.void, found: Found) -> Any:
 
 
 def _as_chunk(value: Any) -> Any:
-    """A number or an array becomes a stack of one step."""
+    """A tensor, number or array becomes a stack of one step, and a nested tensor a list."""
     if isinstance(value, Tensor):
-        return value[None]
+        return list(value.unbind()) if value.is_nested else value.to_dense()[None]
     if signature_of(value) == "object":
         return value
     return as_tensor(np.asarray(value))[None]

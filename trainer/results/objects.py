@@ -4,8 +4,10 @@ A snapshot is the length of a pickle, the pickle, and then the bytes of each ten
 """
 
 import io
+import math
 import pickle
 import struct
+from functools import lru_cache
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
@@ -22,6 +24,7 @@ from .layout import aligned, as_tensor, signature_of
 _REFERENCED = (type, FunctionType, BuiltinFunctionType, nn.Module)
 _CANNOT_BE_PICKLED = (TypeError, ValueError, RuntimeError, pickle.PicklingError)
 _PLAIN_TYPES = frozenset({str, int, float, bool, bytes, type(None)})
+_ARRAYS = (Tensor, np.ndarray, np.generic)
 _LENGTH = struct.Struct("q")
 
 
@@ -93,7 +96,7 @@ class _Pickler(pickle.Pickler):
     def persistent_id(self, obj: Any) -> int | str | None:
         if type(obj) in _PLAIN_TYPES:
             return None
-        if isinstance(obj, Tensor | np.ndarray | np.generic) and signature_of(obj) != "object":
+        if isinstance(obj, _ARRAYS) and signature_of(obj) != "object":
             return self._set_aside(obj)
         if not isinstance(obj, _REFERENCED) and id(obj) not in self._uncopied:
             return None
@@ -107,7 +110,7 @@ class _Pickler(pickle.Pickler):
             self._tensors.append((offset, tensor))
             self._tensor_bytes += aligned(nbytes)
         kind = "tensor" if is_tensor else "array"
-        return f"{kind} {tensor.dtype} {offset} {nbytes} {' '.join(map(str, value.shape))}"
+        return f"{kind} {offset} {_describe(tensor.dtype, value.shape)}"
 
     def reducer_override(self, obj: Any) -> Any:
         """Copy the tensors that have no plain bytes, such as sparse ones."""
@@ -116,6 +119,11 @@ class _Pickler(pickle.Pickler):
         copy = obj.detach().to("cpu", copy=True)
         self._copies[id(copy)] = copy
         return _itself, (copy,)
+
+
+@lru_cache(maxsize=1024)
+def _describe(dtype: torch.dtype, shape: tuple[int, ...]) -> str:
+    return " ".join(map(str, (dtype, *shape)))
 
 
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if type(dtype) is torch.dtype}
@@ -129,10 +137,10 @@ class _Unpickler(pickle.Unpickler):
     def persistent_load(self, pid: int | str) -> Any:
         if isinstance(pid, int):
             return self._codec.referenced[pid] if pid in self._codec.referenced else self.find_class("", "")
-        kind, dtype, *numbers = pid.split()
-        offset, nbytes, *shape = map(int, numbers)
-        if nbytes:
-            data = bytearray(self._tensors[offset : offset + nbytes].data)
+        kind, offset, dtype, *sizes = pid.split()
+        shape = list(map(int, sizes))
+        if nbytes := math.prod(shape) * _DTYPES[dtype].itemsize:
+            data = bytearray(self._tensors[int(offset) : int(offset) + nbytes].data)
             tensor = torch.frombuffer(data, dtype=_DTYPES[dtype]).view(shape)
         else:
             tensor = torch.empty(shape, dtype=_DTYPES[dtype])

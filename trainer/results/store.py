@@ -1,7 +1,6 @@
 """Recording the outputs of one epoch's steps, and saving them or joining them across ranks."""
 
 import struct
-from array import array
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -33,6 +32,7 @@ _COLUMNS = {
 _ROW = np.dtype(list(_COLUMNS.items()))
 _pack_row = struct.Struct("=" + "".join(_COLUMNS.values())).pack
 _NUMBER_FORMATS = {torch.bool: "?", torch.int64: "q", torch.float64: "d"}
+_INT64 = np.dtype(np.int64)
 _FLOAT32_SCALAR = ((torch.float32, torch.Size()),)  # The signatures of a bare loss.
 
 STREAM = object()
@@ -344,13 +344,15 @@ def _count_indices(indices: Any) -> int | None:
 
 def _index_bytes(indices: Any, count: int) -> bytes:
     """Indices as int64, or -1 for each if they are not integers."""
-    if isinstance(indices, np.ndarray) and indices.dtype == np.int64 and indices.size == count:
+    if isinstance(indices, np.ndarray) and indices.dtype is _INT64 and indices.size == count:
         return indices.tobytes()
-    items = indices.tolist() if isinstance(indices, Tensor | np.ndarray) else indices
+    if type(indices) is not list:
+        items = indices.tolist() if isinstance(indices, Tensor | np.ndarray) else indices
+        indices = items if isinstance(items, list | tuple | range) else [items] * count
     try:
-        return array("q", items if isinstance(items, list | tuple | range) else [items] * count).tobytes()
-    except (TypeError, OverflowError):
-        return array("q", [-1] * count).tobytes()
+        return struct.pack(f"{count}q", *indices)
+    except (struct.error, TypeError):
+        return struct.pack("q", -1) * count
 
 
 def _write(blocks: Blocks, slots: list[Slot], leaves: list[Any]) -> None:
