@@ -78,7 +78,7 @@ def tiny_gpt2():
     config = GPT2Config(vocab_size=len(tokenizer), n_positions=256, n_embd=16, n_layer=1, n_head=2)
     GPT2LMHeadModel(config).save_pretrained("tiny")
     Path("text.txt").write_text(topics["types"], "utf-8")
-    Path("tiny.yaml").write_text("model.name: tiny\ndata.path: text.txt\noptimizer.lr: 1e-2\n")
+    Path("tiny.yaml").write_text("model.name: tiny\ndata.path: text.txt\ndata.held_out: 8\noptimizer.lr: 1e-2\n")
     return "tiny.yaml"
 
 
@@ -90,6 +90,20 @@ def test_finetune_ends_on_the_same_loss_after_an_interruption(tiny_gpt2, capsys)
     assert number_after("Interrupted and resumed", out) == straight < number_after("Loss before", out)
 
 
+def test_finetune_saves_only_the_adapter_and_ends_in_a_folder_that_peft_loads(tiny_gpt2):
+    from peft import AutoPeftModelForCausalLM
+
+    experiment = treadle.load_config([EXAMPLES / "finetune/config.yaml", tiny_gpt2], {"data.path": None})
+    run = experiment.fit()
+    assert all("lora_" in name for name in torch.load(run.last_checkpoint)["state_dict"])
+    loaded = AutoPeftModelForCausalLM.from_pretrained(f"{experiment.trainer.log_dir}/adapter")
+    tokens = torch.arange(9)[None]
+    logits = loaded(tokens).logits
+    assert torch.equal(logits, experiment.model.network.eval()(tokens).logits)
+    with loaded.disable_adapter():
+        assert not torch.equal(logits, loaded(tokens).logits)
+
+
 def test_finetune_weighs_accumulated_batches_by_their_tokens(tiny_gpt2):
     def weights(batch_size, accumulate):
         overrides = {
@@ -98,7 +112,7 @@ def test_finetune_weighs_accumulated_batches_by_their_tokens(tiny_gpt2):
             "optimizer": {"class_path": "SGD", "lr": 1.0},
             "lr_scheduler": None,
             "ckpt_path": None,
-            "trainer": {"max_steps": 1, "accumulate_grad_batches": accumulate, "val_check_interval": None},
+            "trainer": {"max_steps": 1, "accumulate_grad_batches": accumulate, "val_every_n_steps": None},
         }
         experiment = treadle.load_config([EXAMPLES / "finetune/config.yaml", tiny_gpt2], overrides)
         for layer in experiment.model.modules():

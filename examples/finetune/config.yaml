@@ -18,7 +18,7 @@ data:
 optimizer:
   class_path: AdamW
   init_args:
-    lr: 1e-4
+    lr: 2e-3
 
 lr_scheduler:
   class_path: OneCycleLR
@@ -35,11 +35,11 @@ trainer:
   max_steps: 16
   accumulate_grad_batches: 4
   gradient_clip_val: 1.0
-  val_check_interval: 32  # In batches, so every 8 updates.
-  limit_val_batches: 16
+  val_every_n_steps: 8
   num_sanity_val_steps: 0
   log_every_n_steps: 1
   callbacks:
     - class_path: ModelCheckpoint
       init_args:
-        save_top_k: 0  # Only last.ckpt, since each file has 1 GB.
+        monitor: val/loss
+        save_frozen: false  # Checkpoints hold the adapter, and not the pretrained weights.
