@@ -1,6 +1,7 @@
 import gc
 import tracemalloc
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -73,3 +74,24 @@ def test_a_step_that_returns_only_a_loss_costs_under_100_bytes():
     tracemalloc.stop()
     in_blocks = sum(block.nbytes for block in result._store.state_dict()["scalars"])
     assert (in_python + in_blocks) / steps < 100
+
+
+def detections(index):
+    sizes = torch.randint(4, (16,), generator=torch.Generator().manual_seed(index)).tolist()
+    return {
+        "loss": torch.tensor(float(index), requires_grad=True),
+        "parts": {"box": torch.tensor(2.0), "pair": (torch.tensor(1.0), torch.ones(index))},
+        "images": [{"boxes": torch.full((size, 4), index), "scores": np.ones(size)} for size in sizes],
+        "by_id": {f"id {index}": [1] * (index % 7)},
+    }
+
+
+@pytest.mark.parametrize("keep", [False, True])
+def test_outputs_of_ever_new_shapes_need_no_more_layouts(keep):
+    model = net(training_step=lambda self, batch: detections(batch))
+    result = trainer(keep_outputs=keep, output_memory=50_000).fit(model, range(900)).last_epoch
+    assert result._rows["layout"][500:].max() == result._rows["layout"][500]
+    assert result.stack("loss").tolist() == list(range(900))
+    assert (result.mean("parts.box"), result.mean("parts.pair.0")) == (2, 1)
+    for index in range(0, 900, 99) if keep else ():
+        torch.testing.assert_close(result.steps[index].output, detections(index), rtol=0, atol=0)
