@@ -343,3 +343,16 @@ def test_lightnings_loops_do_not_run(tmp_path, monkeypatch):
     validation, _, predictions = observe(Adapter, tmp_path, program=everything).returned
     assert "val_loss" in validation[0]
     assert len(predictions) == 3
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("model_class", [HeadOnly, TwoOptimizers, LogsEverywhere])
+@pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
+def test_a_gpu_gives_lightnings_weights_and_results(model_class, precision, tmp_path):
+    options = {"accelerator": "cuda", "devices": 1, "precision": precision, "max_epochs": 1}
+    expected, found = (
+        observe(cls, tmp_path / cls.__module__, model_class, everything, **options)
+        for cls in (Original, Adapter)
+    )
+    assert found.returned == approximately(expected.returned)
+    assert found.weights == expected.weights

@@ -170,3 +170,9 @@ class OwnBackward(Precision):
 def test_what_cannot_be_served_is_refused_by_name(arguments, name):
     with pytest.raises(NotImplementedError, match=name):
         Adapter(**QUIET | arguments()).fit(Model())
+
+
+def test_an_old_lightning_is_refused_by_its_version(monkeypatch):
+    monkeypatch.setattr(pl, "__version__", "2.4.0.post0")
+    with pytest.raises(NotImplementedError, match=r"2\.4\.0\.post0.*Upgrade that to 2\.5\.5"):
+        Adapter()

@@ -6,6 +6,7 @@ and `evaluation.py` then call the user's, and keep Lightning's counters current,
 callbacks and checkpoints need no change.
 """
 
+import re
 import signal
 from collections.abc import Callable, Iterator
 from functools import cache, wraps
@@ -21,6 +22,7 @@ from .runs import Evaluation
 
 PACKAGES = {"lightning.pytorch": "UnifiedTrainer", "pytorch_lightning": "StandaloneTrainer"}
 """Each package, and the name in this module by which pickle finds its Trainer."""
+OLDEST_VERSION = (2, 5, 5)
 
 
 @cache
@@ -57,6 +59,14 @@ def __getattr__(name: str) -> type:
     raise AttributeError(name)
 
 
+def _check_version(lightning: Any) -> None:
+    if tuple(map(int, re.findall(r"\d+", lightning.__version__)[:3])) < OLDEST_VERSION:
+        raise NotImplementedError(
+            f"Treadle does not support {lightning.__name__} {lightning.__version__}. Upgrade that to "
+            f"{'.'.join(map(str, OLDEST_VERSION))} or later, or use Lightning's own Trainer."
+        )
+
+
 class Adapter(Mixin):
     """What the adapter adds to Lightning's Trainer."""
 
@@ -69,6 +79,7 @@ class Adapter(Mixin):
         if self._take_package_of(*given):
             self.__init__(*args, **kwargs)  # type: ignore[misc]
             return
+        _check_version(self._lightning)
         self._arguments = kwargs
         super().__init__(*args, **strategies.prepare_arguments(self._lightning, kwargs))
         strategies.adapt(self._lightning, self.strategy)
@@ -109,7 +120,7 @@ class Adapter(Mixin):
         strategies.check(self._lightning, self.strategy)
 
     def _run(self, model: Any, ckpt_path: Any = None, **kwargs: Any) -> Any:
-        self._checkpoint_connector.expect(ckpt_path, kwargs.get("weights_only"))
+        self._checkpoint_connector.expect(ckpt_path, kwargs)
         return super()._run(model, ckpt_path, **kwargs)
 
     @property

@@ -1,6 +1,6 @@
 """Treadle's entry in a checkpoint of Lightning's, which makes a resume from it exact."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -40,7 +40,7 @@ class Checkpoints(Mixin):
     setup_rng_state: rng.RNGState | None = None
     """The RNG state with which the latest fit has called `setup`."""
     _path: Any = None
-    _weights_only: bool | None = None
+    _load_options: Mapping[str, Any] = {}  # `weights_only`, which Lightning 2.5 does not have.
     _is_read_ahead = False
     _resume: tuple[ResumeState, list[int]] | None = None
     _of_old_ranks: Sequence[Any] = ()
@@ -56,16 +56,16 @@ class Checkpoints(Mixin):
             return checkpoint
         return checkpoint | {RESUME_KEY: dict(vars(state))}
 
-    def expect(self, path: Any, weights_only: bool | None) -> None:
+    def expect(self, path: Any, load_options: Mapping[str, Any]) -> None:
         """Called as an entry point begins, with the checkpoint that it will load."""
-        self._path, self._weights_only, self._resume, self._is_read_ahead = path, weights_only, None, False
+        self._path, self._load_options, self._resume, self._is_read_ahead = path, load_options, None, False
 
     def before_setup(self) -> None:
         """Give `setup` the RNG state that it first had, so that a random split comes out the same."""
         if self._path and not self.trainer.strategy.restore_checkpoint_after_setup:
             # `setup` may be what makes the file readable. If not, Lightning raises later.
             with suppress(Exception):
-                super().resume_start(self._path, self._weights_only)
+                super().resume_start(self._path, **self._load_options)
                 self._is_read_ahead = True
         if self._is_read_ahead and (resume := self._resume_state()) and resume.rank_state:
             rng.restore(resume.rank_state["setup_random"])
@@ -78,7 +78,7 @@ class Checkpoints(Mixin):
         self._is_read_ahead = False
 
     def _restore_modules_and_callbacks(self, path: Any = None, *_: Any, **__: Any) -> None:
-        super()._restore_modules_and_callbacks(path, self._weights_only)
+        super()._restore_modules_and_callbacks(path, **self._load_options)
         if self.trainer.training and (resume := self._resume_state()):
             self._resume = resume, self._loaded_checkpoint[RESUME_KEY]["counters"]
 
@@ -94,7 +94,7 @@ class Checkpoints(Mixin):
         ranks = entry["ranks"]
         is_resized = len(ranks) != self.trainer.world_size
         needed = ranks if is_resized else [ranks[self.trainer.global_rank]]
-        states = serialize.decode(needed, trusted=self._weights_only is False)
+        states = serialize.decode(needed, trusted=self._load_options.get("weights_only") is False)
         require(states, f"checkpoint[{RESUME_KEY!r}]", path)
         state, self._of_old_ranks = states[0], states if is_resized else ()
         return ResumeState(progress=Progress(**state["progress"]), rank_state=state, world_size=len(ranks))

@@ -43,7 +43,7 @@ def _command_for(arguments: Sequence[str]) -> list[str]:
         return [sys.executable, *_python_options(), *arguments]
     if target.startswith("-"):
         exit_with_error(
-            f"treadle run has no option {target}. For Python's options, write `python {target} -m treadle run`."
+            f"treadle run has no option {target}. If it is Python's, write `python {target} -m treadle run`."
         )
     program = shutil.which(target)
     if program is None:
