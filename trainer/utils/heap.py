@@ -56,7 +56,7 @@ class HeapKeeper:
     def _add_reserve(self, limiter: "_MemoryLimiter") -> None:
         limiter.stop()
         # Linux refuses to fork a process with one mapping larger than the RAM, and the heap is one mapping.
-        room = glibc.installed_bytes() * 3 // 4 - limiter.resident_peak
+        room = (glibc.installed_bytes() - limiter.resident_peak) // 2
         size = min(_RESERVE_PER_PEAK * limiter.resident_peak, room)
         _free_held_blocks()
         blocks = sorted(glibc.take_blocks(max(1, size // glibc.BLOCK_BYTES)))
