@@ -9,7 +9,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, is_dataclass, replace
+from dataclasses import dataclass, replace
 
 import lightning
 import torch
@@ -133,12 +133,8 @@ class Batches:
 
 
 def with_lightning(work):
-    def output(loss, batch):  # Lightning takes no dataclass.
-        found = work.output(loss, batch)
-        return vars(found) if is_dataclass(found) else found
-
     loader = Batches(work.loader) if isinstance(work.loader, list) else work.loader
-    with_trainer(lightning.LightningModule, lightning.Trainer, replace(work, loader=loader, output=output))
+    with_trainer(lightning.LightningModule, lightning.Trainer, replace(work, loader=loader))
 
 
 def without_fast_paths(work):

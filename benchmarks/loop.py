@@ -33,7 +33,7 @@ def races(device):
         return {name: partial(CONTENDERS[name], work) for name in names}, work.steps
 
     for name, make in workloads(device).items():
-        extra = BREAKDOWN if name in ("small MLP, TensorDataset", "small MLP, own Dataset", "CNN") else []
+        extra = BREAKDOWN if name in ("small MLP, TensorDataset", "small MLP, own Dataset") else []
         yield name, partial(of, make, ["Treadle", *PEERS, *extra])
     yield "GAN, two optimizers", partial(gan, device)
     yield "LSTM, 4 splits", partial(lstm, device)

@@ -195,10 +195,11 @@ def speed_up(own, other):
 def ratios_of(results):
     """The table's columns that are ratios. The first contender is compared with each of the others."""
     (_, own), *others = results.items()
-    ratios = {f"Speed vs {contender}": speed_up(own, other) for contender, other in others}
-    treadle, lightning = results.get("Treadle"), results.get("Lightning")
-    if treadle and treadle.kernel_share and lightning:
-        ratios["Limit vs Lightning"] = speed_up(treadle, lightning) / treadle.kernel_share
+    ratios = {}
+    for name, other in others:
+        speed = ratios[f"Speed vs {name}"] = speed_up(own, other)
+        if name == "Lightning" and own.kernel_share:
+            ratios["Limit"] = speed / own.kernel_share
     return ratios | {f"Memory vs {name}": own.peak_bytes / other.peak_bytes for name, other in others}
 
 

@@ -1,6 +1,5 @@
 """What the contenders train."""
 
-from dataclasses import dataclass
 from functools import partial
 
 import lightning
@@ -34,12 +33,6 @@ class Stream(IterableDataset):
 
     def __iter__(self):
         return (self.pairs[index] for index in range(len(self)))
-
-
-@dataclass
-class Out:
-    loss: torch.Tensor
-    labels: torch.Tensor
 
 
 def loader(batches, size, *shape, kind=TensorDataset):
@@ -86,7 +79,7 @@ def near_empty(device, batch=tuple, dataset=None, **options):
 
     inputs, labels = torch.ones(2, 4, device=device)
     key, one = ("inputs", {"inputs": inputs, "labels": labels}) if batch is dict else (0, (inputs, labels))
-    batches = loader(2000, 2, kind=dataset) if dataset else [one] * 2000
+    batches = loader(1500, 2, kind=dataset) if dataset else [one] * 1500
     return Work(model, batches, step, torch.optim.SGD, device=device, **options)
 
 
@@ -103,13 +96,10 @@ def workloads(device):
         "wider MLP, batch 128": lambda: Work(
             partial(mlp, 200, 256), loader(100, 128, 200), classify, epochs=3, device=device
         ),
-        "small MLP, own Dataset": lambda: small(loader(350, 32, 64, kind=Pairs)),
-        "small MLP, IterableDataset": lambda: small(loader(350, 32, 64, kind=Stream)),
-        "small MLP, accumulating 4": lambda: small(loader(350, 32, 64), accumulate=4),
-        "small MLP, dict output": lambda: small(loader(350, 32, 64), output=with_labels),
-        "small MLP, dataclass output": lambda: small(
-            loader(350, 32, 64), output=lambda loss, batch: Out(loss, batch[1])
-        ),
+        "small MLP, own Dataset": lambda: small(loader(300, 32, 64, kind=Pairs)),
+        "small MLP, IterableDataset": lambda: small(loader(300, 32, 64, kind=Stream)),
+        "small MLP, accumulating 4": lambda: small(loader(300, 32, 64), accumulate=4),
+        "small MLP, dict output": lambda: small(loader(300, 32, 64), output=with_labels),
         "small MLP, predict": lambda: small(
             loader(2000, 32, 64), step=lambda model, batch: model(batch[0]), epochs=1, stage="predict"
         ),
@@ -120,13 +110,12 @@ def workloads(device):
         "near-empty, own Dataset": lambda: near_empty(device, dataset=Pairs),
         "near-empty, 10 values": lambda: near_empty(device, logged=10),
         "near-empty validation, 1 value": lambda: near_empty(device, stage="validate"),
-        "near-empty validation, 10 values": lambda: near_empty(device, logged=10, stage="validate"),
         "CNN": lambda: Work(
-            partial(cnn, 16 * scale), loader(15 * depth, 64 * scale, 3, 32, 32), classify, device=device
+            partial(cnn, 16 * scale), loader(90, 64 * scale, 3, 32, 32), classify, device=device
         ),
         "transformer": lambda: Work(
             partial(transformer, 96 * scale, depth),
-            loader(15 * depth, 2 * depth + 12, 48 * scale, 96 * scale),
+            loader(60, 2 * depth + 12, 48 * scale, 96 * scale),
             classify,
             device=device,
         ),
@@ -251,4 +240,4 @@ def lstm(device):
             return optimizers_of(self.model)
 
     parts = make, optimizers_of, run
-    return as_runs(Lstm, loader(25, 32, 100, 32), device, hand_written(*parts, device), manual(*parts)), 25
+    return as_runs(Lstm, loader(50, 32, 100, 32), device, hand_written(*parts, device), manual(*parts)), 50

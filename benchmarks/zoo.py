@@ -225,7 +225,7 @@ WORKLOADS = {
     "cnn": Workload(partial(cnn, (32, 64, 128, 256)), batches_of(64, partial(image, 64)), 2),
     "mobilenet": Workload(mobilenet, batches_of(32, partial(image, 96)), 2),
     "unet": Workload(UNet, batches_of(8, partial(image_and_mask, 128)), 2),
-    "gpt": Workload(GPT, batches_of(16, partial(tokens, 20_000, 128)), 1, predict_next_token),
+    "gpt": Workload(GPT, batches_of(16, partial(tokens, 20_000, 128)), 2, predict_next_token),
     "gpt-varying": Workload(
         GPT, batches_of(8, partial(tokens, 20_000, 256), collate=cut_to_any_length), 2, predict_next_token
     ),
