@@ -18,6 +18,7 @@ from ..data.limited import LimitedLoader
 from ..data.resumable import Fetched
 from ..metrics import metric_objects
 from ..optimization.base import Updates
+from ..results.store import STREAM
 from ..state import Request, Stage, TrainerFn
 from .epoch import Epoch, LastBatch
 from .requests import Requests
@@ -91,9 +92,12 @@ class BatchRunner:
         self._log_buffer.begin_batch(epoch.loader_idx, global_step, size)
         if self._has_start_hook and not self._start_hook_accepts(batch, hook_indices):
             return "put back"
-        first_row = epoch.outputs.count
+        first_row, resumable = epoch.outputs.count, loader.resumable
+        epoch.indices = (
+            STREAM if resumable.is_stream else None if resumable.is_reordered else resumable.indices
+        )
         output = self._run_steps(epoch, self._splits(epoch, batch), size, batch_idx, closes_window)
-        self._last_batch.note(epoch, first_row, size or 1, loader.resumable.indices)
+        self._last_batch.note(epoch, first_row, size or 1, resumable.indices)
         if self._has_end_hook:
             outputs = _as_hook_outputs(output) if self._is_training else output
             self._end_hook_arguments = (outputs, batch, *hook_indices)
@@ -118,8 +122,8 @@ class BatchRunner:
                 # A size that the loader did not know may have been given to `self.log`.
                 samples = self._log_buffer.known_size() if size is None else size
                 weight = None if samples is None else samples * time_steps
-                tags = (batch_idx, split_idx, optimizer_idx, loader_idx, samples or 1, weight or time_steps)
-                if not epoch.outputs.add(tags, kept):
+                tags = (batch_idx, split_idx, optimizer_idx, loader_idx, samples or 0, weight or time_steps)
+                if not epoch.outputs.add(tags, kept, epoch.indices):
                     self._last_batch.hold(epoch, tags, kept)
                 updates.backward(optimizer_idx, output, weight, share, updates_now)
                 if updates_now:

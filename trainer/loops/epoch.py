@@ -64,12 +64,14 @@ class Epoch:
         self._is_in_listener = False
 
         settings = context.settings.outputs
-        if keep is None:
-            keep = settings.keep_outputs
+        if keep is None and settings.keep_outputs is not None:
+            keep = bool(settings.keep_outputs)
         is_read = hooks.reader or context.hooks.on_epoch_result or context.state.fn is not TrainerFn.FITTING
         if keep is None and is_read:
             keep = True
         self.outputs = OutputStore(settings.output_memory, keep, context.strategy.root_device)
+        self.indices: Any = None
+        """The present batch's indices in its dataset, as `OutputStore.add` takes them."""
         self._outputs_of_all_ranks: OutputStore | None = None
 
     def open(self) -> None:
@@ -221,7 +223,7 @@ class LastBatch:
         return as_sampled(self._indices)
 
     def hold(self, epoch: Epoch, tags: Tags, output: Any) -> None:
-        """Keep an output of which the epoch kept only the scalars, since `trainer.last_batch` is whole."""
+        """Keep an output of which the epoch kept only a part, since `trainer.last_batch` is whole."""
         is_new_batch = self._rows_at_last_hold is not self._rows
         if is_new_batch:
             self._whole_outputs = {}
@@ -235,6 +237,12 @@ class LastBatch:
                 "kept. Pass keep_outputs=True to keep them whole, on disk."
             )
 
+    def kept_steps(self) -> Steps[Any]:
+        """The latest batch's steps, with only what the epoch has kept of their outputs."""
+        assert self._rows is not None
+        epoch, start, end = self._rows
+        return Steps(epoch.outputs, epoch.outputs.rows(start)[: end - start], epoch.number)
+
     def result(self) -> BatchResult[Any]:
         """The latest batch's steps."""
         if self._rows is None:
@@ -242,7 +250,7 @@ class LastBatch:
                 "No batch has run yet, so there is no trainer.last_batch. Read it in a later hook."
             )
         epoch, start, end = self._rows
-        steps = list(Steps[Any](epoch.outputs, epoch.outputs.rows(start)[: end - start], epoch.number))
+        steps = list(self.kept_steps())
         for row in range(start, end):
             if (id(epoch), row) in self._whole_outputs:
                 tags, output = self._whole_outputs[id(epoch), row]
