@@ -1,6 +1,7 @@
 """The commands that run a config, and `CLI`, which gives a user's own script the same command line."""
 
 import argparse
+import io
 import json
 import os
 import re
@@ -10,26 +11,23 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from importlib.metadata import version
 from typing import Any, NoReturn
 
-import torch
-
-from treadle.callbacks.prediction_writer import plain_data
-
 from ..checkpoint.runs.ownership import FolderInUseError
 from ..checkpoint.storage.reading import CheckpointError
+from ..core.callback import Callback
 from ..core.datamodule import DataModule
 from ..core.module import Module
 from ..metrics.tracker import MonitorError
-from ..results import EpochResult, FitResult
+from ..results import EpochResult, FitResult, export
+from ..results.types import Steps
 from ..state import TrainerFn
 from ..trainer import Trainer
 from ..utils import files
 from ..utils.errors import exit_with_error, is_bad_input
 from ..utils.files import write_atomically
-from ..utils.messages import did_you_mean, notice, printable
+from ..utils.messages import did_you_mean, first_few, notice, printable
 from .classes import add_import_paths, find_class
 from .experiment import Experiment
 from .hints import alternatives, hint_text
@@ -40,6 +38,7 @@ from .tree import ConfigError, Location, Scalar, Section, Tree, as_tree, scalars
 from .yaml_io import read_yaml
 
 _SOURCE = "command line"
+_DEFAULT_OUTPUT = "predictions.pt"
 _USAGE = "%(prog)s {fit,validate,test,predict} [--config FILE]... [--KEY VALUE]... [--print_config]"
 _DESCRIPTION = (
     "Train or evaluate the model that a YAML file describes. Files are layered in order, and then any "
@@ -117,8 +116,13 @@ class CLI(Experiment):
         writes = command is TrainerFn.PREDICTING and options.return_predictions is not False
         if command is not TrainerFn.FITTING and options.ckpt_path is None:
             notice("There is no --ckpt_path, so the model keeps the weights that it was built with.")
-        if writes and options.output is not None:
-            _check_output(options.output, (Location() / "output").at(checked.tree["output"]))
+        if command is TrainerFn.PREDICTING and options.output is not None:
+            where = (Location() / "output").at(checked.tree["output"])
+            if not writes:
+                raise where.error("With return_predictions: false there is nothing to write. Remove one.")
+            _check_output(options.output, where)
+        if writes:
+            self.trainer.callbacks.append(_OutputTrial(options.output or _DEFAULT_OUTPUT))
         result: FitResult | EpochResult = getattr(self, command)()
         if writes and isinstance(result, EpochResult) and self.trainer.is_global_zero:
             _write_predictions(result, options.output, self.trainer)
@@ -249,11 +253,15 @@ def _describe(group: Any, prefix: str, target: Callable[..., Any], skip: int = 0
         group.add_argument(f"--{prefix}{parameter.name}", metavar="VALUE", help=text)
 
 
-def _check_output(path: str, where: Location) -> None:
+def _check_output(name: str, where: Location) -> None:
     """Raise before predicting if the output file could not be written afterwards."""
-    path = files.resolve(path)
+    path = files.resolve(name)
     if os.path.isdir(path):
         raise where.error(f"Expected a file, but {path} is a folder.")
+    try:
+        export.check_format(name)
+    except ValueError as error:
+        raise where.error(str(error)) from None
     if not files.is_url(path):
         folder = os.path.dirname(path)
         while not os.path.exists(folder):
@@ -262,16 +270,33 @@ def _check_output(path: str, where: Location) -> None:
             raise where.error(f"Cannot write into {folder}.")
 
 
+class _OutputTrial(Callback):
+    """Writes the first batch's output to memory, so that one which the file cannot hold fails early."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._tried_loaders: set[int] = set()
+
+    def on_predict_batch_end(
+        self, trainer: Trainer, _: Module, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if outputs is not None and dataloader_idx not in self._tried_loaders:
+            self._tried_loaders.add(dataloader_idx)
+            steps = trainer._latest_run().last_batch.kept_steps()
+            export.write_steps(steps, dataloader_idx + 1, self._path, io.BytesIO())
+
+
 def _write_predictions(result: EpochResult, output: str | None, trainer: Trainer) -> None:
-    """Save a list of each batch's output. With several loaders, save one such list per loader."""
-    loaders = [
-        [plain_data(step.output) for step in result.select(dataloader_idx=index)]
-        for index in range(len(trainer.num_predict_batches))
-    ]
-    names = files.numbered_paths(trainer.log_dir, "predictions.pt")
-    unused = (path for path in names if not files.exists(path))
+    unused = (
+        path for path in files.numbered_paths(trainer.log_dir, _DEFAULT_OUTPUT) if not files.exists(path)
+    )
     path = next(unused) if output is None else files.resolve(output)
-    write_atomically(partial(torch.save, loaders[0] if len(loaders) == 1 else loaders), [path])
+    steps, num_loaders = Steps(result._store, result._rows, result.epoch), len(trainer.num_predict_batches)
+    left_out: list[str] = []
+    name = output or path  # `path` has followed any link, and so may have another suffix.
+    write_atomically(lambda file: left_out.extend(export.write_steps(steps, num_loaders, name, file)), [path])
+    if left_out:
+        notice(f"Left out {printable(first_few(left_out))}, for lack of one value for each sample.")
     notice(f"Wrote the predictions to {printable(path)}")
 
 
