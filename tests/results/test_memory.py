@@ -7,6 +7,8 @@ import pytest
 import torch
 from toys import listener, net, trainer
 
+from treadle.results import store
+
 MB = 2**20
 
 
@@ -95,3 +97,15 @@ def test_outputs_of_ever_new_shapes_need_no_more_layouts(keep):
     assert (result.mean("parts.box"), result.mean("parts.pair.0")) == (2, 1)
     for index in range(0, 900, 99) if keep else ():
         torch.testing.assert_close(result.steps[index].output, detections(index), rtol=0, atol=0)
+
+
+@pytest.mark.cuda
+def test_ragged_outputs_are_copied_without_waiting_for_the_gpu(monkeypatch):
+    def step(self, batch):
+        torch.cuda.set_sync_debug_mode("error")
+        return [torch.full((size, 4), batch, device=self.device) for size in (batch % 5, 2)]
+
+    monkeypatch.setattr(store, "MOST_SLOTS", 0)
+    model = net(predict_step=step, on_predict_batch_end=lambda *_: torch.cuda.set_sync_debug_mode("default"))
+    boxes = trainer(accelerator="gpu").predict(model, range(50)).cat()
+    assert [box.tolist() for box in boxes] == [[[i] * 4] * size for i in range(50) for size in (i % 5, 2)]
