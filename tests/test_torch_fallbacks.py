@@ -29,7 +29,7 @@ class Missing:
 
 def hide(patch, name):
     module, _, path = name.partition(":")
-    path, _, attribute = path.removesuffix(".run_backward").rpartition(".")
+    path, _, attribute = re.sub(r"(?<=_execution_engine)\..*", "", path).rpartition(".")
     owner = pkgutil.resolve_name(f"{module}:{path}")
     if attribute in vars(owner):
         patch.delattr(owner, attribute)

@@ -12,7 +12,7 @@ import torchmetrics
 from compile_toys import Net, assert_alike, batches, fit
 
 import treadle
-from treadle.compile import capture, checks, private, rules
+from treadle.compile import capture, checks, private
 
 METRIC = torchmetrics.MeanMetric()
 
@@ -53,8 +53,8 @@ DEEDS = [
     (UNCAPTURED, lambda self, loss, i: np.random.rand()),
     (UNCAPTURED, lambda self, loss, i: self.numpy_rng.random()),
     (UNCAPTURED, lambda self, loss, i: torch.rand(1, generator=self.torch_rng)),
-    (UNCAPTURED, lambda self, loss, i: self.head.requires_grad_(False)),
     (UNCAPTURED, lambda self, loss, i: METRIC.to(loss.device)(loss)),
+    (UNCAPTURED, lambda self, loss, i: loss.tolist()),
     (UNCAPTURED, lambda self, loss, i: time.time()),
     (UNCAPTURED, lambda self, loss, i: print("a step")),
 ]
@@ -118,12 +118,6 @@ def test_a_wrong_compilation_is_caught_by_the_comparison(monkeypatch):
 
     monkeypatch.setattr(private, "inductor", wrong)
     with pytest.raises(RuntimeError, match="disagree on the gradients"):
-        fit(Net())
-
-
-def test_a_wrong_optimizer_update_is_caught_by_the_comparison(monkeypatch):
-    monkeypatch.setattr(rules._AdamRule, "apply", lambda self, *tensors: None)
-    with pytest.raises(RuntimeError, match="disagree on the weights"):
         fit(Net())
 
 

@@ -227,6 +227,7 @@ BEYOND_DYNAMO = {
     "a cached function": (lambda self, y: y * self.cached(y.device), None),
     "a dict's keys as attributes": (lambda self, y: y * self.options.factor, None),
     "a branch on a numpy number": (lambda self, y: 2 * y if self.rate > 0 else y, None),
+    "a layer that the step freezes": (lambda self, y: self.body[0].requires_grad_(False) and y, None),
     "a backward hook that is added later": (unchanged, add_backward_hook),
 }
 

@@ -14,6 +14,7 @@ from treadle.callbacks import LearningRateMonitor, TerminateOnNaN
 from treadle.utils.messages import TreadleWarning
 
 EVEN = batches((8, 8, 8))
+NEW_DYNAMO = pytest.mark.skipif(torch.__version__ < "2.13", reason="with an older torch it runs uncompiled")
 
 
 def one_cycle(module):
@@ -138,7 +139,7 @@ def test_native_code_matches_a_plain_loop_and_repeats_itself(native, compilation
     by_hand(plain, data, clip=partial(nn.utils.clip_grad_norm_, max_norm=0.5))
     assert_alike(module, plain, 1e-4)
     assert_alike(module, again, tolerance=0)
-    assert re.search(r" in [\d.]+ s\. .*(pays after [\d,]+ steps|no quicker)", compilations()[0].getMessage())
+    assert re.fullmatch(r"Compiled the update for .* in [\d.]+ s\.", compilations()[0].getMessage())
 
 
 def freeze_then_thaw(module, epoch):
@@ -285,7 +286,9 @@ class Idle(Net):
         self.log("mean", batch[0].mean())
 
 
-@pytest.mark.parametrize("cls", [Rivals, Recurrent, Sampling, Penalized, Clamped, Idle])
+@pytest.mark.parametrize(
+    "cls", [Rivals, Recurrent, Sampling, pytest.param(Penalized, marks=NEW_DYNAMO), Clamped, Idle]
+)
 def test_other_kinds_of_step_match_the_eager_run(cls, device):
     module, eager = cls(), cls()
     fit(module, EVEN, device=device)
@@ -302,6 +305,7 @@ def test_precision(precision, tolerance, device):
     assert_alike(run.last_epoch.steps[0].loss, expected.last_epoch.steps[0].loss, tolerance)
 
 
+@NEW_DYNAMO
 def test_python_values_in_a_batch_can_be_passed_on(device, compilations):
     class Named(Net):
         def training_step(self, batch):
@@ -313,6 +317,19 @@ def test_python_values_in_a_batch_can_be_passed_on(device, compilations):
     assert [step["name"] for step in run.last_epoch] == ["file0", "file1", "file2"]
     assert run.last_epoch.steps[2]["words"] == ["a2", "b2"]
     assert len(compilations()) == 1
+
+
+def test_a_step_that_computes_with_a_number_in_the_batch_runs_uncompiled(compilations):
+    class Weighted(Net):
+        def loss(self, batch):
+            return super().loss(batch) * batch[2]
+
+    data, module, eager = [(*batch, i + 0.5) for i, batch in enumerate(EVEN)], Weighted(), Weighted()
+    with pytest.warns(TreadleWarning, match=r"(?s)would hold batch\[2\].*\* batch\[2\]"):
+        fit(module, data)
+    fit(eager, data, compile=False)
+    assert_alike(module, eager, tolerance=0)
+    assert not compilations()
 
 
 def test_the_built_in_callbacks_that_watch_the_loss_still_work(device):

@@ -31,7 +31,8 @@ _MOST_GRAPHS = 2 * MOST_SHAPES  # Then all are dropped, so that a value that kee
 _MOST_SINGLE_USES = 3
 # In Dynamo's words, what no graph can hold. Other failures are limits of Dynamo, and no error.
 _NEEDS_PYTHON = re.compile(
-    r"jump with TensorVariable|[Rr]andom|Generator|requires_grad_|module: time|builtin print"
+    r"jump with TensorVariable|qualname: Random\.|RandomState|ObjectVariable\(Generator\)"
+    r"|Tensor\.tolist|module: time|builtin print"
 )
 
 # These depend on nothing but a class, and Dynamo cannot follow them into `dataclasses`.
@@ -39,10 +40,12 @@ torch.compiler.assume_constant_result(nested.kind_of.__wrapped__)
 torch.compiler.assume_constant_result(nested.field_names.__wrapped__)
 
 
-@torch.compiler.allow_in_graph
 def _mark_loss(loss: Tensor) -> Tensor:
     """Dynamo leaves this call in the graph, where it shows which tensor is the loss."""
     return loss.detach()
+
+
+torch.compiler.allow_in_graph(_mark_loss)
 
 
 def _entry(call: Call, logs: HeldLogs, batch: Any, batch_idx: int, optimizer_idx: int, hiddens: Any) -> Any:
@@ -55,7 +58,9 @@ def _entry(call: Call, logs: HeldLogs, batch: Any, batch_idx: int, optimizer_idx
     structure = nested.flatten(output, leaves)
     # Detaching makes a returned parameter a result of the graph, which is copied before the update.
     leaves = [leaf.detach() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-    return structure, leaves, logs.take(), None if loss is None else _mark_loss(loss)
+    # Dynamo would fix the numbers and strings with which a returned sequence starts, so `logs` goes first.
+    logged = [(logs, *arguments) for arguments in logs.take()]
+    return structure, [logs, *leaves], logged, None if loss is None else _mark_loss(loss)
 
 
 @dataclass
@@ -110,7 +115,7 @@ class CapturedStep:
         with self._logs:
             result = private.call_if_captured(self._entry, self._call, self._logs, *arguments[:4])
             structure, leaves, logs, loss = result or self._capture_and_run(arguments)
-        return nested.unflatten(structure, iter(leaves)), logs, loss
+        return nested.unflatten(structure, iter(leaves[1:])), [logged[1:] for logged in logs], loss
 
     def _capture_and_run(self, arguments: Arguments) -> Any:
         graph = self._begin_graph(arguments)
@@ -125,7 +130,7 @@ class CapturedStep:
             guards = private.read_guards(entries)
             this._graphs[index].guards, this._graphs[index].summaries = guards, summarize(guards)
             this._extra_guards.add(guards)
-            return [True] * len(entries)
+            return list(map(private.is_needed, entries))
 
         options: dict[str, Any] = {"guard_filter_fn": keep_guards}
         compiled = torch.compile(self._entry, backend=backend, options=options, fullgraph=True, dynamic=False)
@@ -181,9 +186,8 @@ class CapturedStep:
             if latest.dropped_for and latest.code == graph.code and not latest.recording.change(inputs):
                 return latest.recording  # Such as after a new attribute that the step does not read.
         recording = self._record(graph.module, inputs)
-        seconds = time.perf_counter() - began
         again = f" again, since {change} changed," if change else ""
-        notice(f"Compiled the update for {graph.shapes}{again} in {seconds:.1f} s. {recording.gain(seconds)}")
+        notice(f"Compiled the update for {graph.shapes}{again} in {time.perf_counter() - began:.1f} s.")
         return recording
 
 
@@ -226,7 +230,7 @@ def _not_captured(error: Exception) -> Refusal:
         cause = "it has a custom backward or a tensor's hook, and changes Python state that those may read"
     problem = f"Dynamo cannot capture training_step ({cause})"
     stack = "".join(traceback.format_list(getattr(error, "real_stack", None) or []))
-    if not _NEEDS_PYTHON.search(report.partition("Developer debug context")[2]):
+    if not _NEEDS_PYTHON.search(report):
         return Uncaptured(problem, stack)
     remedy = "Keep the step to tensor operations, and do the rest in a hook such as on_train_batch_end"
     return refusal(problem, remedy, stack)

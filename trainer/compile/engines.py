@@ -99,7 +99,7 @@ def _lift_draws(module: GraphModule) -> Sequence[Callable[[], Tensor]]:
 
 
 def cuda_graph(
-    update: Update, tensors: Sequence[Tensor], resident: set[int], written: list[int], kept: int
+    update: Update, tensors: Sequence[Tensor], resident: list[int], written: list[int], kept: int
 ) -> Update:
     """Capture `update` as a CUDA graph, which reads and writes fixed addresses.
 

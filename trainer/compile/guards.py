@@ -9,9 +9,9 @@ import random
 import re
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from functools import partial
 from operator import call
 from types import FunctionType, ModuleType
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -31,6 +31,8 @@ def check_guards(guards: Sequence[Guard]) -> None:
             raise refusal(f"training_step uses {counter[1]}, which changes at every step", TO_A_BUFFER, stack)
         if isinstance(value, random.Random):
             raise refusal("training_step draws from random", "Draw with torch.rand and its like", stack)
+        if re.match(r"batch[\[.]", source) and kind != "TYPE_MATCH" and type(value) in (int, float, str):
+            raise Uncaptured(f"the graph would hold {source}, a Python value of one batch", stack)
         if re.search(r"\._global_\w+_hooks$", source) and value:
             raise Uncaptured("a global module hook would run on the graph too")
         # What libraries cache are answers that never change, such as whether a package is there.
@@ -72,7 +74,8 @@ class ExtraGuards:
 
     def __init__(self) -> None:
         self._names: dict[tuple[int, str], str] = {}
-        self._readers: list[Callable[[], object]] = []
+        self._readers: list[Callable[[Any], object]] = []
+        self._arguments: list[object] = []
         self._values: list[object] = []
 
     def add(self, guards: Sequence[Guard]) -> None:
@@ -80,27 +83,28 @@ class ExtraGuards:
         for source, value, kind, _ in guards:
             name = _readable(source) or "the module"
             if value is os.getenv or value is os.environ:
-                self._watch(os.environ, "an environment variable", os.environ.copy)
+                self._watch(os.environ, "an environment variable", dict, os.environ)
             elif isinstance(value, OrderedDict) and kind != "EMPTY_NN_MODULE_HOOKS_DICT":
-                self._watch(value, name, partial(tuple, value))
+                self._watch(value, name, tuple, value)
             elif hasattr(value, "__dict__") and (isinstance(value, nn.Module) or _is_users(value)):
-                self._watch(value, f"an attribute of {name}", partial(len, vars(value)))
+                self._watch(value, f"an attribute of {name}", len, vars(value))
             for cls in (value if isinstance(value, type) else type(value)).__mro__:
                 if _is_users(cls):
-                    self._watch(cls, f"an attribute of {cls.__name__}", partial(len, vars(cls)))
+                    self._watch(cls, f"an attribute of {cls.__name__}", len, vars(cls))
                 for key in vars(cls) if _is_users(cls) else ["forward"]:
                     if isinstance(vars(cls).get(key), FunctionType | staticmethod | classmethod):
-                        self._watch(cls, f"{cls.__name__}.{key}", partial(vars(cls).get, key))
+                        self._watch(cls, f"{cls.__name__}.{key}", vars(cls).get, key)
 
-    def _watch(self, owner: object, name: str, read: Callable[[], object]) -> None:
+    def _watch(self, owner: object, name: str, read: Callable[[Any], object], argument: object) -> None:
         if (id(owner), name) not in self._names:
             self._names[id(owner), name] = name
             self._readers.append(read)
-            self._values.append(read())
+            self._arguments.append(argument)
+            self._values.append(read(argument))
 
     def change(self) -> str | None:
         """The name of something that is no longer as it was, or `None`."""
-        if (values := list(map(call, self._readers))) == self._values:
+        if (values := list(map(call, self._readers, self._arguments))) == self._values:
             return None
         rows = zip(self._names.values(), values, self._values, strict=True)
         return next(name for name, now, then in rows if now != then)

@@ -21,7 +21,7 @@ class HeldLogs:
         self._held.append((name, value.detach() if isinstance(value, Tensor) else value, batch_size, options))
 
     def take(self) -> list[Logged]:
-        """Remove what is held, and return it. Dynamo passes a returned number on without fixing its value."""
+        """Remove what is held, and return it."""
         taken = list(self._held)
         self._held.clear()
         return taken

@@ -4,6 +4,7 @@ There is no public way to do the same. On a torch that lacks one of these names 
 so that `compile=True` works, and `compile="static"` is refused.
 """
 
+import re
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -43,8 +44,13 @@ _INDUCTOR_OPTIONS = {
     "cpp_wrapper": True,  # For a small model, calling the kernels from Python would take longer than they do.
     "fallback_random": True,  # Draw the numbers that the eager step would draw.
     "emulate_precision_casts": True,
+    "pattern_matcher": False,  # It would undo `_add_after_product`.
     "size_asserts": False,  # Dynamo's guards have checked the sizes.
 }
+# Guards on Treadle's own functions, and on tables that only describe hooks which have a guard already.
+_NEEDLESS_GUARDS = re.compile(
+    r"^G\['(__import_treadle|__builtins|nested'|torch')|'log'\]\.__def|_with_kwargs$"
+)
 _SIDE_EFFECTS = "While compiling, we found certain side effects"
 _FOREACH_OPERATIONS = ("add", "add_", "addcdiv_", "addcmul_", "mul", "mul_", "sqrt", "sub_")
 _NAMES = (
@@ -112,6 +118,11 @@ def read_guards(entries: Sequence[Any]) -> list[Guard]:
     return guards
 
 
+def is_needed(entry: Any) -> bool:
+    """Whether to keep a guard. Each takes time at every step."""
+    return not _NEEDLESS_GUARDS.search(entry.name)
+
+
 def call_if_captured(function: Callable[..., Any], *arguments: Any) -> Any:
     """Run a graph that Dynamo has for this function, if one's guards hold, and otherwise the function.
 
@@ -137,6 +148,7 @@ def inductor(graph: GraphModule, inputs: Sequence[Tensor]) -> Callable[..., Any]
         node.meta.clear()  # The compiler makes its own examples, which must not meet the trace's.
     with config.patch(_INDUCTOR_OPTIONS):
         table = dict(select_decomp_table())
+    table[torch.ops.aten.addmm.default] = _add_after_product
     if torch.get_num_threads() > 1:
         # Threads would sum an embedding's gradient in any order, and runs would differ.
         gradient = torch.ops.aten.embedding_dense_backward.default
@@ -146,7 +158,7 @@ def inductor(graph: GraphModule, inputs: Sequence[Tensor]) -> Callable[..., Any]
     direct: Any = None
 
     def compile_inner(inner: GraphModule, examples: Sequence[Any], **options: Any) -> Any:
-        # torch's wrappers take a sixth of a small update. They are needed only if they change the signature.
+        # torch's wrappers show in the time of a small update, and are needed only to change the signature.
         nonlocal direct
         is_same = (len(examples), _count_results(inner)) == signature
         code = compile_fx_inner(inner, examples, **options)
@@ -155,6 +167,11 @@ def inductor(graph: GraphModule, inputs: Sequence[Tensor]) -> Callable[..., Any]
 
     wrapped: Any = compile_fx(graph, list(inputs), compile_inner, _INDUCTOR_OPTIONS, decompositions=table)
     return wrapped if direct is None else lambda *tensors: direct(list(tensors))
+
+
+def _add_after_product(bias: Tensor, left: Tensor, right: Tensor, **factors: float) -> Any:
+    """`addmm` first copies the bias to every row. Added afterwards, it joins the next kernel."""
+    return NotImplemented if factors or left.itemsize < 4 else torch.mm(left, right) + bias
 
 
 def _count_results(graph: GraphModule) -> int:

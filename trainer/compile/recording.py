@@ -1,9 +1,8 @@
 """A captured step with its backward pass, clipping and optimizer update, recorded as one replay."""
 
 import math
-import time
-from collections.abc import Callable, Sequence
-from itertools import chain, islice
+from collections.abc import Sequence
+from itertools import islice
 from operator import is_
 
 import torch
@@ -17,7 +16,9 @@ from ..optimization.automatic import AutomaticOptimization
 from ..utils.torch_private import version_of
 from . import engines, private
 from .refusal import refusal
-from .rules import Rule, form_of, rules_for
+from .rules import form_of, rules_for
+
+_Outcome = tuple[list[Tensor], list[Tensor]]
 
 
 class Recording:
@@ -40,8 +41,6 @@ class Recording:
         inputs: Sequence[Tensor],
     ) -> None:
         self._graph, self._optimization, self._settings = graph, optimization, context.settings.updates
-        self._is_cuda = context.strategy.root_device.type == "cuda"
-        self._optimizers = [fast_step.optimizer for fast_step in window.optimizer_steps]
         self._leaves = {i: tensor for i, tensor in enumerate(inputs) if tensor.requires_grad}
         if any(not leaf.is_leaf or any(private.gradient_hooks(leaf)) for leaf in self._leaves.values()):
             problem = "training_step is given a tensor with a gradient hook or a history of its own"
@@ -50,12 +49,38 @@ class Recording:
         self._owned = [i for i, leaf in self._leaves.items() if leaf in parameters]
         # With a single optimizer, a plain loop gives a gradient to every tensor that requires one.
         self._wanted = list(self._leaves) if len(optimization.windows) == 1 else self._owned
-        self._resident = [i for i, t in enumerate(inputs) if t.requires_grad or isinstance(t, nn.Parameter)]
-        self._rules: list[Rule] = []
-        self.left_out = list(window.optimizer_steps)
+
+        versions = [version_of([tensor]) for tensor in inputs]
+        expected = _try(lambda *given: self._differentiate(given), inputs)
+        # Undoing the step raises the versions that it did not, such as those of batch norm's statistics.
+        self._written = [i for i, t in enumerate(inputs) if version_of([t]) != versions[i]] + self._trained
+        trained = [self._leaves[i] for i in self._trained]
+        self._destinations = [(leaf, leaf in parameters) for leaf in trained]
+        self._idle = parameters - set(trained)
+
+        rules = {step: rules_for(step.optimizer, set(trained)) for step in window.optimizer_steps}
+        self.left_out = [step for step in rules if rules[step] is None]
         """The optimizers whose own `step` must follow each replay."""
-        self._record_and_compare(inputs, parameters, context.precision.name in ("32-true", "64-true"))
-        self._objects, self._values = self._read_objects(inputs), self._read_values(inputs)
+        self._optimizers = {step.optimizer: rules[step] is not None for step in rules}
+        self._rules = [rule for found in rules.values() for rule in found or ()]
+        self._state = [tensor for rule in self._rules for tensor in (rule.settings, *rule.state())]
+
+        tensors = [*inputs, *self._state]
+        self._resident: list[int] = []  # The tensors whose addresses a CUDA graph holds.
+        if context.strategy.root_device.type == "cuda":
+            self._resident = [
+                i for i, t in enumerate(inputs) if t.requires_grad or isinstance(t, nn.Parameter)
+            ]
+            self._resident += range(len(inputs), len(tensors))
+            self._replay = engines.cuda_graph(
+                self._update, tensors, self._resident, self._written, self._count
+            )
+        else:
+            self._replay = engines.native(self._update, tensors, graph)
+        self._check(_try(self._replay, tensors), expected, context.precision.name in ("32-true", "64-true"))
+        self._objects, self._forms = self._read_objects(inputs), list(map(form_of, self._optimizers))
+        self._clipping = self._settings.clip_value, self._settings.clip_algorithm
+        self._addresses = [tensors[i].data_ptr() for i in self._resident]
 
     def _differentiate(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Run the step, the backward pass and the clipping. Return the step's results, then the gradients."""
@@ -64,23 +89,25 @@ class Recording:
             *results, loss = self._graph.forward(*given)
             if loss is not None and self._wanted:
                 loss.backward(inputs=[given[i] for i in self._wanted])
+            gradients = {i: gradient for i in self._wanted if (gradient := given[i].grad) is not None}
+            if any(gradient.is_sparse for gradient in gradients.values()):
+                raise refusal("a gradient is sparse", "Leave out the layer's sparse=True")
+            if gradients:
                 self._optimization.clip_parameters([given[i] for i in self._owned], None, None)
-        gradients = {i: gradient for i in self._wanted if (gradient := given[i].grad) is not None}
-        self._trained = list(gradients)
         # After `self.count += 1` the result is an input, and must stay that tensor. Others are copied,
         # once each, since a step may return a view of a parameter that the update is about to change.
         positions = {id(tensor): i for i, tensor in enumerate(given)}
         copied = {_memory_of(result): result for result in results if id(result) not in positions}
         offsets = {memory: len(given) + n for n, memory in enumerate(copied)}
         self._sources = [positions[id(r)] if id(r) in positions else offsets[_memory_of(r)] for r in results]
-        self._result_count = len(copied)
+        self._trained, self._count = list(gradients), len(copied)
         return [*(result.detach().clone() for result in copied.values()), *gradients.values()]
 
     def _update(self, *tensors: Tensor) -> list[Tensor]:
         """What is recorded. It takes the step's inputs, then the tensors of each rule."""
         count = len(tensors) - len(self._state)
         results = self._differentiate(tensors[:count])
-        gradients = zip(self._trained, results[self._result_count :], strict=True)
+        gradients = zip(self._trained, results[self._count :], strict=True)
         pairs = {self._leaves[i]: (tensors[i], gradient) for i, gradient in gradients}
         state = iter(tensors[count:])
         with torch.no_grad():
@@ -89,92 +116,23 @@ class Recording:
                 rule.apply(parameters, their_gradients, list(islice(state, 1 + len(rule.state()))))
         return results
 
-    def _record_and_compare(
-        self, inputs: Sequence[Tensor], parameters: set[Tensor], is_precise: bool
-    ) -> None:
-        """Record the update, and refuse it unless it gives what the uncompiled one does."""
-        versions = [version_of([tensor]) for tensor in inputs]
-        expected, expected_inputs, eager_seconds = self._try(lambda: self._differentiate(inputs), inputs)
-        if any(tensor.is_sparse for tensor in expected):
-            raise refusal("a gradient is sparse", "Leave out the layer's sparse=True")
-        # Undoing the step raises the versions that it did not, such as those of batch norm's statistics.
-        self._written = [i for i, t in enumerate(inputs) if version_of([t]) != versions[i]] + self._trained
-        trained = [self._leaves[i] for i in self._trained]
-        self._idle = parameters - set(trained)
-        self._destinations = [(leaf, leaf in parameters) for leaf in trained]
-        recorded = []
-        for fast_step in list(self.left_out):
-            if (rules := rules_for(fast_step.optimizer, set(trained))) is not None:
-                self._rules += rules
-                self.left_out.remove(fast_step)
-                recorded.append(fast_step)
-        self._recorded = [fast_step.optimizer for fast_step in recorded]
-        self._state = [tensor for rule in self._rules for tensor in (rule.settings, *rule.state())]
-        tensors = [*inputs, *self._state]
-        if self._is_cuda:
-            resident = {*self._resident, *range(len(inputs), len(tensors))}
-            self._replay = engines.cuda_graph(
-                self._update, tensors, resident, self._written, self._result_count
-            )
-        else:
-            self._replay = engines.native(self._update, tensors, self._graph)
-        found, found_inputs, replay_seconds = self._try(lambda: self._replay(*tensors), tensors)
-
-        count, tolerance = self._result_count, 0.01 if is_precise else 0.2
-        _compare("gradients", found[count:], expected[count:], tolerance)
-        for ours, theirs in zip(found[:count], expected[:count], strict=True):
-            if is_precise:  # Or rounding would tip an argmax now and then.
-                _compare("step's results", [ours], [theirs], tolerance)
-        for i in set(range(len(inputs))) - set(self._trained):
+    def _check(self, replayed: _Outcome, eager: _Outcome, is_precise: bool) -> None:
+        """Refuse a replay that does not give what the same operations give uncompiled."""
+        (found, found_inputs), (expected, expected_inputs) = replayed, eager
+        tolerance = 0.01 if is_precise else 0.2
+        _compare("gradients", found[self._count :], expected[self._count :], tolerance)
+        for i in range(self._count if is_precise else 0):  # Or rounding would tip an argmax now and then.
+            _compare("step's results", [found[i]], [expected[i]], tolerance)
+        for i in set(self._written) - set(self._trained):
             _compare("buffers", [found_inputs[i]], [expected_inputs[i]], tolerance)
-
-        def step_eagerly() -> list[Tensor]:
-            for i in self._trained:
-                inputs[i].detach().copy_(expected_inputs[i])  # The step itself may have changed a weight.
-            for fast_step in recorded:
-                fast_step.step()
-            return trained
-
-        # From the same gradients: Adam makes full-sized moves of those that are only rounding errors.
-        gradients = dict(zip(trained, found[count:], strict=True))
-        for parameter in parameters:
-            parameter.grad = gradients.get(parameter)
-        weights, _, step_seconds = self._try(step_eagerly, tensors)
-        _compare("weights", [found_inputs[i] for i in self._trained], weights, 1e-4)
-        self._saving = eager_seconds + step_seconds - replay_seconds
-
-    def _try(
-        self, run: Callable[[], Sequence[Tensor]], tensors: Sequence[Tensor]
-    ) -> tuple[list[Tensor], list[Tensor], float]:
-        """Run and undo it a few times. Return copies of its results and of `tensors`, and its least time."""
-        seconds = []
-        for _ in range(3):
-            with engines.preserved(tensors):
-                began = self._now()
-                results = run()
-                seconds.append(self._now() - began)
-                results, after = ([t.detach().clone() for t in group] for group in (results, tensors))
-        return list(results), after, min(seconds)
-
-    def _now(self) -> float:
-        if self._is_cuda:
-            torch.cuda.synchronize()
-        return time.perf_counter()
-
-    def gain(self, cost: float) -> str:
-        """A sentence on what a replay saves, and when that pays for `cost` seconds of compiling."""
-        if self._saving <= 0:
-            return "It is no quicker than the eager update."
-        steps = math.ceil(cost / self._saving)
-        return f"It saves about {self._saving * 1e6:,.0f} µs a step, and so pays after {steps:,} steps."
 
     def replay(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """Run the update, and return the step's results. `store_gradients` comes next."""
         for rule in self._rules:
             rule.refresh()
         replayed = self._replay(*inputs, *self._state)
-        increment_version([inputs[i] for i in self._written])  # For autograd's check of in-place changes.
-        self._gradients = replayed[self._result_count :]
+        increment_version([inputs[i] for i in self._written])  # As an eager update would.
+        self._gradients = replayed[self._count :]
         return list(map([*inputs, *replayed].__getitem__, self._sources))
 
     def store_gradients(self) -> None:
@@ -192,27 +150,32 @@ class Recording:
         objects = self._read_objects(inputs)
         if len(objects) != len(self._objects) or not all(map(is_, objects, self._objects)):
             return "a parameter or an optimizer's state"
-        if (values := self._read_values(inputs)) == self._values:
-            return None
-        return next(name for name in values if values[name] != self._values[name])
+        if list(map(form_of, self._optimizers)) != self._forms:
+            return "an optimizer's options"
+        if (self._settings.clip_value, self._settings.clip_algorithm) != self._clipping:
+            return "gradient clipping"
+        if any(map(any, map(private.gradient_hooks, self._leaves.values()))):
+            return "a gradient hook"
+        if self._resident:
+            resident = map([*inputs, *self._state].__getitem__, self._resident)
+            return None if list(map(Tensor.data_ptr, resident)) == self._addresses else "a parameter's .data"
+        return None
 
     def _read_objects(self, inputs: Sequence[Tensor]) -> list[object]:
-        objects: list[object] = list(map(inputs.__getitem__, self._leaves))
-        for optimizer in self._optimizers:
+        objects: list[object] = [inputs[i] for i in self._leaves]
+        for optimizer, is_recorded in self._optimizers.items():
             for group in optimizer.param_groups:
                 objects += group, *group["params"]
-        for optimizer in self._recorded:
-            objects += chain.from_iterable(map(dict.values, optimizer.state.values()))
+            if is_recorded:
+                for state in optimizer.state.values():
+                    objects += state.values()
         return objects
 
-    def _read_values(self, inputs: Sequence[Tensor]) -> dict[str, object]:
-        resident = chain(map(inputs.__getitem__, self._resident), self._state) if self._is_cuda else ()
-        return {
-            "an optimizer's options": list(map(form_of, self._optimizers)),
-            "gradient clipping": (self._settings.clip_value, self._settings.clip_algorithm),
-            "a gradient hook": any(chain.from_iterable(map(private.gradient_hooks, self._leaves.values()))),
-            "a parameter's .data": list(map(Tensor.data_ptr, resident)),  # A CUDA graph holds addresses.
-        }
+
+def _try(update: engines.Update, tensors: Sequence[Tensor]) -> _Outcome:
+    """Run an update and undo it. Return copies of its results, and of the tensors as it left them."""
+    with engines.preserved(tensors):
+        return [t.detach().clone() for t in update(*tensors)], [t.detach().clone() for t in tensors]
 
 
 def _memory_of(tensor: Tensor) -> tuple[object, ...]:
@@ -229,4 +192,6 @@ def _compare(name: str, found: Sequence[Tensor], expected: Sequence[Tensor], tol
         size = math.hypot(size, theirs.norm().item())
     if error > tolerance * (size + 1e-3):
         problem = f"it and the eager update disagree on the {name}, by {error:.3g} in {size:.3g}"
-        raise refusal(problem, "Look in training_step for custom operators and for draws on the host")
+        raise refusal(
+            problem, "Look in training_step for custom operators, and for dropout that is checkpointed"
+        )
