@@ -44,6 +44,7 @@ def network(width, depth):
 
 def dataset(steps):
     count = (WARM_UP + steps) * BATCH * dist.get_world_size()
+    torch.manual_seed(0)  # Ranks with different datasets would each read all of their own.
     return TensorDataset(torch.randn(count, 32), torch.randint(10, (count,)))
 
 
@@ -73,7 +74,7 @@ def by_hand(net, data, folder, **options):
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
     order = torch.randperm(len(data), generator=torch.Generator().manual_seed(0))
     for step, indices in enumerate(order.split(BATCH)[dist.get_rank() :: dist.get_world_size()]):
-        inputs, targets = data[indices]
+        inputs, targets = (tensor.index_select(0, indices) for tensor in data.tensors)
         if step == WARM_UP:
             began = time.perf_counter()
         optimizer.zero_grad()
@@ -82,11 +83,16 @@ def by_hand(net, data, folder, **options):
     return time.perf_counter() - began
 
 
+def timed_fit(trainer, model, data):
+    trainer.fit(model, DataLoader(data, BATCH, shuffle=True))
+    assert trainer.global_step * BATCH * dist.get_world_size() == len(data), trainer.global_step
+    return model.seconds
+
+
 def with_treadle(net, data, folder, **options):
     model = module(treadle.Module, net)
     trainer = treadle.Trainer(accelerator="cpu", max_epochs=1, default_root_dir=folder, **options)
-    trainer.fit(model, DataLoader(data, BATCH, shuffle=True))
-    return model.seconds
+    return timed_fit(trainer, model, data)
 
 
 def with_lightning(net, data, folder):
@@ -101,8 +107,7 @@ def with_lightning(net, data, folder):
         max_epochs=1,
         default_root_dir=folder,
     )
-    trainer.fit(model, DataLoader(data, BATCH, shuffle=True))
-    return model.seconds
+    return timed_fit(trainer, model, data)
 
 
 CONTENDERS = (
