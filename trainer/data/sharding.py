@@ -89,8 +89,9 @@ def started_again(state: ShardState) -> ShardState:
     """Forget which batches were used, and tell the user. No sample is lost that way."""
     if batches_used(state):
         warn(
-            "The number of ranks has changed, and a loader gives each rank data of its own, so it is not "
-            "known which samples this epoch has used. That loader starts again, and they come twice."
+            "The number of ranks has changed, and it is not known which of a loader's samples this epoch has "
+            "used, since each rank has data of its own or the checkpoint is of format 1. That loader starts "
+            "again, and they come twice."
         )
     return {**state, "consumed": [], "rng_before_item": {}, "check": None}
 
