@@ -49,7 +49,7 @@ DEEDS = [
     ("shape depends on values", lambda self, loss, i: loss.repeat(2)[loss.repeat(2) > 0]),
     (r"assigns to \.data", assign_data),
     ("draws from random", lambda self, loss, i: loss * self.python_rng.random()),
-    (UNCAPTURED, lambda self, loss, i: random.random()),
+    (UNCAPTURED, lambda self, loss, i: random.choice([1, 2])),
     (UNCAPTURED, lambda self, loss, i: np.random.rand()),
     (UNCAPTURED, lambda self, loss, i: self.numpy_rng.random()),
     (UNCAPTURED, lambda self, loss, i: torch.rand(1, generator=self.torch_rng)),

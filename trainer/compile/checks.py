@@ -97,7 +97,7 @@ def _problem_of(node: Node, device: torch.device) -> tuple[str, str] | None:
         return "uses a sparse or jagged tensor", "Make it dense"
     if any(isinstance(size, torch.SymInt) for tensor in tensors for size in tensor.shape):
         return "makes a tensor whose shape depends on values", "Multiply by a mask instead"
-    if node.target in (Tensor.set_, "set_"):
+    if node.target in (Tensor.set_, "set_") or "shallow_copy_data_" in str(node.target):
         return "assigns to .data", "Change the tensor in place"
     if device.type == "cpu" or node.op == "placeholder" or not tensors:
         return None
