@@ -36,6 +36,26 @@ def test_it_equals_torchs_fused_optimizer(kind, options, fused_calls):
     assert (len(fused_calls), state["param_groups"][0]["fused"]) == (10, None)
 
 
+@pytest.mark.parametrize("is_scaled", [False, True])
+def test_an_optimizer_that_asks_for_the_kernel_gets_it_unless_it_has_to_unscale(is_scaled, fused_calls):
+    def run(make_step):
+        torch.manual_seed(0)
+        parameter = nn.Parameter(torch.randn(6, 4))
+        optimizer = Adam([parameter], fused=True)
+        step = make_step(optimizer)
+        if is_scaled:  # As GradScaler.step does.
+            optimizer.grad_scale, optimizer.found_inf = torch.tensor(8.0), torch.tensor(0.0)
+        for _ in range(3):
+            parameter.grad = torch.randn(6, 4)
+            step()
+        return parameter, optimizer.state[parameter]
+
+    torch.testing.assert_close(
+        run(lambda o: FastOptimizerStep(o).step), run(lambda o: o.step), rtol=0, atol=0
+    )
+    assert len(fused_calls) == (0 if is_scaled else 3)
+
+
 class MyAdam(Adam):
     pass
 
@@ -141,6 +161,9 @@ def test_a_scheduler_knows_that_the_optimizer_has_stepped(fused_calls):
         lambda optimizer, p: setattr(p, "grad", p.grad.t().contiguous().t()),
         lambda optimizer, p: setattr(p, "data", p.data.t().contiguous().t()),
         lambda optimizer, p: optimizer.state[p].update(exp_avg=torch.ones(4, 6).t()),
+        lambda optimizer, p: optimizer.state[p]["step"].zero_(),
+        lambda optimizer, p: optimizer.state[p]["step"].share_memory_(),
+        lambda optimizer, p: setattr(optimizer.state[p]["step"], "data", torch.tensor(7.0)),
         lambda optimizer, p: optimizer.state.clear(),
         lambda optimizer, p: optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict())),
         lambda optimizer, p: setattr(p, "grad", None),

@@ -55,7 +55,9 @@ class FusedAdam:
         optimizer = self._optimizer
         if self._arguments is None and not all(map(_is_candidate, optimizer.param_groups)):
             return False
-        if not torch_private.is_adam_plain(optimizer):
+        # A user's own GradScaler leaves the unscaling to an optimizer that has `fused=True`, by attributes.
+        is_scaled = hasattr(optimizer, "grad_scale") or hasattr(optimizer, "found_inf")
+        if is_scaled or not torch_private.is_adam_plain(optimizer):
             self.release()
             return False
         if self._fingerprint() != self._checked:
@@ -109,7 +111,7 @@ class FusedAdam:
 
 def _is_candidate(group: dict[str, Any]) -> bool:
     """The quick part of the check, which spares most unsuitable optimizers the fingerprint."""
-    return _has_default_options(group) and all(map(_is_plain, _trained(group)))
+    return _allows_the_kernel(group) and all(map(_is_plain, _trained(group)))
 
 
 def _is_plain(parameter: Tensor) -> bool:
@@ -149,9 +151,9 @@ def _moments_of(group: dict[str, Any]) -> tuple[str, ...]:
     return _MOMENTS if group["amsgrad"] else _MOMENTS[:2]
 
 
-def _has_default_options(group: dict[str, Any]) -> bool:
-    """Whether the user has chosen no implementation, and no option that needs a particular one."""
-    is_chosen = group["fused"] is not None or group["foreach"] is not None
+def _allows_the_kernel(group: dict[str, Any]) -> bool:
+    """Whether the user has chosen no other implementation, and no option that needs a particular one."""
+    is_chosen = group["fused"] not in (None, True) or group["foreach"] is not None
     has_tensor = any(isinstance(value, Tensor) for value in (group["lr"], *group["betas"]))
     return not (is_chosen or has_tensor or group["capturable"] or group["differentiable"])
 
