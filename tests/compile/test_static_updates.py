@@ -129,13 +129,14 @@ class Embedded(Net):
         return self.head(norm(drop(embed(words).transpose(1, 2)).mean(2)))
 
 
-def test_native_code_matches_a_plain_loop_and_repeats_itself(native, compilations, request):
+def test_native_code_matches_a_plain_loop_and_resumes_bit_for_bit(native, compilations, request):
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(2)
     data = [(x.repeat(1, 100).abs().long(), labels) for x, labels in EVEN]
     module, again, plain = Embedded(), Embedded(), Embedded()
     fit(module, data, gradient_clip_val=0.5)
-    fit(again, data, gradient_clip_val=0.5)
+    fit(Embedded(), data, gradient_clip_val=0.5, max_steps=4)[0].save_checkpoint("stop.ckpt")
+    fit(again, data, gradient_clip_val=0.5, ckpt_path="stop.ckpt")
     by_hand(plain, data, clip=partial(nn.utils.clip_grad_norm_, max_norm=0.5))
     assert_alike(module, plain, 1e-4)
     assert_alike(module, again, tolerance=0)
