@@ -9,7 +9,7 @@ import pytest
 import pytorch_lightning
 import torch
 import torchmetrics
-from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.plugins import MixedPrecision, Precision, TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, SingleDeviceStrategy
 from lightning_adapter.programs import IGNORE_ADVICE, QUIET, Adapter, Model, Original, dataset, weights
@@ -61,11 +61,14 @@ def test_a_subclass_overrides_what_it_likes():
     assert Own(3, **QUIET).fit(Model()) == 3
 
 
-def test_lightning_cli_reads_its_arguments(monkeypatch):
-    monkeypatch.setattr("sys.argv", ["train.py"])
-    arguments = ["fit", "--trainer.max_steps=3", "--trainer.accelerator=cpu", "--seed_everything=false"]
-    trainer = LightningCLI(Model, trainer_class=Adapter, args=arguments).trainer
-    assert (type(trainer), trainer.global_step) == (Adapter, 3)
+def test_lightnings_parser_reads_its_arguments():
+    """The rest of LightningCLI needs jsonargparse 4, so `make test-libraries` covers that."""
+    parser = LightningArgumentParser()
+    parser.add_lightning_class_args(Adapter, "trainer")
+    arguments = parser.parse_args(["--trainer.max_steps=3", "--trainer.accelerator=cpu"]).trainer
+    trainer = Adapter(**arguments.as_dict())
+    trainer.fit(Model())
+    assert trainer.global_step == 3
 
 
 def test_copies_are_possible_at_any_time():
