@@ -1,2 +1,2 @@
-# These need an environment of their own, so they run only when their file is named: see `make test-libraries`.
+# These need the environment of `make test-libraries`, so they run only when their file is named.
 collect_ignore = ["test_quick_starts.py"]
