@@ -62,7 +62,8 @@ def _own_data(found: list[Any], sharding: DataSharding, name: str) -> DataShardi
 
 def _columns_of(dataset: Any) -> list[int]:
     """A digest of each collection in which the dataset keeps an entry for every sample. None is fetched."""
-    if isinstance(dataset, getattr(sys.modules.get("datasets"), "Dataset", ())):
+    is_hf_table = isinstance(dataset, getattr(sys.modules.get("datasets"), "Dataset", ()))
+    if is_hf_table:
         rows = dataset.with_format(None)  # Without the user's transform, which may be random.
         return [digest(rows[:: len(rows) // 4 + 1])] if len(rows) else []
     if isinstance(dataset, IN_MEMORY):

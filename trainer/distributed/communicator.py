@@ -338,7 +338,7 @@ class DistributedCommunicator(Communicator):
 def _common_shape(shapes: list[list[int]]) -> list[int]:
     """The largest of the ranks' shapes, which may differ only in their first dimension."""
     largest = max(shapes, key=math.prod)
-    if any(math.prod(shape) and (len(shape), shape[1:]) != (len(largest), largest[1:]) for shape in shapes):
+    if any(0 not in shape and (len(shape), shape[1:]) != (len(largest), largest[1:]) for shape in shapes):
         raise ValueError(
             f"all_gather expected shapes that differ only in their first dimension, received {shapes}. "
             "Pad the tensor, or return it from the step and read the epoch's result."

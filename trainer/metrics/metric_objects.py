@@ -269,7 +269,7 @@ def _sync_states(metric: Any, gather: Callable[[Any], list[Any]]) -> None:
     for name, reduction in metric._reductions.items():
         parts = nested.map_tensors([states[name] for states in of_ranks], methodcaller("to", metric.device))
         if isinstance(own[name], Tensor):
-            joined = torch.stack(parts)
+            joined: Tensor | list[Any] = torch.stack(parts)
         else:
             joined = [item for part in parts for item in part]
             if not joined or not isinstance(joined[0], Tensor):  # Such a metric sends its objects itself.
