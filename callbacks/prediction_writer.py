@@ -10,14 +10,13 @@ from enum import StrEnum
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
-import numpy as np
 import torch
 
 from treadle.core.callback import Callback
+from treadle.results.export import on_host, plain_data
 from treadle.state import TrainerFn
 from treadle.utils import files, nested
 from treadle.utils.errors import bad_input
-from treadle.utils.messages import describe
 
 if TYPE_CHECKING:
     from treadle import Module, Trainer
@@ -112,7 +111,7 @@ class BasePredictionWriter(Callback):
         if self.interval != "epoch":
             self.write_on_batch_end(trainer, pl_module, outputs, indices, batch, batch_idx, dataloader_idx)
         if self.interval != "batch":
-            self._kept[dataloader_idx].append((nested.map_tensors(outputs, _on_host), indices))
+            self._kept[dataloader_idx].append((nested.map_tensors(outputs, on_host), indices))
 
     def on_predict_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:
         """Write what was kept."""
@@ -217,28 +216,3 @@ def _batch_files(folder: str) -> list[str]:
     names = files.list_names(folder)
     order = {name: tuple(map(int, match.groups())) for name in names if (match := _FILE_NAME.fullmatch(name))}
     return [f"{folder}/{name}" for name in sorted(order, key=order.__getitem__)]
-
-
-def _on_host(tensor: torch.Tensor) -> torch.Tensor:
-    """Copy a tensor to the CPU. A view would save its whole storage, and a buffer may change later."""
-    return tensor.detach().to("cpu", copy=True)
-
-
-def plain_data(value: Any) -> Any:
-    """Convert `value` to the types that `torch.load(weights_only=True)` reads."""
-    if isinstance(value, np.ndarray | np.generic):
-        is_array = isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
-        return torch.from_numpy(np.array(value, order="C")) if is_array else plain_data(value.tolist())
-    if isinstance(value, torch.Tensor):
-        return _on_host(value)
-    if value is None or type(value) in (bool, int, float, str, bytes):
-        return value
-    cls: type = type(value)
-    if cls in (list, tuple):
-        return cls(map(plain_data, value))
-    if nested.kind_of(cls) != "leaf":
-        return {plain_data(key): plain_data(child) for key, child in nested.items(value)}
-    raise TypeError(
-        f"A prediction file cannot store {describe(value)}. Return tensors, arrays, numbers and text from "
-        "predict_step, or write the files yourself with a BasePredictionWriter."
-    )

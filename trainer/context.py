@@ -18,6 +18,7 @@ from .distributed.strategy import Strategy
 from .metrics.tracker import MetricTracker
 from .profilers import Profiler
 from .results.curves import Curves
+from .results.kept_fields import KeptFields
 from .settings import Settings
 from .state import Progress, Stage, TrainerState
 from .timing import Stopwatch
@@ -67,6 +68,8 @@ class RunContext:
     logs_hyperparameters: bool
     compile_step: CompileStep | None
     """Compiles a stage's step, if the Trainer was given `compile`."""
+    kept_fields: KeptFields | None = None
+    """Picks the fields of each output, if `keep_outputs` is a list."""
 
     # Made with the context.
     is_profiled: bool = field(init=False)

@@ -175,12 +175,18 @@ class OutputSettings:
     """How much of the steps' outputs is kept, and how often logged values are written."""
 
     output_memory: int
-    keep_outputs: bool | None
+    keep_outputs: bool | list[str] | None
     log_every_n_steps: int
 
     def __post_init__(self) -> None:
         check_count("output_memory", self.output_memory, 0)
-        check_flag("keep_outputs", self.keep_outputs, None)
+        kept = self.keep_outputs
+        is_names = isinstance(kept, list | tuple) and set(map(type, kept)) == {str}
+        if not (kept is None or isinstance(kept, bool) or is_names):
+            raise ValueError(
+                "keep_outputs expected True, False, None or a list of one or more field names such as "
+                f"['preds'], received {kept!r}."
+            )
         check_count("log_every_n_steps", self.log_every_n_steps, 0)
 
 

@@ -43,6 +43,7 @@ from .optimization.precision import Precision
 from .porting import check_arguments, check_base_class, check_hooks, missing_attribute
 from .profilers import Profiler
 from .results import BatchResult, EpochResult, FitResult
+from .results.kept_fields import KeptFields
 from .settings import (
     DataSettings,
     Limits,
@@ -158,7 +159,7 @@ class Trainer:
         default_root_dir: str | Path | None = None,
         enable_autolog_hparams: bool = True,
         output_memory: int = 512 * 2**20,
-        keep_outputs: bool | None = None,
+        keep_outputs: bool | list[str] | None = None,
         compile: bool | Literal["static"] = False,
         **unsupported: Any,
     ) -> None:
@@ -209,7 +210,7 @@ class Trainer:
             enable_autolog_hparams: Give the loggers the saved hyperparameters.
             output_memory: The bytes of an epoch's outputs that are held in memory.
             keep_outputs: True moves the outputs beyond output_memory to disk, even if no hook reads them.
-                False keeps only scalars from the start.
+                False keeps only scalars from the start. A list keeps only the loss and the fields it names.
             compile: True compiles the steps with torch.compile; "static" captures the whole update.
             **unsupported: Lightning's other arguments, which are refused unless they are at their defaults.
         """
@@ -262,6 +263,7 @@ class Trainer:
         """The entry point (`fn`) and the `stage` that are running."""
         self._logs_hyperparameters = enable_autolog_hparams
         self._fast_dev_run = bool(fast_dev_run)
+        self._kept_fields = KeptFields(keep_outputs) if isinstance(keep_outputs, Sequence) else None
         self._progress = Progress()
         self._writer = CheckpointWriter()
         self._compile_step: CompileStep | None = None
@@ -855,6 +857,7 @@ class Trainer:
             fast_dev_run=self._fast_dev_run,
             logs_hyperparameters=self._logs_hyperparameters,
             compile_step=self._compile_step,
+            kept_fields=self._kept_fields,
         )
 
     def _earlier_data(self, module: Module) -> tuple[DataModule | None, dict[str, Any]]:

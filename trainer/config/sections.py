@@ -41,7 +41,8 @@ class Options:
         ckpt_path: A checkpoint to resume or evaluate, or `last`. With no --config, its own config is used.
         weights_only: `false` lets the checkpoint run code, so use it only for a file that you trust.
         verbose: Whether `validate` and `test` print their table.
-        output: Where `predict` writes. By default, predictions.pt in the log folder.
+        output: The .csv, .jsonl, .parquet or .pt file that `predict` writes. By default, predictions.pt
+            in the log folder.
         return_predictions: `false` makes `predict` keep and write nothing, for use with a writer callback.
         import_paths: Folders in which to look for modules, after the current one and the config's.
     """
