@@ -22,7 +22,7 @@ from .epoch import Epoch
 from .evaluation import SavedEvaluation
 from .fit import FitLoop
 from .fit_state import BETWEEN_EPOCHS, SavedRNGAndFlags
-from .resizing import has_other_ranks, state_for_new_ranks
+from .resizing import has_other_ranks, layout, state_for_new_ranks, with_own_shards
 
 State = dict[str, Any]
 
@@ -101,6 +101,8 @@ class RankState:
             self._say_not_exact(
                 [f"there were {len(of_all_ranks)} ranks and are {self._context.strategy.world_size}"]
             )
+        elif of_all_ranks:
+            saved = with_own_shards(self._context, self._loop, of_all_ranks, saved)
         self._has_new_settings = has_new_settings
         if has_new_settings:
             saved["rng_and_flags"] = _without_start_flags(saved["rng_and_flags"])
@@ -194,7 +196,7 @@ class RankState:
         return {
             "platform": self._platform(),
             "is_within_batch": epoch is not None and epoch.is_within_batch,
-            "tensor_size": self._context.strategy.communicator.tensor_size,
+            **layout(self._context, self._loop),
         }
 
     def _compare_conditions(self, state: State) -> None:

@@ -8,16 +8,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from .. import rng
-from ..accelerator import local_shard
 from ..context import RunContext
 from ..metrics import metric_objects
 from ..metrics.stage_metrics import joined_state
 from ..results import OutputStore
-from ..utils.messages import notice
 from .fit import FitLoop
+from .pending_gradients import redistributed, shard_bounds
 
 State = dict[str, Any]
 
@@ -28,6 +26,22 @@ def has_other_ranks(context: RunContext, saved: Sequence[State]) -> bool:
     return (len(saved), _tensor_size(saved)) != (communicator.rank_info.world_size, communicator.tensor_size)
 
 
+def layout(context: RunContext, loop: FitLoop) -> State:
+    """What a rank saves about its place among the others, for a resume in which that is another."""
+    tensor_size = context.strategy.communicator.tensor_size
+    return {"tensor_size": tensor_size, "shard_bounds": shard_bounds(loop.optimization)}
+
+
+def with_own_shards(context: RunContext, loop: FitLoop, saved: Sequence[State], own: State) -> State:
+    """A rank's `own` state for as many ranks as before, which may be sharded otherwise. All must call it."""
+    communicator, now = context.strategy.communicator, shard_bounds(loop.optimization)
+    then = own["conditions"].get("shard_bounds", now)
+    is_sharded = any(bounds for of_parameters in (*then, *now) for bounds in of_parameters)
+    if not is_sharded or all(communicator.gather_objects(then == now)):
+        return own
+    return own | {"optimization": redistributed(loop.optimization, saved, communicator.data_parallel_size)}
+
+
 def _tensor_size(saved: Sequence[State]) -> int:
     return int(saved[0]["conditions"].get("tensor_size", 1))
 
@@ -35,7 +49,8 @@ def _tensor_size(saved: Sequence[State]) -> int:
 def state_for_new_ranks(context: RunContext, loop: FitLoop, saved: Sequence[State]) -> State:
     """This rank's state, from those of all the old ranks. All ranks must call it."""
     shards = saved[:: _tensor_size(saved)]  # Ranks that shared their data count once.
-    first, rank = saved[0], context.strategy.communicator.data_parallel_rank
+    communicator = context.strategy.communicator
+    first, rank = saved[0], communicator.data_parallel_rank
 
     def of_all(name: str) -> list[Any]:
         return [state[name] for state in shards]
@@ -43,7 +58,7 @@ def state_for_new_ranks(context: RunContext, loop: FitLoop, saved: Sequence[Stat
     state = first | {
         "train_metrics": joined_state(of_all("train_metrics"), is_holder=rank == 0),
         "torchmetrics": metric_objects.joined_states(of_all("torchmetrics"), is_holder=rank == 0),
-        "optimization": _optimization(context, loop, of_all("optimization")),
+        "optimization": redistributed(loop.optimization, saved, communicator.data_parallel_size),
         "train_data": loop.train_loaders.state_for_new_ranks(of_all("train_data")),
         # The loaders draw their epochs again, from their generators' states at the start.
         "rng_and_flags": first["rng_and_flags"] | {"rng": _rng_for(first["rng_and_flags"]["rng"], rank)},
@@ -89,30 +104,3 @@ def _epoch(context: RunContext, old: list[State]) -> State:
             outputs.load_state_dict(state["outputs"])
         outputs.sort()
     return old[0] | {"outputs": outputs.state_dict(), "hiddens": {}}
-
-
-def _optimization(context: RunContext, loop: FitLoop, old: list[State]) -> State:
-    """Give every rank an equal share of the gradients that the old ranks had accumulated."""
-    state = old[0] | {"comm_hook": None}
-    if "windows" not in state:  # In manual optimization all ranks hold the mean already.
-        return state
-    size, windows = context.strategy.communicator.data_parallel_size, []
-    for index in range(len(state["windows"])):
-        begun = [window for one in old if (window := one["windows"][index])]
-        windows.append(_share_of_window(begun, size) if begun else None)
-    is_sharded = any(local_shard(parameter) is not parameter for parameter in context.module.parameters())
-    if any(windows) and is_sharded:
-        notice("The gradients of the unfinished accumulation window are sharded, and cannot be kept.")
-        windows = [None] * len(windows)
-    return state | {"windows": windows}
-
-
-def _share_of_window(windows: list[State], size: int) -> State:
-    """A window's gradients hold the sum of weight * gradient over its batches, divided by its unit."""
-    unit = float(windows[0]["unit"])
-    factors = [float(window["unit"]) / unit / size for window in windows]
-    gradients: list[Tensor | None] = []
-    for of_ranks in zip(*(window["gradients"] for window in windows), strict=True):
-        parts = [part * factor for part, factor in zip(of_ranks, factors, strict=True) if part is not None]
-        gradients.append(sum(parts[1:], parts[0]) if parts else None)
-    return {"unit": unit, "total": sum(window["total"] for window in windows) / size, "gradients": gradients}
