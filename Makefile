@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LIBRARIES := .venv/libraries
 # A strict editable install links each file, which mypy needs, so it is repeated when a file is added.
-INSTALL := $(BIN)/pip install --quiet -c constraints.txt --config-settings editable_mode=strict -e
+INSTALL := install --quiet -c constraints.txt --config-settings editable_mode=strict -e
 SOURCES := pyproject.toml constraints.txt $(shell find trainer callbacks loggers -name '*.py')
 
-.PHONY: demo test test-slow test-lowest test-simulated-gpu lint bench bench-gpu
+.PHONY: demo test test-slow test-lowest test-libraries test-simulated-gpu lint bench bench-libraries bench-gpu
 
 demo: .venv/examples.installed
 	$(BIN)/treadle fit --config examples/digits/config.yaml
@@ -21,6 +22,10 @@ test-lowest: .venv/dev.installed
 	PYTHONPATH=$(CURDIR)/.venv/lowest $(BIN)/pytest -n auto --dist worksteal -m "not slow" tests/config tests/callbacks \
 		tests/checkpoints/test_hyperparameters.py tests/loggers/test_folder_loggers.py tests/loggers/test_logging_a_run.py
 
+# Quick-starts of libraries that are built on Lightning, under both loops. Those get an environment of their own.
+test-libraries: $(LIBRARIES)/installed
+	$(LIBRARIES)/bin/pytest -n auto --dist worksteal tests/lightning_libraries/test_quick_starts.py
+
 # Needs g++ and a CPU-only torch. run.py builds the simulator in build/, when its sources or torch change.
 test-simulated-gpu: .venv/dev.installed
 	$(BIN)/python tests/simulated_gpu/run.py -m pytest -n auto --dist worksteal
@@ -35,6 +40,9 @@ lint: .venv/dev.installed
 bench: .venv/dev.installed
 	for name in loop scale compiled callbacks checkpoints startup distributed; do $(BIN)/python benchmarks/$$name.py || exit; done
 
+bench-libraries: $(LIBRARIES)/installed
+	$(LIBRARIES)/bin/python benchmarks/libraries.py
+
 bench-gpu: .venv/dev.installed
 	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else f'torch {torch.__version__} sees no GPU.')"
 	$(BIN)/pytest -m cuda
@@ -42,7 +50,12 @@ bench-gpu: .venv/dev.installed
 	$(BIN)/python benchmarks/compiled.py --device cuda
 
 .venv/%.installed: $(SOURCES) | $(BIN)/pip
-	$(INSTALL) '.[$*]'
+	$(BIN)/pip $(INSTALL) '.[$*]'
+	touch $@
+
+$(LIBRARIES)/installed: $(SOURCES) tests/lightning_libraries/requirements.txt
+	$(PYTHON) -m venv $(LIBRARIES)
+	$(LIBRARIES)/bin/pip $(INSTALL) . -r tests/lightning_libraries/requirements.txt
 	touch $@
 
 $(BIN)/pip:
