@@ -980,6 +980,8 @@ class Trainer:
         def __getattr__(self, name):
             if hasattr(type(self), name):  # A property raised AttributeError: let it show.
                 return object.__getattribute__(self, name)
+            if name.startswith("__"):  # Dynamo asks for `__bool__` here, and cannot trace the hint below.
+                raise AttributeError(name)
             raise missing_attribute(name, dir(self))
 
 
