@@ -23,7 +23,7 @@ from ...data.stage_loaders import StageLoaders
 from ...metrics import metric_objects
 from ...state import Phase, Stage
 from ...utils.messages import first_few, notice
-from .attributes import OPTIMIZERS, Attributes, Numbers
+from .attributes import LENGTHS, OPTIMIZERS, Attributes, Numbers
 from .snapshot import (
     DATAMODULE,
     USER_ENTRIES,
@@ -416,6 +416,22 @@ class StartHooks:
         restore_generators(self._attributes.generators(), state["generators"])
         if not (state["validation"] or self._has_new_hook or self._has_new_settings):
             self._report_differences(state["attributes"])
+        self._report_lost_items(state["attributes"])
+
+    def _report_lost_items(self, attributes_at_stop: Numbers) -> None:
+        """Name the lists that the stopped run had appended to, as steps do to collect an epoch's outputs."""
+        values = self._attributes.values()
+        names = [
+            name.removeprefix(LENGTHS)
+            for name, then in attributes_at_stop.items()
+            if name.startswith(LENGTHS) and values.get(name, then) < then
+        ]
+        if names:
+            self._notice(
+                f"No checkpoint holds what the stopped run had appended to {first_few(names)}, so a metric "
+                "from that list is not exact. Return the values from the step, and read them in "
+                "training_epoch_end(result) or validation_epoch_end(result)."
+            )
 
     def _report_differences(self, attributes_at_stop: Numbers) -> None:
         """Name the weights and the plain attributes that are not as they were in the stopped run."""
@@ -430,7 +446,7 @@ class StartHooks:
         names = []
         for name, then in attributes_at_stop.items():
             is_nan = then != then
-            if values.get(name, then) != then and not is_nan and not name.startswith("callbacks."):
+            if values.get(name, then) != then and not is_nan and not name.startswith(("callbacks.", LENGTHS)):
                 names.append(name)
         if names:
             self._notice(
