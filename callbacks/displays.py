@@ -15,8 +15,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from treadle.utils.messages import printable
-
-from .tables import format_number, in_notebook, in_terminal
+from treadle.utils.tables import format_number, in_notebook, in_terminal
 
 if TYPE_CHECKING:
     from rich.text import Text

@@ -14,8 +14,7 @@ from treadle.core.callback import Callback
 from treadle.loggers.example import example_forward, has_lazy_layers
 from treadle.settings import check_count
 from treadle.utils.nested import named_leaves
-
-from .tables import format_number, print_table
+from treadle.utils.tables import format_number, print_table
 
 if TYPE_CHECKING:
     from treadle import Module, Trainer

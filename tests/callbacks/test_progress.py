@@ -13,7 +13,7 @@ import torch
 
 import treadle
 from treadle.callbacks import ProgressBar, displays, progress
-from treadle.callbacks.tables import print_metrics, print_table
+from treadle.utils.tables import print_metrics, print_table
 
 
 class Counter(treadle.Module):

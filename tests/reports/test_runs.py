@@ -3,6 +3,7 @@ import io
 import json
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -274,3 +275,9 @@ def test_inspect_counts_the_frozen_weights_that_were_left_out(command):
     saving = trainer(callbacks=ModelCheckpoint(save_frozen=False), enable_checkpointing=True, max_epochs=1)
     weights = command("inspect", saving.fit(model, loader()).last_checkpoint, "--json")["weights"]
     assert (weights["tensors"], weights["frozen tensors left out"]) == (4, 2)
+
+
+def test_runs_that_have_summaries_are_listed_without_importing_torch():
+    fit(Scripted(), max_epochs=1)
+    code = "import sys; from treadle.__main__ import main; main(['runs']); assert 'torch' not in sys.modules"
+    assert "version_0" in subprocess.check_output([sys.executable, "-c", code], text=True)

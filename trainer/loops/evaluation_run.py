@@ -3,8 +3,6 @@
 import os
 from typing import Any
 
-from treadle.callbacks.tables import print_metrics
-
 from .. import rng
 from ..checkpoint.resume.state import ResumeState
 from ..checkpoint.runs.finding import RunFinder
@@ -14,6 +12,7 @@ from ..results import EpochResult
 from ..state import Stage
 from ..utils import files
 from ..utils.messages import notice, printable
+from ..utils.tables import print_metrics
 from .run import Run
 
 

@@ -8,11 +8,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from treadle.callbacks.tables import format_number, print_table
-
 from ..checkpoint.storage import CheckpointError
 from ..utils.errors import exit_with_error, is_bad_input
 from ..utils.messages import notice, printable, spreadsheet_text
+from ..utils.tables import format_number, print_table
 from .listing import Comparison, compare, find_runs
 from .summary import to_json
 

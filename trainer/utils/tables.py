@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from treadle.utils.messages import printable
+from .messages import printable
 
 _MOST_ROWS_FOR_RICH = 300  # It takes a second to lay out a few thousand cells.
 
