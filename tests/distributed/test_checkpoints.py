@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 from distributed.ranks import on_ranks
-from distributed.toys import Net, assert_same, loader, make_trainer, rank, weights
+from distributed.toys import Net, assert_same, by_hand, loader, make_trainer, rank, samples, weights
 from torch import nn
 
 import treadle
@@ -108,12 +108,65 @@ def test_another_world_size_keeps_weights_and_optimizer(size, saver):
     options = {"max_epochs": 2, "callbacks": LambdaCallback(on_train_start=check)}
     data = (loader(29, shuffle=True), loader(20))
     alone = make_trainer(devices=1, **options).fit(Noisy(), *data, ckpt_path=run.last_checkpoint)
-    assert alone.global_step == 1 + 10  # It goes on from the next epoch.
+    assert alone.global_step == 1 + 6 + 10  # 17 samples of the first epoch were left.
 
     model, run = fit("auto", f"one{rank()}", ("on_train_batch_end", 2), devices=1)
     trainer = make_trainer(strategy=saver, **options)
     saved, path = trainer.strategy.broadcast((weights(model), run.last_checkpoint))
-    assert trainer.fit(Noisy(), *data, ckpt_path=path).global_step == 1 + 5
+    assert trainer.fit(Noisy(), *data, ckpt_path=path).global_step == 1 + 4 + 5
+
+
+class ByHand(Net):
+    """It accumulates two batches in manual mode."""
+
+    automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss(batch) / 2)
+        if batch_idx % 2:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+
+@pytest.mark.parametrize("is_manual", [False, True])
+@on_ranks(2)
+def test_pending_gradients_go_on_under_another_strategy(size, is_manual):
+    def leg(strategy, **arguments):
+        ckpt_path, is_alone = arguments.pop("ckpt_path", None), strategy == "alone"
+        arguments |= {"devices": 1} if is_alone else {"strategy": strategy}
+        trainer = make_trainer(accumulate_grad_batches=1 if is_manual else 2, **arguments)
+        model = ByHand() if is_manual else Net()
+        run = trainer.fit(model, loader(24, 6 if is_alone else 3), ckpt_path=ckpt_path)
+        return model, run.last_checkpoint
+
+    expected = by_hand(Net(), samples(24).split(12))
+    for saver, others in [("fsdp", ["ddp", "alone"]), ("ddp", ["fsdp"]), ("alone", ["fsdp"])]:
+        stop = LambdaCallback(on_train_batch_end=lambda trainer, *_: trainer.terminate())
+        folder = f"alone{rank()}" if saver == "alone" else saver
+        _, path = leg(saver, callbacks=[ModelCheckpoint(folder), stop], enable_checkpointing=True)
+        for other in others:
+            assert_same(leg(other, ckpt_path=path)[0], expected)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp", "fsdp_sharded"])
+@on_ranks(2)
+def test_a_run_without_its_frozen_weights_resumes_exactly_and_loads(size, strategy):
+    class Tuned(Net):
+        def __init__(self):
+            super().__init__(momentum=0.9)
+            self.layers[0].requires_grad_(False)
+
+    def tune(folder, **arguments):
+        saver = ModelCheckpoint(folder, save_frozen=False)
+        trainer = make_trainer(strategy=strategy, callbacks=saver, enable_checkpointing=True, **arguments)
+        return (model := Tuned()), trainer.fit(model, loader(24), ckpt_path="last").last_checkpoint
+
+    expected, _ = tune("unbroken")
+    tune("broken", max_steps=2)
+    model, path = tune("broken")
+    assert list(torch.load(path)["state_dict"]) == ["scale", "layers.3.weight", "layers.3.bias"]
+    assert_same(model, expected, rtol=0, atol=0)
+    assert_same(Tuned.load_from_checkpoint(path), expected, rtol=0, atol=0)
 
 
 @on_ranks(2)

@@ -269,12 +269,13 @@ def test_plans_whose_gradients_would_be_wrong_are_refused(size):
 
 
 @pytest.mark.cuda
+@pytest.mark.parametrize(("mesh", "other"), [(SHARD_TENSOR, HYBRID), (HYBRID, SHARD_TENSOR)], ids=str)
 @on_ranks(4)
-def test_four_ranks_on_one_gpu(size):
+def test_four_ranks_on_one_gpu(size, mesh, other):
     on_gpu = {"accelerator": "gpu", "devices": [0] * 4}
-    saver, others = on_gpu | {"mesh": SHARD_TENSOR}, [on_gpu | {"mesh": HYBRID}]
-    assert_resumes_elsewhere(saver, 2, others, rtol=1e-4, atol=1e-4)
-    assert_resumes_exactly(SHARD_TENSOR, **on_gpu)
+    saver, others = on_gpu | {"mesh": mesh}, [on_gpu | {"mesh": other}]
+    assert_resumes_elsewhere(saver, 3, others, rtol=1e-4, atol=1e-4)
+    assert_resumes_exactly(mesh, **on_gpu)
     # Otherwise torch would start it in a step, and give every rank the RNG state of rank 0.
     assert torch.distributed.tensor._random._rng_tracker is not None
 
