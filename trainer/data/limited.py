@@ -144,6 +144,11 @@ class LimitedLoader:
             self._end_watched_fetch()
         return fetched
 
+    @property
+    def draws_in_each_fetch(self) -> bool:
+        """Whether this epoch's fetches have been seen to draw random numbers, as augmentations do."""
+        return self._fetches_to_watch == math.inf
+
     def _random_state(self) -> _RandomState:
         return _RandomState(rng.capture(rng.HOST_RNGS), generator_states(self.resumable.generators))
 

@@ -41,7 +41,14 @@ from .iterators import FromFunction, UpToLength, rewound
 from .resumable import Fetched, ResumableLoader
 from .sharding import DataSharding, ShardState, batches_used, handed_over, new_shard_state
 from .signature import CONTENTS, IN_MEMORY, Changes, Signature, content_digests, digest
-from .workers import WorkerInit, WorkerTask, base_generator_state, epochs_for_workers, share_temporary_folder
+from .workers import (
+    WorkerInit,
+    WorkerOptions,
+    WorkerTask,
+    base_generator_state,
+    epochs_for_workers,
+    share_temporary_folder,
+)
 
 _Fetch = Callable[[Any], Any]
 
@@ -84,6 +91,7 @@ class MapStyleLoader(ResumableLoader):
 
         self._worker_loader: DataLoader[Any] | None = None
         self._worker_iterator: Any = None
+        self._worker_options: WorkerOptions | None = None  # In place of the user's.
         self._workers_dataset_length: int | None = None  # When the workers copied the dataset.
         self._workers_epochs: list[int] = []
         self._had_persistent_workers = False  # In this run, or in the one that it resumes.
@@ -273,6 +281,24 @@ class MapStyleLoader(ResumableLoader):
             else:
                 yield batch, len(indices) if is_batched else None
 
+    def use_workers(self, options: WorkerOptions | None) -> None:
+        """Read the rest of the open epoch with other workers, or for `None` as the user's loader would.
+
+        The batches and the global RNG stay as they are. What earlier workers have prefetched is read again.
+        """
+        if options == self._worker_options and self._worker_loader is not None:
+            return
+        self._stop_workers()
+        self._worker_options = options
+        if options is None and not self.user_loader.num_workers:
+            self._batches = self._fetch_here(self._epoch_indices.remaining())
+            return
+        if options is not None and not self.user_loader.num_workers:
+            self._seed_offset = rng.derive_seed(options.seed, self.epoch, self._sharding.rank)
+        with stop_signals_blocked():
+            self._start_workers(torch.Generator().manual_seed(self._seed_offset))
+        self._batches = self._fetch_from_workers()
+
     def _start_workers(self, generator: torch.Generator | None) -> None:
         loader = self.user_loader
         length = length_or_none(loader.dataset)
@@ -285,6 +311,7 @@ class MapStyleLoader(ResumableLoader):
             if _needs_counting(loader):
                 changes["collate_fn"] = _counting(loader)
             changes["worker_init_fn"] = WorkerInit(loader.worker_init_fn)
+            changes |= self._worker_options.loader_attributes() if self._worker_options else {}
             self._worker_loader = copy_loader(loader, **changes)
             self._workers_dataset_length = length
             self._workers_epochs = []  # New workers copy the dataset after its `set_epoch`.
@@ -360,7 +387,7 @@ class MapStyleLoader(ResumableLoader):
             "used": None if is_brief else self._used_indices(consumed),
             "shard": self._shard.state,
         }
-        if self._is_rng_rewound and not self.user_loader.num_workers:
+        if self._is_rng_rewound and not (self.user_loader.num_workers or self._worker_options):
             return _without_prefetched(progress)
         if put_back:
             progress["unused"].insert(0, as_sampled(self.indices))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
@@ -30,6 +30,23 @@ class WorkersState(TypedDict):
 
     num_iterations: int
     first_generator_state: bytes | None
+
+
+class WorkerOptions(NamedTuple):
+    """The workers that `autotune` gives a DataLoader in place of its own."""
+
+    num_workers: int
+    prefetch_factor: int | None
+    seed: int = 0
+    """What the workers' random numbers follow from, if the loader has none and so draws no seed."""
+
+    def loader_attributes(self) -> dict[str, Any]:
+        """The changes to a copy of the loader. torch's advice on the number is left out: it was measured."""
+        return {
+            "num_workers": self.num_workers,
+            "prefetch_factor": self.prefetch_factor or 2,
+            "check_worker_number_rationality": lambda: None,
+        }
 
 
 class LoaderWorkers:
