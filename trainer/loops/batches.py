@@ -98,6 +98,8 @@ class BatchRunner:
         )
         output = self._run_steps(epoch, self._splits(epoch, batch), size, batch_idx, closes_window)
         self._last_batch.note(epoch, first_row, size or 1, resumable.indices)
+        if epoch.has_fields_to_check and output is not None:
+            epoch.check_kept_fields()
         if self._has_end_hook:
             outputs = _as_hook_outputs(output) if self._is_training else output
             self._end_hook_arguments = (outputs, batch, *hook_indices)

@@ -69,9 +69,11 @@ class Epoch:
         is_read = hooks.reader or context.hooks.on_epoch_result or context.state.fn is not TrainerFn.FITTING
         if keep is None and is_read:
             keep = True
-        self.outputs = OutputStore(settings.output_memory, keep, context.strategy.root_device)
+        fields = context.kept_fields
+        self.outputs = OutputStore(settings.output_memory, keep, context.strategy.root_device, fields)
         self.indices: Any = None
         """The present batch's indices in its dataset, as `OutputStore.add` takes them."""
+        self.has_fields_to_check = fields is not None
         self._outputs_of_all_ranks: OutputStore | None = None
 
     def open(self) -> None:
@@ -83,6 +85,17 @@ class Epoch:
         """Make this the current epoch again, after a batch or after a validation within it."""
         self._context.state.stage = self.stage
         self._context.metric_tracker.buffer.enter(self.metrics, "epoch")
+
+    def check_kept_fields(self) -> None:
+        """Once every loader has given an output, raise if `keep_outputs` names a field that no stage has."""
+        context = self._context
+        if context.kept_fields is not None and self.loader_idx + 1 >= len(self.metrics.loader_names):
+            self.has_fields_to_check = False
+            stages = [self.stage]
+            if context.state.fn is TrainerFn.FITTING:
+                validation = context.stage_loaders.get("val")
+                stages = [Stage.TRAINING, *([Stage.VALIDATING] if validation and validation.loaders else [])]
+            context.kept_fields.check(self.stage, stages)
 
     def call_end_hooks(self, requests: Requests, updates_monitors: bool) -> bool:
         """Call the epoch-end hooks that have not yet run. Returns False if the run halts meanwhile.
