@@ -143,3 +143,17 @@ class NoOpExperiment:
 
     def __iter__(self) -> Any:
         return iter(())
+
+
+class NullLogger(Logger):
+    """Writes nothing. It lets a step use `self.logger.experiment` in the trial runs of a tuner."""
+
+    name = "trial"
+    version = 0
+    experiment = NoOpExperiment()
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        """Drop the values."""
+
+    def log_hyperparams(self, params: Params) -> None:
+        """Drop the hyperparameters."""

@@ -25,6 +25,7 @@ from .timing import Stopwatch
 from .utils.heap import HeapKeeper
 
 if TYPE_CHECKING:
+    from .autotune import Autotuner
     from .checkpoint.resume.start_hooks import StartHooks
     from .data.stage_loaders import StageLoaders
     from .loops.rank_state import RankState
@@ -67,7 +68,7 @@ class RunContext:
     """Whether the run only tries a few batches, so that loggers and checkpoints write nothing."""
     logs_hyperparameters: bool
     compile_step: CompileStep | None
-    """Compiles a stage's step, if the Trainer was given `compile`."""
+    """Compiles a stage's step, if the Trainer was given `compile`. An `Autotuner` replaces it."""
     kept_fields: KeptFields | None = None
     """Picks the fields of each output, if `keep_outputs` is a list."""
 
@@ -94,6 +95,7 @@ class RunContext:
     optimization: Optimization | None = None
     start_hooks: StartHooks | None = None
     rank_state: RankState | None = None
+    autotuner: Autotuner | None = None
 
     def __post_init__(self) -> None:
         self.is_profiled = type(self.profiler) is not Profiler

@@ -199,6 +199,7 @@ class TorchSettings:
     detect_anomaly: bool
     inference_mode: bool
     compile: bool | str
+    autotune: bool = False
 
     def __post_init__(self) -> None:
         check_flag("deterministic", self.deterministic, "warn", None)
@@ -206,6 +207,7 @@ class TorchSettings:
         check_flag("detect_anomaly", self.detect_anomaly)
         check_flag("inference_mode", self.inference_mode)
         check_flag("compile", self.compile, "static")
+        check_flag("autotune", self.autotune)
         if self.deterministic and self.benchmark:
             warn(
                 "benchmark=True lets cuDNN choose kernels by timing them, "

@@ -61,6 +61,7 @@ from .utils.messages import notice
 from .utils.torch_private import uncompiled
 
 if TYPE_CHECKING:
+    from .autotune import Tuning
     from .context import CompileStep
 
 T = TypeVar("T")
@@ -161,6 +162,7 @@ class Trainer:
         output_memory: int = 512 * 2**20,
         keep_outputs: bool | list[str] | None = None,
         compile: bool | Literal["static"] = False,
+        autotune: bool = False,
         **unsupported: Any,
     ) -> None:
         """Check the arguments. Nothing is started or written until a run begins.
@@ -212,6 +214,8 @@ class Trainer:
             keep_outputs: True moves the outputs beyond output_memory to disk, even if no hook reads them.
                 False keeps only scalars from the start. A list keeps only the loss and the fields it names.
             compile: True compiles the steps with torch.compile; "static" captures the whole update.
+            autotune: Time several ways to run the training step, and keep the fastest that gives the same
+                step up to rounding.
             **unsupported: Lightning's other arguments, which are refused unless they are at their defaults.
         """
         self.arguments: dict[str, Any] = {
@@ -246,7 +250,7 @@ class Trainer:
             OutputSettings(
                 output_memory, keep_outputs, 50 if log_every_n_steps is None else log_every_n_steps
             ),
-            TorchSettings(deterministic, benchmark, detect_anomaly, inference_mode, compile),
+            TorchSettings(deterministic, benchmark, detect_anomaly, inference_mode, compile, autotune),
             DataSettings(limits, reload_dataloaders_every_n_epochs, overfit, use_distributed_sampler),
         )
         self._root_dir = files.resolve(default_root_dir or os.getcwd())
@@ -305,6 +309,10 @@ class Trainer:
     def _run_fit(
         self, ckpt_path: str | Path | None, weights_only: bool | None, context: RunContext
     ) -> FitResult[Any, Any]:
+        if self._settings.torch.autotune and not self._fast_dev_run:
+            from .autotune import Autotuner  # It builds on this module.
+
+            context.autotuner = Autotuner(context)
         run = FitRun(context)
         earlier = self._fit_of(run.context.module)
         with self._running(run), stopping_on_signals(run), run:
@@ -517,6 +525,12 @@ class Trainer:
     def run_record(self) -> RunRecord | None:
         """The latest fit's identity: its `id`, and for a fork its `parent_path` and `parent_id`."""
         return self._fit.lineage.record if self._fit else None
+
+    @property
+    def tuning(self) -> "Tuning | None":
+        """What `autotune` has chosen for the latest fit, or `None` if it has not made a choice."""
+        autotuner = self._fit.context.autotuner if self._fit else None
+        return autotuner.tuning if autotuner else None
 
     # What has been logged and collected.
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import chain, zip_longest
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, cast
 import numpy as np
 import torch
 
-from treadle.loggers.logger import Logger, NoOpExperiment, Params
+from treadle.loggers.logger import NullLogger
 
 from . import rng
 from .core.callback import Callback
@@ -48,6 +47,7 @@ _SWEEP_ARGUMENTS: dict[str, Any] = {
     "keep_outputs": False,
     "profiler": None,
     "compile": False,
+    "autotune": False,
 }
 
 
@@ -188,7 +188,7 @@ class Tuner:
         arguments: dict[str, Any] = {
             "max_steps": len(sweep.rates),
             "callbacks": [sweep],
-            "logger": _NoLogger(),
+            "logger": NullLogger(),
         }
         with rng.preserved(), sweep.undo:
             sweep_trainer = type(self.trainer)(**self.trainer.arguments | _SWEEP_ARGUMENTS | arguments)
@@ -261,20 +261,6 @@ def _has_diverged(updates: list[list[float]], threshold: float) -> bool:
     best = min(averages)
     is_near_best = averages[-1] - best <= (threshold - 1) * abs(best)
     return not is_near_best
-
-
-class _NoLogger(Logger):
-    """Lets a step use `self.logger.experiment` during the sweep."""
-
-    name = "lr_find"
-    version = 0
-    experiment = NoOpExperiment()
-
-    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        pass
-
-    def log_hyperparams(self, params: Params) -> None:
-        pass
 
 
 def _rates(first: float, last: float, count: int, mode: str) -> list[float]:

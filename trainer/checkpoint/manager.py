@@ -43,6 +43,7 @@ PARTS: tuple[parts.Part, ...] = (
     LoopState("progress"),  # The epoch, `global_step` and the batch counters.
     LoopState("fit_state"),  # The next phase, and the history.
     LoopState("conditions"),  # Torch's version, the device and the precision. They are only compared.
+    parts.AutotuneChoice(Load.AFTER_ON_FIT_START),
     LoopState("metric_tracker", RELOAD),
     parts.LoggedCurves(Load.AFTER_ON_FIT_START),
     LoopState("train_metrics", RELOAD),

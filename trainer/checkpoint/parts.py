@@ -323,6 +323,21 @@ class LoggedCurves(Part):
             context.curves.load_state_dict(resume.rank_state.get("curves", {}))
 
 
+class AutotuneChoice(Part):
+    """What `autotune` has chosen. A fork with other settings, or a fit without `autotune`, leaves it."""
+
+    is_per_rank = True
+
+    def save(self, context: RunContext, into: dict[str, Any]) -> None:
+        if context.autotuner is not None:
+            into["autotune"] = context.autotuner.state_dict()
+
+    def load(self, context: RunContext, resume: ResumeState) -> None:
+        saved = resume.rank_state.get("autotune") if resume.rank_state else None
+        if saved and context.autotuner is not None and not resume.has_new_settings:
+            context.autotuner.load_state_dict(saved)
+
+
 class StartHookCalls(Part):
     """What each start hook saw at its first call, so that a resume can repeat the call. See `StartHooks`."""
 

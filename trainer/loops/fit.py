@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -45,6 +46,7 @@ class FitLoop:
         self._writer = writer
         self._hooks = context.hooks
         self._progress = context.progress
+        self._autotuner = context.autotuner
         self._metric_tracker = context.metric_tracker
         self._log_buffer = context.metric_tracker.buffer
         self._optimizer_modes = optimization.modes
@@ -235,6 +237,8 @@ class FitLoop:
         """Run the next batch's steps, backward passes and optimizer steps, and count the batch."""
         progress, loader, epoch = self._progress, self._loader, self.epoch
         assert epoch is not None
+        if self._autotuner is not None:
+            self._autotuner.before_batch(loader)
         is_last = loader.position == loader.last_position
         window_size = self._context.settings.updates.accumulate
         self._closes_window = is_last or progress.batches_in_window + 1 >= window_size
@@ -337,7 +341,8 @@ class FitLoop:
             module.on_validation_model_zero_grad()
         self.last_validation = None
         self._optimizer_modes.eval()
-        with self._context.stopwatch.on("validation"), self.rng_and_flags.during_evaluation():
+        untuned = self._autotuner.paused() if self._autotuner else nullcontext()
+        with self._context.stopwatch.on("validation"), self.rng_and_flags.during_evaluation(), untuned:
             self.validation.loaders.load(self._progress.epoch)
             self.last_validation = self.validation.run(
                 before_end_hook=before_end_hook, is_monitored=self._is_validation_monitored()

@@ -97,9 +97,7 @@ class FitRun(Run):
         if not resume.is_another_fit:
             self._log_hyperparameters()
         self._make_loop()
-        if (
-            self.lineage.start is not RunStart.CONTINUED
-        ):  # A finished run that is started again stays as it is.
+        if self.lineage.start is not RunStart.CONTINUED:  # A finished run, started again, stays as it is.
             self._report.begin(self.lineage)
         with self._keeping_state_for_another_fit(resume):
             self._restore_loop(resume)  # This has `Load.AFTER_ON_FIT_START`, or else the sanity check.
@@ -193,6 +191,9 @@ class FitRun(Run):
         validation = self._make_evaluation_loop(Stage.VALIDATING) if self._has_validation() else None
         loaders = self._loaders_of("train")
         runner = self._make_runner(Stage.TRAINING, optimization)
+        if context.autotuner is not None:
+            context.autotuner.attach(runner.transfers)
+            self._cleanup.push(context.autotuner.close)
         self._loop = FitLoop(
             context, self.requests, loaders, runner, optimization, validation, context.writer
         )

@@ -85,9 +85,7 @@ class _Interruption:
         self._communicator = run.context.strategy.communicator
         self._waiting_for: object = None
         self._waiting_since = 0.0
-        self._stuck_ranks: list[
-            int
-        ] = []  # They are blocked while another rank is in a step: no save is possible.
+        self._stuck_ranks: list[int] = []  # Blocked while another rank is in a step, so no save is possible.
         run.requests.after_halt = self._after_halt
 
     @property

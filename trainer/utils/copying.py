@@ -34,6 +34,11 @@ def deep_copy(value: _Value) -> _Value:
     return copied
 
 
+def can_copy(value: Any) -> bool:
+    """False for a handle such as an open file, a lock or a connection. It does not look inside `value`."""
+    return isinstance(value, Tensor) or _children(value) is not None
+
+
 def _find_reachable(value: Any, memo: dict[int, Any]) -> dict[int, Any]:
     """Every object that a deep copy reaches, by id. `memo` gets a substitute for each that would fail."""
     reachable: dict[int, Any] = {}

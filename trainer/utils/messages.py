@@ -43,6 +43,16 @@ def notice(message: str) -> None:
     log.info(message)
 
 
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Print no notice inside the block."""
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = was_disabled
+
+
 def first_few(names: Sequence[str]) -> str:
     """The first three names, and how many more there are."""
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

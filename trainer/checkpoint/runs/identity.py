@@ -32,13 +32,8 @@ LOADER_OPTIONS = (
 """Names of settings that only change how fast the data is loaded."""
 TRAINER_OPTIONS = (
     *("max_epochs", "min_epochs", "max_steps", "min_steps", "max_time", "fast_dev_run"),
-    *(
-        "limit_test_batches",
-        "limit_predict_batches",
-        "num_sanity_val_steps",
-        "val_at_start",
-        "inference_mode",
-    ),
+    *("limit_test_batches", "limit_predict_batches", "num_sanity_val_steps", "val_at_start"),
+    *("inference_mode", "autotune"),
     *("logger", "log_every_n_steps", "enable_autolog_hparams", "profiler", "detect_anomaly"),
     *("enable_progress_bar", "enable_model_summary", "enable_checkpointing", "default_root_dir"),
     *("accelerator", "strategy", "devices", "num_nodes", "mesh", "output_memory", "keep_outputs"),
