@@ -33,6 +33,7 @@ class _KernelArguments(NamedTuple):
     moments: tuple[list[Tensor], ...]
     steps: list[Tensor]
     group: dict[str, Any]
+    step_views: list[memoryview]  # Empty unless the steps are on the CPU.
     is_small: bool
 
 
@@ -47,7 +48,7 @@ class FusedAdam:
         self._optimizer = optimizer
         self._checked: list[object] = []  # The fingerprint at the last full check.
         self._arguments: list[_KernelArguments] | None = None  # `None` while the kernel is not in use.
-        self._tensors: list[Tensor] = []  # The parameters, and the moments that the kernel gets.
+        self._tensors: list[Tensor] = []  # The parameters, and the state that the kernel gets.
         self._matrices: list[Tensor] = []  # Those of them that can be transposed in the same memory.
 
     def step(self) -> bool:
@@ -64,11 +65,12 @@ class FusedAdam:
             self._check()
         if self._arguments is None:
             return False
-        for parameters, moments, steps, group, is_small in self._arguments:
+        for parameters, moments, steps, group, step_views, is_small in self._arguments:
+            arguments = parameters, moments, steps, group, step_views
             if is_small:
-                torch_private.on_one_thread(torch_private.fused_adam, parameters, moments, steps, group)
+                torch_private.on_one_thread(torch_private.fused_adam, *arguments)
             else:
-                torch_private.fused_adam(parameters, moments, steps, group)
+                torch_private.fused_adam(*arguments)
         return True
 
     def release(self) -> None:
@@ -89,7 +91,7 @@ class FusedAdam:
             self.release()
         self._tensors = [p for group in groups for p in _trained(group) if _is_plain(p)]
         for arguments in self._arguments or ():
-            self._tensors += chain(*arguments.moments)
+            self._tensors += chain(*arguments.moments, arguments.steps)
         self._matrices = [tensor for tensor in self._tensors if tensor.ndim > 1]
         self._checked = self._fingerprint()
 
@@ -139,8 +141,10 @@ def _kernel_arguments(optimizer: Optimizer, group: dict[str, Any]) -> _KernelArg
             state.update(step=0, **{name: torch.zeros_like(parameter) for name in names})
         state["step"] = torch.as_tensor(state["step"], dtype=torch.float32, device=parameter.device)
     moments = tuple([state[name] for state in states] if name in names else [] for name in _MOMENTS)
-    is_small = parameters[0].is_cpu and max(map(Tensor.numel, parameters)) <= _MOST_FOR_ONE_THREAD
-    return _KernelArguments(parameters, moments, [state["step"] for state in states], group, is_small)
+    steps, is_cpu = [state["step"] for state in states], parameters[0].is_cpu
+    step_views = [step.detach().numpy().reshape(()).data for step in steps] if is_cpu else []
+    is_small = is_cpu and max(map(Tensor.numel, parameters)) <= _MOST_FOR_ONE_THREAD
+    return _KernelArguments(parameters, moments, steps, group, step_views, is_small)
 
 
 def _trained(group: dict[str, Any]) -> list[Tensor]:

@@ -165,7 +165,6 @@ _can_see_sgd = find("torch.optim:SGD._init_group") is not None
 _profiler_globals = vars(torch.autograd.profiler)
 _scheduler_globals = vars(lr_scheduler)
 _gradient_of = attrgetter("grad")
-_ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
 def is_step_plain(optimizer: Optimizer) -> bool:
@@ -243,12 +242,19 @@ def note_stepped(optimizer: Optimizer) -> None:
 
 
 def fused_adam(
-    parameters: list[Tensor], moments: Sequence[list[Tensor]], steps: list[Tensor], group: dict[str, Any]
+    parameters: list[Tensor],
+    moments: Sequence[list[Tensor]],
+    steps: list[Tensor],
+    group: dict[str, Any],
+    step_views: Sequence[Any] = (),
 ) -> None:
-    """One fused update of a parameter group. Call it only if `is_adam_plain`."""
-    if steps[0].is_cpu:
-        _foreach_add(steps, _ONE, alpha=1.0)  # A Python number would be wrapped once per tensor.
-    else:
+    """One fused update of a parameter group. Call it only if `is_adam_plain`.
+
+    On the CPU, `step_views` are memoryviews of the `steps`, which count many times quicker than tensors do.
+    """
+    for view in step_views:
+        view[()] += 1
+    if not step_views:
         _foreach_add(steps, 1)
     kernel = _fused_adamw if group["decoupled_weight_decay"] else _fused_adam
     beta1, beta2 = group["betas"]
