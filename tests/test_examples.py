@@ -78,7 +78,8 @@ def tiny_gpt2():
     config = GPT2Config(vocab_size=len(tokenizer), n_positions=256, n_embd=16, n_layer=1, n_head=2)
     GPT2LMHeadModel(config).save_pretrained("tiny")
     Path("text.txt").write_text(topics["types"], "utf-8")
-    Path("tiny.yaml").write_text("model.name: tiny\ndata.path: text.txt\ndata.held_out: 8\noptimizer.lr: 1e-2\n")
+    settings = ["model.name: tiny", "data.path: text.txt", "data.held_out: 8", "optimizer.lr: 1e-2"]
+    Path("tiny.yaml").write_text("\n".join(settings))
     return "tiny.yaml"
 
 

@@ -121,6 +121,14 @@ def test_json_has_no_nan(predict):
     assert rows[:2] == [{"index": 0, "a": None, "b": [None]}, {"index": 1, "a": None, "b": [1]}]
 
 
+def test_keep_outputs_chooses_the_columns_from_yaml(predict):
+    Path("keep.yaml").write_text("trainer:\n  keep_outputs: [text]\n")
+    path = predict(
+        "out.jsonl", lambda batch, *_: mixed(batch) | {"sets": [{1}] * len(batch)}, "-c", "keep.yaml"
+    )
+    assert read(path) == [{"index": index, "text": text} for index, text in enumerate(TEXTS)]
+
+
 def late_failure(batch, batch_idx, _):
     return [{1} if batch_idx == 2 else 1] * len(batch)
 
@@ -131,6 +139,7 @@ def late_failure(batch, batch_idx, _):
         ("out.xlsx", mixed, [], ".csv, .jsonl, .parquet or .pt", 0),
         ("out.parquet", mixed, [], "pip install pyarrow", 0),
         ("out.csv", mixed, ["--return_predictions=false"], "nothing to write", 0),
+        ("out.csv", mixed, ["--trainer.keep_outputs=[txt]"], "Did you mean 'text'", 1),
         ("out.csv", lambda batch, *_: batch.sum(), [], "No field", 1),
         ("out.csv", lambda batch, *_: {"a": [{1}, {2}]}, [], "cannot store the field 'a'", 1),
         ("out.csv", late_failure, [], "cannot store", 3),
