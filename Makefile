@@ -38,7 +38,10 @@ lint: .venv/dev.installed
 	$(BIN)/lint-imports
 
 bench: .venv/dev.installed
-	for name in loop scale compiled callbacks checkpoints startup distributed; do $(BIN)/python benchmarks/$$name.py || exit; done
+	$(BIN)/python benchmarks/models.py --autotune
+	for name in loop scale compiled callbacks checkpoints startup distributed results reports; do \
+		$(BIN)/python benchmarks/$$name.py || exit; \
+	done
 
 bench-libraries: $(LIBRARIES)/installed
 	$(LIBRARIES)/bin/python benchmarks/libraries.py

@@ -1,6 +1,6 @@
 """Whole models under Treadle, Lightning and a plain loop, each with its defaults and in a process of its own.
 
-Usage: python benchmarks/models.py [--models gpt cnn] [--contenders Treadle plain] [--turns 5]
+Usage: python benchmarks/models.py [--models gpt cnn] [--contenders Treadle plain] [--turns 5] [--autotune]
 
 After a warm-up the processes take turns of a step or a few, so that noise falls on all alike. Those that wait
 are suspended, with their loaders' workers. The speed is that of the steps, with their data and logging, and
@@ -73,6 +73,33 @@ def with_treadle(*arguments, fused=None, **options):
     with_trainer(treadle.Module, trainer, *arguments, fused=fused)
 
 
+def with_autotune(workload, model, loader, stage, on_step):
+    """The fit expects to last five minutes. Its timed epoch is the first that begins after the trials."""
+    import treadle
+
+    class TimeOneEpoch(treadle.Callback):
+        def on_train_epoch_start(self, trainer, module):
+            self.is_timed = trainer.tuning is not None
+
+        def on_train_batch_start(self, trainer, module, batch, batch_idx):
+            if self.is_timed:
+                on_step(batch_idx)
+
+        def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            if trainer.tuning is not None and not self.is_timed:
+                trainer.terminate_epoch()
+
+        def on_train_epoch_end(self, trainer, module):
+            if self.is_timed:
+                trainer.terminate()
+
+    options = {"max_time": {"minutes": 5}, "callbacks": TimeOneEpoch(), "enable_checkpointing": False}
+    trainer = treadle.Trainer(accelerator="cpu", autotune=True, **options)
+    with_trainer(treadle.Module, trainer, workload, model, loader, stage, lambda _: None)
+    with open("output") as output:
+        return re.findall(r"autotune: (.*)", output.read())[-1]
+
+
 def with_lightning(*arguments):
     import lightning
 
@@ -125,10 +152,13 @@ def contend(contender, name, options, folder, connection):
         seed(0)
     workload = WORKLOADS[name]
     model, loader = workload.model(), workload.loader(WARM_UP_STEPS + options.turns * workload.turn + 1)
-    CONTENDERS[contender](workload, model, loader, options.stage, Turns(connection, workload.turn).on_step)
+    multiprocessing.set_start_method("fork", force=True)  # For loader workers, as in a script on Linux.
+    train = CONTENDERS.get(contender, with_autotune)
+    remark = train(workload, model, loader, options.stage, Turns(connection, workload.turn).on_step)
     peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     wants_share = contender == "Treadle" and not options.no_limit
-    connection.send((peak_bytes, share_of_kernels(workload, model, options.stage) if wants_share else None))
+    share = share_of_kernels(workload, model, options.stage) if wants_share else None
+    connection.send((peak_bytes, share, remark))
 
 
 # The main process.
@@ -139,6 +169,7 @@ class Measured:
     seconds: list[float] = field(default_factory=list)  # Of each turn.
     peak_bytes: int = 0
     kernel_share: float | None = None
+    remark: str | None = None
 
 
 class Contender:
@@ -176,14 +207,14 @@ class Contender:
 
 
 def race(name, options):
-    results = {contender: Measured() for contender in options.contenders}
+    results = {contender: Measured() for contender in options.contenders + ["autotune"] * options.autotune}
     with contextlib.ExitStack() as cleanup:
         processes = {contender: Contender(contender, name, options, cleanup) for contender in results}
         for turn in range(options.turns):
             for contender in list(results)[:: -1 if turn % 2 else 1]:
                 results[contender].seconds.append(processes[contender].advance())
         for contender, result in results.items():
-            result.peak_bytes, result.kernel_share = processes[contender].advance()
+            result.peak_bytes, result.kernel_share, result.remark = processes[contender].advance()
     return results
 
 
@@ -194,12 +225,14 @@ def speed_up(own, other):
 
 def ratios_of(results):
     """The table's columns that are ratios. The first contender is compared with each of the others."""
-    (_, own), *others = results.items()
+    (_, own), *others = (item for item in results.items() if item[0] != "autotune")
     ratios = {}
     for name, other in others:
         speed = ratios[f"Speed vs {name}"] = speed_up(own, other)
         if name == "Lightning" and own.kernel_share:
             ratios["Limit"] = speed / own.kernel_share
+        if name == "Lightning" and "autotune" in results:
+            ratios["With autotune"] = speed_up(results["autotune"], other)
     return ratios | {f"Memory vs {name}": own.peak_bytes / other.peak_bytes for name, other in others}
 
 
@@ -221,17 +254,22 @@ def main():
     add("--turns", type=int, default=5, help="how many timed turns each contender takes")
     add("--stage", choices=["fit", "validate"], default="fit")
     add("--no-limit", action="store_true", help="do not profile the share of time in kernels")
+    add("--autotune", action="store_true", help="also time Trainer(autotune=True), against Lightning")
     options = parser.parse_args()
+    if options.autotune and (options.stage != "fit" or "Lightning" not in options.contenders[1:]):
+        parser.error("--autotune needs the stage fit, and Lightning as a contender after the first.")
     multiprocessing.set_start_method("forkserver")
     multiprocessing.set_forkserver_preload(["torch._dynamo"])  # Every optimizer imports it, which is slow.
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, medians of {options.turns} turns\n")
-    rows = {}
+    rows, choices = {}, []
     for name in options.models:
         results = race(name, options)
         ratios, own = ratios_of(results), results[options.contenders[0]]
         if not rows:
             print_row(["Model", f"{options.contenders[0]}, ms a step", "Peak MB", "In kernels", *ratios])
             print("|---|" + "--:|" * (3 + len(ratios)))
+        if options.autotune:
+            choices.append(f"{name}: {results['autotune'].remark}")
         rows[name] = list(ratios.values())
         milliseconds = statistics.median(own.seconds) / WORKLOADS[name].turn * 1e3
         share = f"{own.kernel_share:.0%}" if own.kernel_share else ""
@@ -241,6 +279,7 @@ def main():
     compute_bound = [row for name, row in rows.items() if WORKLOADS[name].is_compute_bound]
     if 0 < len(compute_bound) < len(rows):
         print_means("Of the compute-bound models", compute_bound)
+    print("", *choices, sep="\n")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ import pytest
 import torch
 import toys
 from autotune_toys import ConvNet, Images, fastest_with, images
-from torch import nn
 from torchmetrics import MeanMetric
 
 import treadle
