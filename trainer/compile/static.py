@@ -1,6 +1,6 @@
 """`compile="static"`: each training step, with its backward pass and its update, is one replay."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -46,6 +46,18 @@ class StaticUpdates(Updates):
         """The optimizers that this batch updates, as without compiling."""
         return self._optimization.optimizer_indices(weight)
 
+    def backward(
+        self, optimizer_idx: int, output: Any, weight: float | None, share: float, updates_now: bool
+    ) -> None:
+        """A replay includes the backward pass, so this runs one only for an uncompiled step."""
+        if self._has_given_up:
+            self._optimization.backward(optimizer_idx, output, weight, share, updates_now)
+
+    def update(self, optimizer_idx: int, rerun_step: Callable[[], Any] | None) -> None:
+        """A replay includes the update, so this steps the optimizers only after an uncompiled step."""
+        if self._has_given_up:
+            self._optimization.update(optimizer_idx, rerun_step)
+
     def run(self, batch: Any, batch_idx: int, optimizer_idx: int, hiddens: Any, loader_idx: int) -> Any:
         """Replay one optimizer's update, recording it first if need be, and return the step's output."""
         context, arguments = self._context, (batch, batch_idx, optimizer_idx, hiddens, loader_idx)
@@ -65,7 +77,6 @@ class StaticUpdates(Updates):
             self._finish(optimizer_idx, logs, loss)
             return output
         self._has_given_up = True
-        vars(self).update(backward=self._optimization.backward, update=self._optimization.update)
         output = self._uncompiled(arguments)  # If the step has a mistake, its own error says more.
         warn(reason)
         return output
