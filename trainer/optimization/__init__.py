@@ -3,7 +3,7 @@
 Start at `automatic.py`. The batch loop calls its `backward` and `update`, and every optimizer is then
 stepped by `FastOptimizerStep.step` in `step.py`, in manual mode (`manual.py`) too. `config.py` reads what
 `configure_optimizers` returned, and `checkpointing/` saves and loads it. `distributed.py` extends both
-modes for several ranks.
+modes for several ranks. `fused_adam.py` and `direct_sgd.py` are `step.py`'s fast paths.
 """
 
 from collections.abc import Collection

@@ -9,6 +9,7 @@ The other modules each serve one case:
 - `pickling` stores arbitrary objects, and `placeholders` stands in for those that a load does not unpickle.
 - `attachments` (large step outputs) and `shards` (sharded tensors) keep data in files beside the checkpoint.
 - `folder` tracks the files of one run, and which of them are the best, for `ModelCheckpoint`.
+- `frozen` leaves out the weights that never trained, for `save_frozen=False`.
 - `training_weights` loads the second set of weights that weight averaging saves.
 """
 
