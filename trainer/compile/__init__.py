@@ -4,7 +4,7 @@
 - `compile="static"` (`static.py`) has Dynamo capture the step as one graph (`capture.py`), and capture it
   again when the Python state that it read has changed (`guards.py`). A `Recording` (`recording.py`) adds the
   backward pass and the optimizer's update (`rules.py`), and turns all three into native code or a CUDA graph
-  (`engines.py`). What a replay could not repeat is refused (`checks.py`).
+  (`engines.py`). A *replay* is one run of that. What a replay could not repeat is refused (`checks.py`).
 """
 
 from typing import Literal
@@ -26,16 +26,15 @@ def compiled(
 ) -> tuple[Call, Updates]:
     """Replace a stage's step, and for "static" its optimization too, as `Trainer(compile=...)` asks.
 
-    A caller that tries a `mode` in place of that setting gets the eager step's random numbers, and a
-    `Refusal` for every step that "static" cannot replay.
+    `autotune` passes a `mode` in place of that setting. The step then draws the eager step's random numbers,
+    and "static" raises a `Refusal` where it would otherwise warn and go on uncompiled.
     """
-    is_trial = mode is not None
+    is_autotuned = mode is not None
     if (mode or context.settings.torch.compile) != "static":
         keep_eager(updates)
-        return compile_step(call, stage, context.module, draws_eagerly=is_trial).in_precision(
-            context
-        ), updates
+        call = compile_step(call, stage, context.module, draws_eagerly=is_autotuned)
+        return call.in_precision(context), updates
     if stage is not Stage.TRAINING:
         return call.in_precision(context), updates
-    static = StaticUpdates(call, updates, context, may_give_up=not is_trial)
+    static = StaticUpdates(call, updates, context, may_give_up=not is_autotuned)
     return Call(static.run), static  # The graph holds its own casts.

@@ -28,8 +28,9 @@ from .refusal import TO_A_BUFFER, Refusal, Uncaptured, refusal
 
 MOST_SHAPES = 16
 _MOST_GRAPHS = 2 * MOST_SHAPES  # Then all are dropped, so that a value that keeps changing fills no memory.
-_MOST_SINGLE_USES = 3
-# In Dynamo's words, what no graph can hold. Other failures are limits of Dynamo, and no error.
+_MOST_SINGLE_USES = 3  # The step is refused after this many recordings in a row that each ran only once.
+# Dynamo's messages for a step that needs Python at run time, which is an error. After any other failure
+# to capture it, the step runs uncompiled with a warning.
 _NEEDS_PYTHON = re.compile(
     r"jump with TensorVariable|qualname: Random\.|RandomState|ObjectVariable\(Generator\)"
     r"|Tensor\.tolist|module: time|builtin print"
@@ -119,7 +120,7 @@ class CapturedStep:
 
     def _capture_and_run(self, arguments: Arguments) -> Any:
         graph = self._begin_graph(arguments)
-        # Dynamo never lets go of a back end, so that must not keep the model alive.
+        # Dynamo keeps a back end forever, so the back end must hold no strong reference to the model.
         this, index = weakref.proxy(self), len(self._graphs) - 1
 
         def backend(module: GraphModule, examples: object) -> Callable[..., Sequence[Tensor]]:

@@ -63,7 +63,7 @@ def native(update: Update, tensors: Sequence[Tensor], step: GraphModule) -> Upda
 
 
 def _convolve(input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """The compiler puts channels last, but misses a layer of one channel, whose two layouts are alike."""
+    """`conv2d`, in channels-last if it has one input channel. The compiler converts only the others."""
     if input.ndim != 4 or input.shape[1] != 1 or 1 in (input.stride(1), weight.stride(1)):
         return torch.conv2d(input, weight, *args, **kwargs)
     channels_last = weight.squeeze(1).unsqueeze(-1).permute(0, 3, 1, 2)

@@ -19,7 +19,10 @@ _BATCH_IDX = "L['treadle_batch_idx']"
 
 
 def compile_step(call: Call, stage: Stage, module: Module, draws_eagerly: bool) -> Call:
-    """`call`, compiled. The module is left as it is, so its keys are the same and it still pickles."""
+    """`call`, compiled. The module is left as it is, so its keys are the same and it still pickles.
+
+    With `draws_eagerly`, random numbers come from torch's own kernels, and so equal the uncompiled step's.
+    """
     config = torch.compiler.config
     if _BATCH_IDX not in config.dynamic_sources:  # Otherwise the first index would become a constant.
         config.dynamic_sources = ",".join(filter(None, [config.dynamic_sources, _BATCH_IDX]))
@@ -40,9 +43,7 @@ def compile_step(call: Call, stage: Stage, module: Module, draws_eagerly: bool) 
 def keep_eager(updates: Updates) -> None:
     """In manual mode, keep the backward pass and the optimizers out of the step's compiled graphs."""
     if isinstance(updates, ManualOptimization):
-        methods: list[tuple[object, str]] = [
-            (fast_step, "zero_grad") for fast_step in updates.optimizer_steps
-        ]
+        methods: list[tuple[object, str]] = [(step, "zero_grad") for step in updates.optimizer_steps]
         methods += [(updates, name) for name in ("manual_backward", "step", "clip", "toggle", "untoggle")]
         for owner, name in methods:
             setattr(owner, name, torch.compiler.disable(getattr(owner, name)))
@@ -51,6 +52,7 @@ def keep_eager(updates: Updates) -> None:
 def _entry(
     call: Call, batch: Any, treadle_batch_idx: int, optimizer_idx: int, hiddens: Any, loader: int
 ) -> Any:
+    """The function that is compiled. `_BATCH_IDX` is a global setting, hence the unusual argument name."""
     return call((batch, treadle_batch_idx, optimizer_idx, hiddens, loader))
 
 

@@ -21,7 +21,7 @@ from .refusal import TO_A_BUFFER, Uncaptured, is_installed, refusal
 Summaries = dict[str, tuple[object, str]]
 _COUNTERS = re.compile(r"progress\.(batch_idx|global_step|total_batches)$")
 _LIBRARIES = ("torch", "treadle", "builtins")
-_PLUMBING = ("G", "call", "function", "dict", "type", "_modules", "_parameters", "_buffers")
+_WORDS_TO_OMIT = ("G", "call", "function", "dict", "type", "_modules", "_parameters", "_buffers")
 
 
 def check_guards(guards: Sequence[Guard]) -> None:
@@ -54,7 +54,7 @@ def difference(before: Summaries, now: Summaries) -> str:
 def _readable(source: str) -> str:
     """Turns Dynamo's `call.function.__self__._modules['body'].p` into `body.p`."""
     words = re.findall(r"\w+", source)
-    return ".".join(word for word in words if word not in _PLUMBING and not re.match(r"_[_\d]", word))
+    return ".".join(word for word in words if word not in _WORDS_TO_OMIT and not re.match(r"_[_\d]", word))
 
 
 def _summary(value: object) -> object:

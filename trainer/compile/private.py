@@ -20,7 +20,7 @@ from torch.fx import GraphModule
 from ..utils.torch_private import find
 from .refusal import refusal
 
-# By default Dynamo skips some guards, on the bet that what they check never changes.
+# By default Dynamo skips some guards, since it assumes that what they check never changes.
 _STRICT_OPTIONS = {
     "skip_nnmodule_hook_guards": False,
     "skip_no_tensor_aliasing_guards_on_parameters": False,
@@ -158,7 +158,7 @@ def inductor(graph: GraphModule, inputs: Sequence[Tensor]) -> Callable[..., Any]
     direct: Any = None
 
     def compile_inner(inner: GraphModule, examples: Sequence[Any], **options: Any) -> Any:
-        # torch's wrappers show in the time of a small update, and are needed only to change the signature.
+        # torch's wrappers slow a small update down, and are needed only to change the signature.
         nonlocal direct
         is_same = (len(examples), _count_results(inner)) == signature
         code = compile_fx_inner(inner, examples, **options)

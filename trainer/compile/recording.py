@@ -18,7 +18,7 @@ from . import engines, private
 from .refusal import refusal
 from .rules import form_of, rules_for
 
-_Outcome = tuple[list[Tensor], list[Tensor]]
+_Outcome = tuple[list[Tensor], list[Tensor]]  # An update's results, and its inputs as it left them.
 
 
 class Recording:
@@ -46,13 +46,15 @@ class Recording:
             problem = "training_step is given a tensor with a gradient hook or a history of its own"
             raise refusal(problem, "Compute it in the step, or detach it")
         parameters = set(window.parameters())
+        # Those leaves that these optimizers update.
         self._owned = [i for i, leaf in self._leaves.items() if leaf in parameters]
         # With a single optimizer, a plain loop gives a gradient to every tensor that requires one.
         self._wanted = list(self._leaves) if len(optimization.windows) == 1 else self._owned
 
         versions = [version_of([tensor]) for tensor in inputs]
         expected = _try(lambda *given: self._differentiate(given), inputs)
-        # Undoing the step raises the versions that it did not, such as those of batch norm's statistics.
+        # The inputs that an update changes. Batch norm changes its statistics without raising their version
+        # counters, but `_try` raises them when it copies the old values back.
         self._written = [i for i, t in enumerate(inputs) if version_of([t]) != versions[i]] + self._trained
         trained = [self._leaves[i] for i in self._trained]
         self._destinations = [(leaf, leaf in parameters) for leaf in trained]
@@ -121,7 +123,7 @@ class Recording:
         (found, found_inputs), (expected, expected_inputs) = replayed, eager
         tolerance = 0.01 if is_precise else 0.2
         _compare("gradients", found[self._count :], expected[self._count :], tolerance)
-        for i in range(self._count if is_precise else 0):  # Or rounding would tip an argmax now and then.
+        for i in range(self._count if is_precise else 0):  # In low precision, rounding may change an argmax.
             _compare("step's results", [found[i]], [expected[i]], tolerance)
         for i in set(self._written) - set(self._trained):
             _compare("buffers", [found_inputs[i]], [expected_inputs[i]], tolerance)
@@ -146,7 +148,7 @@ class Recording:
                 leaf.grad = gradient.clone() if leaf.grad is None else leaf.grad.add_(gradient)
 
     def change(self, inputs: Sequence[Tensor]) -> str | None:
-        """What has changed, of all that this takes to be fixed and Dynamo does not guard, or `None`."""
+        """Name what has changed since the recording, among the things that Dynamo does not guard, if any."""
         objects = self._read_objects(inputs)
         if len(objects) != len(self._objects) or not all(map(is_, objects, self._objects)):
             return "a parameter or an optimizer's state"
@@ -179,7 +181,7 @@ def _try(update: engines.Update, tensors: Sequence[Tensor]) -> _Outcome:
 
 
 def _memory_of(tensor: Tensor) -> tuple[object, ...]:
-    """The same for a tensor and its detached twin."""
+    """A key that is the same for a tensor and for `tensor.detach()`."""
     return id(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 

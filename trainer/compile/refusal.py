@@ -16,11 +16,11 @@ _LIBRARIES = tuple(folder + os.sep for folder in (_TREADLE, *torch.__path__, *np
 
 
 class Refusal(RuntimeError):
-    """The update cannot be replayed. It is raised before the step has changed anything."""
+    """The update cannot be replayed. This is raised before the step has changed anything."""
 
 
 class Uncaptured(Refusal):
-    """The step is beyond Dynamo, through no mistake of the user's, and so is to run uncompiled."""
+    """Dynamo cannot capture the step, through no mistake of the user's. The step then runs uncompiled."""
 
     def __init__(self, reason: str, stack: str = "") -> None:
         advice = "Training goes on uncompiled; compile=True can compile the step in parts"

@@ -127,11 +127,11 @@ class _AdamRule(Rule):
         each("add_", means, each("mul", gradients, rest1))
         each("mul_", squares, beta2)
         each("addcmul_", squares, each("mul", gradients, rest2), gradients)
-        # Each parameter has its own count, since some may have been frozen for a while.
-        first, second = 1 - settings[:2, None] ** torch.stack(counts)
-        rates, floors = settings[6:, None] * second.sqrt()
+        # Bias corrections. Each parameter has its own count, since some may have been frozen for a while.
+        correction1, correction2 = 1 - settings[:2, None] ** torch.stack(counts)
+        rates, epsilons = settings[6:, None] * correction2.sqrt()
         # Stacked, or the compiler would work out the powers again for each element of a parameter.
-        rates, floors = torch.stack([rates / -first, floors]).to(dtype)
+        rates, epsilons = torch.stack([rates / -correction1, epsilons]).to(dtype)
         roots = each("sqrt", squares)
-        each("add_", roots, floors.unbind())
+        each("add_", roots, epsilons.unbind())
         each("addcdiv_", parameters, each("mul", means, rates.unbind()), roots)

@@ -26,7 +26,7 @@ class StaticUpdates(Updates):
     """Replaces the optimization. The loop calls `run` as the step, and that does the whole update.
 
     It changes nothing in the module or in `optimization`, so a run can drop it and go on uncompiled. With
-    `may_give_up` it does so by itself, with a warning, if the step is beyond Dynamo.
+    `may_give_up` it does so by itself, with a warning, if Dynamo cannot capture the step.
     """
 
     def __init__(self, call: Call, optimization: Updates, context: RunContext, may_give_up: bool) -> None:
