@@ -130,4 +130,4 @@ def test_a_traceback_from_a_step_has_few_frames_of_treadles():
     with pytest.raises(ZeroDivisionError) as caught:
         trainer().fit(net(training_step=lambda self, batch, batch_idx: 1 / 0), loader())
     names = [entry.name for entry in caught.traceback if entry.frame.f_globals["__name__"][:7] == "treadle"]
-    assert names == ["fit", "train", "run", "_train_batch", "run", "_run_steps"]
+    assert names == ["fit", "_run_fit", "train", "run", "_train_batch", "run", "_run_steps"]

@@ -42,6 +42,7 @@ GRACE_SECONDS = 2.0
 """After a signal, how long a run waits for a batch before it is saved without it."""
 OTHER_RANKS_SECONDS = 10.0
 """After a signal, how long a blocked rank waits for the others to finish their steps."""
+_SECONDS_FOR_OTHERS_TO_NOTICE = 1.0
 _POLL_SECONDS = 0.05
 _SCONTROL_SECONDS = 60
 _REQUESTS: dict[int, Request] = {number: Request[number.name] for number in STOP_SIGNALS}
@@ -130,6 +131,8 @@ class _Interruption:
             self._stuck_ranks = [
                 rank for rank, one in enumerate(activities) if one is Activity.BLOCKED_FOR_LONG
             ]
+            if self._stuck_ranks:  # Once this rank has exited, the others could no longer find the cause.
+                time.sleep(_SECONDS_FOR_OTHERS_TO_NOTICE)
         return bool(self._stuck_ranks) or (own is Activity.BLOCKED and not is_any_working)
 
     def _seconds_waited(self) -> float:
