@@ -114,6 +114,30 @@ def test_a_candidate_that_fails_or_computes_something_else_is_passed_over(change
     assert reason in capsys.readouterr().err
 
 
+def test_channels_last_reaches_no_callback_and_survives_freezing():
+    class ReturnsImages(ConvNet):
+        def training_step(self, batch, batch_idx):
+            self.features.requires_grad_(self.global_step < 12)
+            return {"loss": self.loss(batch), "images": self.features(batch[0])}
+
+    sizes = []
+    callback = toys.listener(
+        on_train_batch_end=lambda _, outputs, *__: sizes.append(len(outputs["images"].view(-1)))
+    )
+    with fastest_with(channels_last=True):
+        assert fit(ReturnsImages(), callbacks=callback).tuning == Tuning(channels_last=True)
+    assert sizes == [256] * 24
+
+
+def test_a_loss_that_begins_after_step_0_is_compared_too():
+    class WarmsUp(ConvNet):
+        def training_step(self, batch, batch_idx):
+            return self.loss(batch) * (1 + self.global_step * self.layouts[-1][1])
+
+    with fastest_with(channels_last=True):
+        assert fit(WarmsUp()).tuning == Tuning()
+
+
 def test_a_network_that_amplifies_rounding_is_not_mistaken_for_another_step(monkeypatch):
     module = ConvNet()
     module.features.register_forward_hook(lambda _layer, _inputs, output: torch.sin(1e5 * output))
@@ -145,12 +169,39 @@ def test_in_manual_mode_the_gradients_are_compared_before_the_step_clears_them()
         assert fit(other).tuning == Tuning()
 
 
-def test_an_optimizer_from_outside_the_module_is_never_stepped_by_a_trial(capsys):
+def with_optimizer_from_outside():
+    class Outside(ConvNet):
+        def configure_optimizers(self):
+            return [optimizer], [torch.optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: 1 + epoch)]
+
+    module = Outside()
+    optimizer = torch.optim.SGD(module.parameters(), 0.01)
+    return module, images(Images(12))
+
+
+class DrawsFromGenerator(ConvNet):
+    def __init__(self):
+        super().__init__()
+        self.weights = (1 / number for number in range(1, 100))
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch) * next(self.weights)
+
+
+class DrawsFromLoader(ConvNet):
+    def training_step(self, batch, batch_idx):
+        self.trainer.train_dataloader.dataset.images[0] += 1
+        return self.loss(batch)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [with_optimizer_from_outside, lambda: (DrawsFromGenerator(), None), lambda: (DrawsFromLoader(), None)],
+)
+def test_a_module_whose_copy_would_change_the_real_fit_is_not_tried(make, capsys):
     def run(autotune):
-        module = ConvNet()
-        optimizer = torch.optim.SGD(module.parameters(), 0.1)
-        module.__class__ = type("Outside", (ConvNet,), {"configure_optimizers": lambda _: optimizer})
-        fit(module, autotune=autotune)
+        module, data = make()
+        fit(module, data, autotune=autotune, max_epochs=3)
         return module
 
     with fastest_with(channels_last=True):
@@ -272,3 +323,15 @@ def test_a_compiled_step_with_dropout_agrees_with_the_plain_one():
     fit(plain := toys.Net(0.5), toys.loader(), max_epochs=4, accumulate_grad_batches=2, autotune=False)
     assert trainer.tuning == Tuning(compile=True)
     toys.assert_close(tuned, plain)
+
+
+@pytest.mark.slow
+def test_the_users_static_compile_may_give_up_and_training_goes_on():
+    def training_step(self, batch):
+        torch._dynamo.graph_break()
+        return self.loss(batch)
+
+    tuned, plain = toys.net(training_step=training_step), toys.Net()
+    with pytest.warns(match="uncompiled"):
+        fit(tuned, toys.loader(), compile="static")
+    toys.assert_equal(tuned, toys.by_hand(plain, toys.loader(), epochs=2))

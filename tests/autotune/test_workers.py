@@ -140,3 +140,17 @@ def test_ranks_take_the_choice_that_suits_the_slowest(size, strategy):
     assert tuning == Tuning(workers=1)
     assert tuned.seen == plain.seen
     toys.assert_equal(tuned, plain)
+
+
+@pytest.mark.cpu_only
+@on_ranks(2)
+def test_a_step_with_a_collective_is_not_tried(size):
+    class Gathers(ConvNet):
+        def training_step(self, batch, batch_idx):
+            torch.distributed.all_reduce(torch.ones(1))
+            return self.loss(batch)
+
+    trainer = toys.trainer(max_epochs=2, autotune=True, accelerator="cpu", devices=size)
+    with fastest_with(channels_last=True):
+        trainer.fit(Gathers(), images())
+    assert trainer.tuning == Tuning()

@@ -164,3 +164,5 @@ class Autotuner:
         if all(self._context.strategy.gather_objects(list(state["machine"]) == self._machine)):
             self._use(Tuning(**state["tuning"]), state["worker_seed"])
             notice(f"autotune: going on with its earlier choice, {self.tuning}.")
+        else:
+            notice("autotune will search again on this hardware, so the resume is not exact.")

@@ -6,6 +6,7 @@ and each step waits for one of those. The real module, optimizers, callbacks and
 
 import gc
 import io
+import multiprocessing.queues
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, redirect_stdout
@@ -32,13 +33,14 @@ from ..distributed.communicator import Communicator
 from ..loops.fit_run import FitRun
 from ..loops.steps import Call
 from ..optimization.base import Updates
+from ..optimization.checkpointing.options import OptionsSnapshot
 from ..optimization.wrappers import parameters_of
 from ..state import Stage, TrainerFn
 from ..trainer import Trainer
-from ..utils.copying import deep_copy
+from ..utils.copying import deep_copy, shared_with_copy
 from ..utils.messages import silenced
 from ..utils.signals import stop_signals_blocked
-from ..utils.torch_private import copy_loader, stop_workers
+from ..utils.torch_private import copy_loader, on_each_collective, stop_workers
 from .agreement import StepValues, epsilon_of, jitter
 from .observation import Observation
 from .tuning import TunedStep, Tuning, usual_step
@@ -137,7 +139,10 @@ class Trial(Callback):
             stack.enter_context(self._tuning.torch_settings())
             if sum(parameter.nbytes for parameter in original.parameters()) > _LARGE_MODEL_BYTES:
                 gc.collect()  # The last trial's copy is part of a cycle.
-            module = deep_copy(original)
+            stack.enter_context(self._first_step)
+            # `configure_optimizers` may put a new scheduler on a real optimizer that it finds elsewhere.
+            stack.callback(OptionsSnapshot(self._context.optimizer_config).restore)
+            module = _independent_copy(original)
             for name in _SKIPPED_HOOKS:
                 vars(module)[name] = MethodType(getattr(Module, name), module)
             vars(module)["transfer_batch_to_device"] = self._next_batch
@@ -187,6 +192,8 @@ class Trial(Callback):
                 note = self._result.values.note_gradients
                 hook = optimizer.register_step_pre_hook(lambda *_: note(pl_module))  # noqa: B023
                 self._first_step.enter_context(hook)
+        if self._context.strategy.world_size > 1 and self._tuning == Tuning():
+            self._first_step.enter_context(on_each_collective(_refuse_collective))
         if trainer.scaler is not None:
             trainer.scaler.load_state_dict(trainer.scaler.state_dict() | {"scale": _SAFE_LOSS_SCALE})
 
@@ -206,20 +213,39 @@ class Trial(Callback):
             trainer.terminate()
 
 
-def _of_the_real_fit(name: str) -> Any:
-    return property(lambda trainer: getattr(trainer.real.trainer, name))
+def _independent_copy(module: Module) -> Module:
+    for shared in shared_with_copy(module):
+        if isinstance(shared, Iterator | multiprocessing.queues.Queue):  # An open file is an iterator too.
+            raise TrialError(f"the module holds a {type(shared).__name__}, which its copy would use as well")
+    return deep_copy(module)
+
+
+def _refuse_collective() -> None:
+    """The ranks' trials can differ in length, so one would wait for the others forever."""
+    raise TrialError("the step exchanges tensors with the other ranks")
+
+
+def _of_the_real_fit(name: str, is_data: bool = False) -> Any:
+    def read(trainer: "_TrialTrainer") -> Any:
+        epoch = trainer._latest_run().running_epoch if is_data else None
+        if epoch is not None and epoch.before_batch is not None:  # A step may draw from it, or change it.
+            raise TrialError(f"the step uses trainer.{name}")
+        return getattr(trainer.real.trainer, name)
+
+    return property(read)
 
 
 class _TrialTrainer(Trainer):
     """Trains on the real fit's device alone, writes nothing, and leaves signals to the real fit."""
 
     # `configure_optimizers` or a step may read these.
-    datamodule = _of_the_real_fit("datamodule")
+    datamodule = _of_the_real_fit("datamodule", is_data=True)
     estimated_stepping_batches = _of_the_real_fit("estimated_stepping_batches")
     max_epochs = _of_the_real_fit("max_epochs")
     max_steps = _of_the_real_fit("max_steps")
     num_training_batches = _of_the_real_fit("num_training_batches")
-    train_dataloader = _of_the_real_fit("train_dataloader")
+    train_dataloader = _of_the_real_fit("train_dataloader", is_data=True)
+    current_epoch = _of_the_real_fit("current_epoch")
 
     def __init__(self, real: RunContext, trial: Trial) -> None:
         self.real = real
@@ -233,6 +259,11 @@ class _TrialTrainer(Trainer):
             enable_model_summary=False,
             enable_progress_bar=False,
         )
+
+    @property
+    def global_step(self) -> int:
+        """It goes on from the real fit's, since a step may weigh its losses by it."""
+        return self.real.progress.global_step + self._progress.global_step
 
     def _choose_strategy(self) -> None:
         self.strategy = Strategy()

@@ -334,8 +334,12 @@ class AutotuneChoice(Part):
 
     def load(self, context: RunContext, resume: ResumeState) -> None:
         saved = resume.rank_state.get("autotune") if resume.rank_state else None
-        if saved and context.autotuner is not None and not resume.has_new_settings:
+        if not saved or resume.has_new_settings:
+            return
+        if context.autotuner is not None:
             context.autotuner.load_state_dict(saved)
+        elif any(saved["tuning"].values()):
+            notice("The stopped run had autotune=True and this one has not, so the resume is not exact.")
 
 
 class StartHookCalls(Part):

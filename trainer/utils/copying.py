@@ -34,6 +34,13 @@ def deep_copy(value: _Value) -> _Value:
     return copied
 
 
+def shared_with_copy(value: Any) -> list[Any]:
+    """The objects within `value` that `deep_copy` cannot copy."""
+    memo: dict[int, Any] = {}
+    reachable = _find_reachable(value, memo)
+    return [item for key, item in memo.items() if item is reachable[key]]
+
+
 def can_copy(value: Any) -> bool:
     """False for a handle such as an open file, a lock or a connection. It does not look inside `value`."""
     return isinstance(value, Tensor) or _children(value) is not None

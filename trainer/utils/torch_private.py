@@ -15,7 +15,7 @@ import sys
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, lru_cache
 from operator import attrgetter
 from typing import Any
@@ -426,3 +426,18 @@ def _after_stopping_workers(shutdown: Callable[[Any], None]) -> Callable[[Any], 
         shutdown(iterator)  # It returns at once, unless `stop_workers` could do nothing.
 
     return stop_then_shut_down
+
+
+def on_each_collective(listener: Callable[[], None]) -> AbstractContextManager[Any]:
+    """Inside the block, call `listener` before each operation of `torch.distributed`, if torch lets us."""
+    base = find("torch.utils._python_dispatch:TorchDispatchMode")
+    if base is None:
+        return nullcontext()
+
+    def dispatch(_mode: object, operator: Any, _types: object, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in operator.namespace:
+            listener()
+        return operator(*args, **kwargs or {})
+
+    mode: AbstractContextManager[Any] = type("Listening", (base,), {"__torch_dispatch__": dispatch})()
+    return mode
