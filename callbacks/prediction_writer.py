@@ -191,7 +191,7 @@ class PredictionWriter(BasePredictionWriter):
         dataloader_idx: int,
     ) -> None:
         """Write the batch's file, which appears whole or not at all."""
-        if trainer.global_rank % trainer.strategy.communicator.tensor_size:  # A neighbour has the same batch.
+        if trainer.global_rank % trainer.strategy.communicator.tensor_size:  # Another rank writes this batch.
             return
         indices = None if batch_indices is None else list(batch_indices)
         record = plain_data({"prediction": prediction, "indices": indices})

@@ -66,9 +66,7 @@ class WeightAveraging(Callback):
         self.n_averaged = 0
         self._average: dict[str, Tensor] = {}
         self._copied: set[str] = set()
-        self._training_weights_backup: dict[
-            str, Tensor
-        ] = {}  # The training weights, while the module holds the average.
+        self._training_weights_backup: dict[str, Tensor] = {}  # Filled while the module holds the average.
         self._seen: set[str] = set()  # The module's tensors when the average was last matched to them.
         self._is_matched = True  # False from a load until the module has its loaded shapes and device.
         self._first_step = self._latest_update_step = 0

@@ -1,8 +1,8 @@
 """Everything that depends on the kind of device, and moving data between the host and a device.
 
 The rest of Treadle asks `accelerator_for(device)` and names only the CPU. To add one, subclass
-`GPUAccelerator` as `XPUAccelerator` does, and enter the class in `ACCELERATORS`, before "cpu". Only
-`compile="static"` has code of its own for each kind, and it refuses those that it does not know.
+`GPUAccelerator` as `XPUAccelerator` does, and enter the class in `ACCELERATORS`, before "cpu". Two
+features name CUDA themselves: `compile="static"`, which refuses other GPUs, and `autotune`, for cuDNN.
 """
 
 import copy

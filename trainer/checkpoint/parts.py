@@ -26,7 +26,10 @@ from .storage.training_weights import keeping_weights_as_read
 
 
 class Load(Enum):
-    """The step of a run's set-up at which a part is loaded. An evaluation has the two middle ones."""
+    """The step of a run's set-up at which a part is loaded.
+
+    An evaluation has only `AFTER_CONFIGURE_MODEL` and `AFTER_SETUP`.
+    """
 
     BEFORE_LOGGING = auto()  # Before `setup`, unless the optimizers' settings decide whether the run forks.
     BEFORE_SETUP = auto()

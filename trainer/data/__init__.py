@@ -7,7 +7,8 @@ Read the three layers from the top:
 3. `resumable.ResumableLoader` fetches batches and saves its position. It has a subclass for each kind of
    loader: `SequenceLoader` beside it, and the others in `map_style`, `iterables` and `combined`.
 
-The other modules are their helpers.
+With several ranks, `comparing` decides whether to divide a loader, and `sharding` and `index_shard` do it.
+The other modules are helpers.
 """
 
 from .combined import CombinedLoader

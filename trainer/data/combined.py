@@ -235,7 +235,7 @@ class ZippedLoaders(ResumableLoader):
             loader.load_state_dict(state[key])
 
     def cycle(self) -> None:
-        """Start every loader again, since these are themselves one of several."""
+        """Start every loader again. This is called when one combined loader is nested in another."""
         self._ended, self._consumed = set(), 0
         for loader in self._loaders.values():
             loader.cycle()

@@ -18,7 +18,7 @@ MAX_LISTED = 2**24
 
 
 class IndexShard(Shard):
-    """One rank's share of a sampler's batches. It also shares the last global batch's samples.
+    """One rank's share of a sampler's batches. A short last global batch is spread over the ranks.
 
     A sampler that divides the indices by itself is run in the shared RNG too, and only loses its padding.
     """

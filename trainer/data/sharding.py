@@ -57,9 +57,7 @@ class ShardState(TypedDict):
     check: tuple[int, int] | None  # One batch's number, from 1, and its digest.
     consumed: list[list[int]]  # For each earlier set of ranks, how many batches each of them took.
     steps: int  # The global batches that those ranks ran.
-    is_shared: (
-        bool | None
-    )  # Whether the ranks take turns in one order. `None` until they have compared theirs.
+    is_shared: bool | None  # Whether the ranks take turns in one order. `None` until they have compared.
     compared: int  # How many of a stream's batches were drawn to find that out.
 
 
@@ -102,7 +100,11 @@ def batches_used(state: ShardState | None) -> int:
 
 
 class Shard:
-    """One rank's share of a loader's batches. An epoch is `begin`, then a `share` of the `order`."""
+    """One rank's share of a loader's batches.
+
+    A subclass's `begin` opens an epoch. `order` then gives the batches of all ranks, and `share` picks this
+    rank's from them. To *deal* batches is to hand them to the ranks in turn, round-robin.
+    """
 
     _global_batches_per_draw = 1
 
@@ -112,6 +114,7 @@ class Shard:
         self.is_dealt = sharding.shared_rng is not None and sharding.divide
         """Whether the ranks take the batches in turn. Otherwise each takes all that it draws."""
         self.has_dealt = False
+        """Whether any of the open epoch's batches have been asked for through this object."""
         self._sharding = sharding
         self._drop_last = drop_last
         self._batches: Iterable[Any] = ()

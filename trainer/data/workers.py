@@ -41,7 +41,7 @@ class WorkerOptions(NamedTuple):
     """What the workers' random numbers follow from, if the loader has none and so draws no seed."""
 
     def loader_attributes(self) -> dict[str, Any]:
-        """The changes to a copy of the loader. torch's advice on the number is left out: it was measured."""
+        """The attributes to set on a copy of the loader. They silence torch's warning of too many workers."""
         return {
             "num_workers": self.num_workers,
             "prefetch_factor": self.prefetch_factor or 2,

@@ -3,7 +3,8 @@
 Start with `strategy.py`. A `Strategy` decides where the model, its state and its gradients are: on one
 device, replicated (`ddp.py`), or sharded over a mesh (`fsdp.py`). It holds a `Communicator`
 (`communicator.py`), which runs the collectives and keeps the ranks in step. `choose.py` builds both from the
-Trainer's arguments.
+Trainer's arguments. `launcher.py` and `children.py` start the ranks, and `watchdog.py` notices one that
+has failed.
 """
 
 from typing import TYPE_CHECKING
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
-        """torch's FSDP is slow to import, so only those who use it do."""
+        """Import `FSDPStrategy` on first use, since torch's FSDP is slow to import."""
         if name != "FSDPStrategy":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from .fsdp import FSDPStrategy

@@ -50,7 +50,7 @@ class GradientAverager:
         return summary[0].item() if summary.is_cpu else summary[0]
 
     def close(self) -> None:
-        """Take off the parameters whatever was put on them."""
+        """Remove any hooks that this has put on the parameters."""
 
     def _flag(self, index: int) -> int:
         if not self._make_dense(index):

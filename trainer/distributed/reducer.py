@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class ParameterHolder(nn.ParameterList):
-    """What DDP wraps in place of the user's module, which so keeps its class and its keys."""
+    """What DDP wraps in place of the user's module, so that the module keeps its class and its keys."""
 
     def forward(self, function: Callable[..., Any] = lambda: None, *arguments: Any) -> Any:
         """Call the function."""

@@ -1,4 +1,4 @@
-"""Runs on ranks that are child processes, as in a notebook, and brings their state back.
+"""Runs an entry point on ranks that are child processes, as in a notebook, and brings their state back.
 
 Rank 0 writes a `Report` to a temporary folder, and the calling process applies it to its own objects. After
 a fit that folder also holds a whole checkpoint, from which another call of `fit` goes on.

@@ -19,9 +19,7 @@ from .run import Run
 class EvaluationRun(Run):
     """Runs one epoch of one stage. The Trainer calls `find_weights`, and then `evaluate`."""
 
-    _recorder: EvaluationRecorder | None = (
-        None  # There is none for weights that no run is known to have made.
-    )
+    _recorder: EvaluationRecorder | None = None  # `None` if no known run has trained the weights.
 
     def find_weights(
         self,

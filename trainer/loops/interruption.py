@@ -203,7 +203,7 @@ class _Interruption:
     def requeue(self) -> None:
         """After SIGUSR1, have rank 0 ask SLURM to run the job again."""
         job = slurm_job_id()
-        task = rank_info_from_env()  # Also of tasks that each train alone, only the first asks.
+        task = rank_info_from_env()  # Only task 0 asks, even if each task trains by itself.
         if job is None or not self._state.signal & Request.SIGUSR1 or (task is not None and task.rank > 0):
             return
         notice(f"Requeueing SLURM job {printable(job)}.")

@@ -338,7 +338,7 @@ def restore(module: nn.Module, states: dict[str, MetricState]) -> None:
 
 
 def joined_states(of_ranks: list[dict[str, MetricState]], is_holder: bool) -> dict[str, MetricState]:
-    """Several ranks' `capture` as one, which `restore` joins. Only one new rank may be the holder."""
+    """Several ranks' `capture` as one, which `restore` joins. One rank, `is_holder`, gets the values."""
     joined: dict[str, MetricState] = {}
     for states in of_ranks:
         for path, state in states.items():

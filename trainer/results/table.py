@@ -137,9 +137,8 @@ class Table:
     def parts(self) -> Iterator[dict[str, Values]]:
         """The columns, for a few steps at a time."""
         addresses = np.unique(self._rows["bulk"])
-        sizes = np.diff(
-            addresses, append=addresses[-1:]
-        )  # A record ends where the next begins, at the latest.
+        # A record ends where the next begins, at the latest.
+        sizes = np.diff(addresses, append=addresses[-1:])
         sizes[sizes >> (OFFSET_BITS - 1) > 0] = _PART_BYTES
         nbytes = sizes[np.searchsorted(addresses, self._rows["bulk"])] + _BYTES_PER_ROW * self._sizes
         for steps in equal_spans((np.cumsum(nbytes) - nbytes) // _PART_BYTES):
