@@ -110,9 +110,8 @@ class OneDevice(Mixin):
             return super().optimizer_step(optimizer, closure, model, **kwargs)
         if not isinstance(optimization, ManualOptimization):
             return fast_step.step(closure, **kwargs)
-        fast_step.wants_closure |= not is_step_plain(
-            optimizer
-        )  # A patched `step` gets what Lightning passes.
+        # A patched `step` gets what Lightning passes.
+        fast_step.wants_closure |= not is_step_plain(optimizer)
         is_needed = fast_step.wants_closure or getattr(closure, "__name__", "") != "do_nothing_closure"
         return optimization.step(fast_step, closure if is_needed else None, kwargs)
 
@@ -124,9 +123,8 @@ class SeveralRanks(OneDevice):
         """Attach a strategy to the process group that Lightning has made."""
         rank_info = RankInfo(self.global_rank, self.world_size, self.local_rank, self.num_processes)
         communicator = DistributedCommunicator(rank_info, self.root_device, dist.get_backend(), mesh)
-        strategy.attach(
-            self.root_device, communicator, sync_batchnorm=False
-        )  # Lightning converts the layers.
+        # Lightning converts the batch norm layers itself.
+        strategy.attach(self.root_device, communicator, sync_batchnorm=False)
         return strategy
 
     @property

@@ -54,7 +54,8 @@ class TrainingHooks(StageHooks):
         self._batch_under_way = -1  # A closure runs the step several times for one batch.
         self._optimizers: list[Any] = []
         self._own_backward: Listener | None = None
-        self._odd_loss: Tensor | None = None  # One that only the module's own `backward` can take.
+        # A loss that is no scalar or needs no gradient. Only the module's own `backward` can take it.
+        self._odd_loss: Tensor | None = None
         self._profiling = run.cleanup.enter_context(ExitStack())  # Open while an epoch's batches run.
         self.continues_epoch = False
         """Whether the first epoch goes on from a checkpoint of Lightning's, so that it has had its start."""
@@ -103,7 +104,7 @@ class TrainingHooks(StageHooks):
             setattr(self._context.hooks, name, Hook([listener] if listener else []))
 
     def _backward(self, loss: Tensor) -> None:
-        """Call the module's `backward`. In place of an odd loss, Treadle has weighted and scaled a 1."""
+        """Call the module's `backward`. If there is an `_odd_loss`, `loss` is only the factor for it."""
         assert self._own_backward is not None
         odd_loss, self._odd_loss = self._odd_loss, None
         self._own_backward(loss if odd_loss is None else odd_loss * loss.detach())
@@ -193,9 +194,8 @@ class TrainingHooks(StageHooks):
             self._call("on_train_epoch_start")
             epochs.increment_started()
             self._run.start_batch_count()
-        elif (
-            not self.continues_epoch
-        ):  # Treadle repeats the call for an exact resume, and undoes its effects.
+        elif not self.continues_epoch:
+            # Treadle repeats the call for an exact resume, and undoes its effects.
             self._call("on_train_epoch_start")
         self.continues_epoch = False
         self._prepare_epoch()
