@@ -24,7 +24,7 @@ class DatasetWatch:
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._components = list(find_components((loader.dataset, loader.collate_fn)).values())
-        objects = (one for one in self._components if category_of(type(one)) in ("object", "module"))
+        objects = (one for one in self._components if _category(one) in ("object", "module"))
         self._watched = list(islice(objects, _MAX_WATCHED))
         self._marks = self._read_marks()
 
@@ -55,8 +55,13 @@ class DatasetWatch:
         return [_mark(value) for one in self._watched for value in nested.attributes(one).values()]
 
 
+def _category(value: object) -> str:
+    cls: type = type(value)
+    return category_of(cls)
+
+
 def _is_container(value: object) -> bool:
-    return category_of(type(value)) == "container"
+    return _category(value) == "container"
 
 
 def _mark(value: Any) -> object:
