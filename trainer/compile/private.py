@@ -95,7 +95,7 @@ def dynamo_options() -> Iterator[None]:
     config = torch._dynamo.config
     helpful = {name: value for name, value in _HELPFUL_OPTIONS.items() if hasattr(config, name)}
     # As a symbol, `batch_idx` can be stored or returned without becoming a constant.
-    symbols = torch.compiler.config.patch(dynamic_sources="L['batch_idx']")
+    symbols = torch.compiler.config.patch(dynamic_sources="L['batch_idx']")  # type: ignore[attr-defined]
     with config.patch(_STRICT_OPTIONS | helpful), symbols, warnings.catch_warnings():
         warnings.filterwarnings("ignore", f"Dynamo (does not know|detected a call)|{_SIDE_EFFECTS}")
         yield
