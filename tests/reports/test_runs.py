@@ -149,6 +149,27 @@ def test_runs_shows_only_the_settings_that_differ_with_the_best_first(command):
     assert header.endswith("best val  val") and first.startswith("version_1  finished")
 
 
+def test_a_run_from_a_script_does_not_differ_by_having_no_config(command, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    config = {"model": {"class_path": f"{__name__}.Scripted"}, "trainer": {"max_epochs": 3}}
+    Path("run.yaml").write_text(json.dumps(config))
+    for lr in (0.1, 0.2):
+        experiment = treadle.load_config("run.yaml", {"model.lr": lr})
+        experiment.trainer.fit(experiment.model, loader(), loader(4))
+    fit(Scripted(0.3))
+    rows = command("runs", "--json")
+    assert [row["lr"] for row in rows] == [0.1, 0.2, 0.3]
+    assert not [name for name in rows[0] if name.startswith("model.")]
+
+
+def test_an_evaluation_of_the_monitored_metric_is_ranked_in_the_monitors_mode(command):
+    for lr in (0.1, 0.2):
+        fitter, model = logging_trainer(mode="max"), Scripted(lr)
+        fitter.fit(model, loader(), loader())
+        fitter.validate(model, loader())
+    assert [row["lr"] for row in command("runs", "--json", "--sort", "validate:val")] == [0.2, 0.1]
+
+
 def test_the_metric_that_most_runs_monitor_ranks_them(command):
     fit(Scripted(0.2), mode="max")
     for lr in (0.3, 0.1):

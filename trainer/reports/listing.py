@@ -160,7 +160,8 @@ def compare(runs: list[FoundRun], sort: str | None, mode: str | None) -> Compari
     values = [_best_values(run.summary, modes) | run.summary.last_metrics | run.evaluated for run in runs]
     names = list(dict.fromkeys(name for of_run in values for name in of_run))
     if sort is not None and (key := _sort_column(sort, names, is_required=sort not in modes or bool(mode))):
-        sign = -1 if modes.get(sort) == "max" else 1
+        logged_name = sort.removeprefix("test:").removeprefix("validate:")
+        sign = -1 if modes.get(sort, modes.get(logged_name)) == "max" else 1
         order = sorted(range(len(runs)), key=lambda index: _badness(values[index].get(key), sign))
         runs, values = [runs[index] for index in order], [values[index] for index in order]
         names.sort(key=lambda name: name != key)
@@ -211,19 +212,29 @@ def _facts(runs: list[FoundRun]) -> dict[str, Column]:
 
 def _differing_settings(summaries: list[RunSummary]) -> dict[str, Column]:
     """The settings that differ. Of `lr` and `optimizer.lr`, say, the second is left out if it is the same."""
-    described = [one.settings for one in summaries if one.status != "unknown"]
+    configured = [row for row, one in enumerate(summaries) if any(map(_is_config_key, one.settings))]
+    names = dict.fromkeys(name for one in summaries for name in one.settings)
     kept: dict[str, Column] = {}
-    for name in dict.fromkeys(name for one in summaries for name in one.settings):
-        # A checkpoint tells fewer settings than a summary, so one that it lacks is no difference.
-        compared = described + [
-            one.settings for one in summaries if one.status == "unknown" and name in one.settings
+    for name in sorted(names, key=_is_config_key):
+        # A run from a script has no config, and a checkpoint tells fewer settings than a summary.
+        # What they cannot tell is no difference.
+        rows = [
+            row
+            for row in (configured if _is_config_key(name) else range(len(summaries)))
+            if summaries[row].status != "unknown" or name in summaries[row].settings
         ]
-        if _all_equal(settings.get(name) for settings in compared):
-            continue
         column = [one.settings.get(name) for one in summaries]
-        if not any(_leaf(name) == _leaf(other) and column == earlier for other, earlier in kept.items()):
+        is_repeated = any(
+            _leaf(name) == _leaf(other) and all(column[row] == earlier[row] for row in rows)
+            for other, earlier in kept.items()
+        )
+        if not is_repeated and not _all_equal(column[row] for row in rows):
             kept[name] = column
     return kept
+
+
+def _is_config_key(name: str) -> bool:
+    return name.endswith(".class_path") or ".init_args." in name or ".dict_kwargs." in name
 
 
 def _all_equal(values: Iterable[Any]) -> bool:
