@@ -59,6 +59,24 @@ def test_a_field_needs_to_be_in_only_one_stage(sanity_steps):
     assert fitting.global_step == (0 if sanity_steps else 5)
 
 
+def test_a_prediction_of_which_no_field_is_named_is_kept_whole():
+    model = net(
+        training_step=with_predictions,
+        predict_step=lambda self, batch: {"ids": batch[1], "text": ["a"] * len(batch[1])},
+    )
+    fitting = trainer(keep_outputs=["preds"])
+    fitting.fit(model, loader())
+    assert list(fitting.predict(model, loader()).table()) == ["index", "ids", "text"]
+    assert trainer(keep_outputs=["loss"]).predict(model, loader()).cat("text") == ["a"] * 20
+    assert list(trainer(keep_outputs=["loss", "ids"]).predict(model, loader()).table()) == ["index", "ids"]
+
+
+def test_reading_a_field_that_was_dropped_from_a_dict_names_keep_outputs():
+    model = net(test_step=lambda self, batch: {"preds": batch[1]})
+    with pytest.raises(KeyError, match=r"no 'preds': keep_outputs keeps only \['loss'\]"):
+        trainer(keep_outputs=["loss"]).test(model, loader()).cat("preds")
+
+
 def test_an_unknown_field_is_an_error_after_the_first_batch():
     fitting = trainer(keep_outputs=["loss", "logits"])
     with pytest.raises(ValueError, match=r"'logits'.*only the fields \['loss', 'preds'\]"):

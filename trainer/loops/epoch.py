@@ -70,6 +70,8 @@ class Epoch:
         if keep is None and is_read:
             keep = True
         fields = context.kept_fields
+        if fields is not None and context.state.fn is TrainerFn.PREDICTING:
+            fields = fields.for_predictions()
         self.outputs = OutputStore(settings.output_memory, keep, context.strategy.root_device, fields)
         self.indices: Any = None
         """The present batch's indices in its dataset, as `OutputStore.add` takes them."""

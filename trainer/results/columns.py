@@ -12,7 +12,7 @@ from torch import Tensor
 from ..utils import nested
 from ..utils.messages import did_you_mean
 from .keys import Path, follow, name_of
-from .layout import Found, Kind, Layout, Slot, as_tensor, field_paths, is_sequence, keys_of, signature_of
+from .layout import Found, Kind, Slot, as_tensor, field_paths, is_sequence, keys_of, signature_of
 from .store import OutputStore, Rows, equal_spans
 
 # What `Column.lengths` gives for a value that has no length, and where there is no value.
@@ -31,8 +31,7 @@ class Column:
         self._numeric: dict[int, Slot] = {}  # By layout number, where the field is a tensor or a number.
         self._others: dict[int, Found] = {}  # Where it is a container or an object, read step by step.
         for number in np.unique(rows["layout"]).tolist():
-            layout = store.layouts[number]
-            found = find(layout, path) if is_required else layout.find(path)
+            found = find(store, number, path) if is_required else store.layouts[number].find(path)
             if found and (found.structure is not None or found.slots[0].kind is Kind.OBJECT):
                 self._others[number] = found
             elif found and found.slots[0].kind is not Kind.NONE:
@@ -100,8 +99,9 @@ def read_stacks(store: OutputStore, rows: Rows, slots: Mapping[int, Slot]) -> It
             yield span, stacks[group][start : done[group]]
 
 
-def find(layout: Layout, path: Path) -> Found:
+def find(store: OutputStore, layout_number: int, path: Path) -> Found:
     """`Layout.find`, with an error that lists the fields."""
+    layout = store.layouts[layout_number]
     if found := layout.find(path):
         return found
     keys = list(keys_of(layout.structure))
@@ -109,6 +109,8 @@ def find(layout: Layout, path: Path) -> Found:
     if keys and not is_sequence(layout.structure):
         keys = list(dict.fromkeys(names))
     fields = f"its fields are {keys[:20]}" if keys else "it has no fields, so leave the key out"
+    if store.fields and layout.structure is not None and not is_sequence(layout.structure):
+        fields = f"keep_outputs keeps only {store.fields.names}, which leaves the fields {keys[:20]}"
     key = path[0] if len(path) == 1 else name_of(path)
     raise KeyError(f"The step's output has no {key!r}: {fields}.{did_you_mean(str(key), names)}")
 

@@ -1,8 +1,9 @@
 """`Trainer(keep_outputs=[...])`: which fields of the steps' outputs are kept."""
 
 from collections.abc import Collection, Sequence
+from copy import copy
 from dataclasses import is_dataclass
-from typing import Any
+from typing import Any, Self
 
 from ..state import Stage
 from ..utils import nested
@@ -23,6 +24,16 @@ class KeptFields:
         self._missing = set(names).difference(_ALWAYS_KEPT)
         self._seen: dict[str, None] = {}
         self._stages_seen: set[Stage] = set()
+        self._is_for_predictions = False
+
+    def for_predictions(self) -> Self:
+        """A copy that keeps an output whole if none of its fields is named. Both note the same names as seen.
+
+        A list that was written for training would otherwise leave nothing of a prediction.
+        """
+        fields = copy(self)
+        fields._is_for_predictions = True
+        return fields
 
     def flatten(self, output: Any, leaves: list[Any], prefix: str = "") -> nested.Structure:
         """`nested.flatten` for the kept fields. The others leave a dict, and are `None` in a class."""
@@ -30,12 +41,13 @@ class KeptFields:
         kind = nested.kind_of(cls)
         if kind != "mapping" and not nested.field_names(cls):
             return nested.flatten(output, leaves)
+        keeps_all = self._is_for_predictions and not prefix and not self._names_a_field_of(output)
         keys, children = [], []
         for key, value in nested.items(output):
             name = f"{prefix}{key}"
             if self._missing:
                 self._note(name)
-            if name in self._kept:
+            if keeps_all or name in self._kept:
                 children.append(nested.flatten(value, leaves))
             elif name in self._parents:
                 children.append(self.flatten(value, leaves, f"{name}."))
@@ -45,6 +57,9 @@ class KeptFields:
                 children.append(nested.flatten(None, leaves))
             keys.append(key)
         return cls, None if kind == "sequence" else tuple(keys), tuple(children)
+
+    def _names_a_field_of(self, output: Any) -> bool:
+        return any(str(key) in self.names or str(key) in self._parents for key, _ in nested.items(output))
 
     def _note(self, name: str) -> None:
         self._missing.discard(name)
@@ -62,6 +77,7 @@ class KeptFields:
                 ValueError(
                     f"keep_outputs names {name!r}, but the steps' outputs have only the fields "
                     f"{list(self._seen)[:20]}.{did_you_mean(name, self._seen)} If only some batches have "
-                    "this field, return None for it in the others."
+                    "this field, return None for it in the others. If the list is meant for another stage, "
+                    "set keep_outputs to None for this run."
                 )
             )

@@ -74,7 +74,7 @@ class StepResult(Generic[T]):
         raise TypeError("A StepResult cannot be unpacked. Unpack step.output, or read a field as step[key].")
 
     def __getitem__(self, key: Key) -> Any:
-        return read(self._store, self._row, find(self._store.layouts[self._row["layout"]], as_path(key)))
+        return read(self._store, self._row, find(self._store, self._row["layout"], as_path(key)))
 
 
 class Steps(Sequence[StepResult[T]]):
