@@ -126,6 +126,8 @@ class CLI(Experiment):
         result: FitResult | EpochResult = getattr(self, command)()
         if writes and isinstance(result, EpochResult) and self.trainer.is_global_zero:
             _write_predictions(result, options.output, self.trainer)
+        if isinstance(result, FitResult) and self.trainer.is_global_zero:
+            notice(str(result))
         return result
 
 

@@ -125,7 +125,7 @@ class RunRecord:
                 old, new = before.get(name, _ABSENT), after.get(name, _ABSENT)
                 if new not in (old, at_save.get(name)) and not _is_within(name, ignored):
                     lines.append(f"{name}: {old} in the checkpoint, {new} now")
-        return lines
+        return [line for line in lines if not _repeats_a_hyperparameter(line, lines)]
 
     def to_json(self, global_step: int, module: Module, datamodule: DataModule | None) -> str:
         """The record for a checkpoint that is being saved now."""
@@ -192,6 +192,12 @@ def _config_settings(
         if isinstance(callback, ConfigSource):
             settings |= callback.experiment_settings(checkpoint)
     return settings
+
+
+def _repeats_a_hyperparameter(line: str, lines: list[str]) -> bool:
+    """Whether a difference in the config is also listed as one in the hyperparameter that it sets."""
+    section, _, rest = line.partition(".init_args.")
+    return section in ("model", "data") and rest in lines
 
 
 def _is_within(name: str, prefixes: set[str]) -> bool:
