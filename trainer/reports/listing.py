@@ -205,7 +205,7 @@ def _facts(runs: list[FoundRun]) -> dict[str, Column]:
         "status": [one.status for one in summaries],
         "parent": [names.get(one.parent_id or "", one.parent_checkpoint) for one in summaries],
         "step": [one.global_step for one in summaries],
-        "seconds": [round(one.time.total, 1) or None for one in summaries],
+        "seconds": [round(one.time.total, 1) if one.time.total else None for one in summaries],
     }
     return {name: column for name, column in facts.items() if any(value is not None for value in column)}
 
