@@ -32,7 +32,7 @@ from .summary import (
     timestamp,
 )
 
-_TRAINING_PER_WRITE = 200  # Keeping the file current takes at most this fraction of a run's time.
+_TRAINING_PER_WRITE = 200  # After a write, the next waits this many times as long as that one took.
 _SECONDS_BETWEEN_UPLOADS = 60
 
 
