@@ -105,6 +105,25 @@ def test_last_refuses_another_experiment_and_changes_nothing(command):
     assert {path: path.read_bytes() for path in Path("treadle_logs").rglob("*.*")} == before
 
 
+def test_fit_ends_by_naming_its_metrics_and_its_checkpoint(command):
+    ending = command("fit", "-c", "base.yaml").err.partition("FitResult: MAX_EPOCHS")[2]
+    assert "val/loss" in ending and str(Path(last()).resolve()) in ending
+
+
+def test_a_fork_names_a_changed_hyperparameter_once(command, write):
+    write(
+        "import toy\n"
+        "class Saving(toy.Line):\n"
+        "    def __init__(self, note: str = 'a'):\n"
+        "        super().__init__()\n"
+        "        self.save_hyperparameters()\n",
+        "saving.py",
+    )
+    command("fit", "-c", "base.yaml", "--model", "saving.Saving")
+    outcome = command("fit", "--ckpt_path", last(), "--model.note=b", "--trainer.max_epochs=3")
+    assert "These differ: note: 'a' in the checkpoint, 'b' now.\n" in outcome.err
+
+
 def test_evaluating_last_allows_other_data_and_leaves_the_saved_config(command):
     command("fit", "-c", "base.yaml")
     saved = Path("treadle_logs/version_0/config.yaml").read_text()
