@@ -636,27 +636,3 @@ def test_a_finished_job_that_is_run_again_has_the_last_scalars_and_no_bulk(limit
     folder = os.path.dirname(first.last_checkpoint)
     sizes = [os.path.getsize(f"{parent}/{name}") for parent, _, names in os.walk(folder) for name in names]
     assert max(sizes) < 2**18
-
-
-class Collects(Plain):
-    def __init__(self):
-        super().__init__()
-        self.outputs = []
-
-    def validation_step(self, batch):
-        self.outputs.append({"loss": torch.ones(())})
-
-    def on_validation_epoch_end(self):
-        self.outputs.clear()
-
-
-@pytest.mark.parametrize(
-    ("hook", "is_lost"), [("on_validation_batch_end", True), ("on_validation_end", False)]
-)
-def test_a_resume_names_a_list_of_outputs_that_it_has_lost(hook, is_lost, capsys):
-    stop = treadle.callbacks.LambdaCallback(**{hook: lambda trainer, *_, **__: trainer.terminate()})
-    options = {"max_epochs": 2, "num_sanity_val_steps": 0, "enable_checkpointing": True}
-    batches = [torch.ones(2)] * 3
-    path = trainer(callbacks=stop, **options).fit(Collects(), val_dataloaders=batches).last_checkpoint
-    trainer(**options).fit(Collects(), val_dataloaders=batches, ckpt_path=path)
-    assert ("had appended to module.outputs" in capsys.readouterr().err) == is_lost

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -54,6 +54,10 @@ class RankState:
         self._context = context
         self._loop = loop
         self._around_replay = around_replay
+        assert context.start_hooks is not None
+        self._epoch_lists = context.start_hooks.epoch_lists
+        self._validation_lists = context.start_hooks.validation_lists
+        self._lists_of_validation: list[str] = []  # Their names. The validation is saved before the epoch.
         if loop.validation is not None:
             loop.validation.around_replay = around_replay
 
@@ -98,6 +102,9 @@ class RankState:
         saved = dict(saved)
         if of_all_ranks and has_other_ranks(self._context, of_all_ranks):
             saved = state_for_new_ranks(self._context, self._loop, of_all_ranks)
+            for name in ("epoch", "validation"):  # Each old rank's lists are of its own samples.
+                if saved[name] and saved[name].get("lists"):
+                    saved[name] = saved[name] | {"lists": saved[name]["lists"] | {"values": {}}}
             self._say_not_exact(
                 [f"there were {len(of_all_ranks)} ranks and are {self._context.strategy.world_size}"]
             )
@@ -241,14 +248,19 @@ class RankState:
         with self._around_replay(loaders):
             loaders.load_state_dict(state, self._keeps_val_position)
 
-    def _save_validation(self) -> SavedEvaluation | None:
-        if self._loop.validation is None or self.phase is not Phase.VALIDATE:
+    def _save_validation(self) -> State | None:
+        validation, self._lists_of_validation = self._loop.validation, []
+        state = validation.state_dict() if validation and self.phase is Phase.VALIDATE else None
+        if state is None:
             return None
-        return self._loop.validation.state_dict()
+        lists = self._validation_lists.state_dict() if state["has_started"] else None
+        self._lists_of_validation = list(lists["lengths"]) if lists else []
+        return {**state, "lists": lists}
 
-    def _load_validation(self, state: SavedEvaluation) -> None:
+    def _load_validation(self, state: State) -> None:
         assert self._loop.validation is not None
-        self._loop.validation.load_state_dict(state)
+        self._loop.validation.load_state_dict(cast(SavedEvaluation, state))
+        self._validation_lists.load_state_dict(state.get("lists"))
 
     def _started_epoch(self) -> Epoch | None:
         """The training epoch under way. Before it starts, `loop.epoch` only takes `on_train_start`'s logs."""
@@ -256,11 +268,15 @@ class RankState:
 
     def _save_epoch(self) -> State | None:
         epoch = self._started_epoch()
-        return None if epoch is None else epoch.state_dict()
+        if epoch is None:
+            return None
+        # The validation's lists are saved with it, and so are dropped if it has to start again.
+        return epoch.state_dict() | {"lists": self._epoch_lists.state_dict(without=self._lists_of_validation)}
 
     def _load_epoch(self, state: State) -> None:
         self._loop.epoch = self._loop.new_epoch()
         self._loop.epoch.load_state_dict(state)
+        self._epoch_lists.load_state_dict(state.get("lists"))
 
     def _save_last_validation(self) -> State | None:
         """The latest validation's scalars, if a resumed fit might end without running another."""

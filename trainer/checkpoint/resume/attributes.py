@@ -17,15 +17,12 @@ from ...context import RunContext
 from ...metrics.metric_objects import is_metric
 from ...optimization.wrappers import wrapper_chain
 from ...rng import GENERATOR_TYPES
-from ...utils import nested
 from ...utils.torch_private import non_persistent_buffers
 from .snapshot import digest, is_dense_tensor, is_user_defined
 
 Numbers = dict[str, int | float]
 OPTIMIZERS = "optimizers."
 """The prefix of optimizers' attributes, such as a count of steps. Only these are restored by a resume."""
-LENGTHS = "lengths."
-"""The prefix under which `values` has the lengths of the module's lists."""
 _CLOCKS = (time.time, time.monotonic, time.perf_counter)
 _SMALL_BUFFER = 16  # Elements: a temperature or a counter, as opposed to a layer's statistics.
 
@@ -77,7 +74,7 @@ class Attributes:
                 tables[path][name] = value
 
     def values(self) -> Numbers:
-        """The numbers other than times, digests of arrays that no `state_dict` has, and lists' lengths."""
+        """The numbers other than times, and a digest of each array outside the module's `state_dict`."""
         kinds = (Tensor, np.ndarray, np.number)
         tensors = {name: value for name, value in vars(self._module).items() if isinstance(value, kinds)}
         for path, layer in self._module.named_modules():
@@ -86,18 +83,7 @@ class Attributes:
                 if buffer.numel() <= _SMALL_BUFFER:
                     tensors[f"{path}.{name}" if path else name] = buffer
         numbers = {name: value for name, value in self.numbers().items() if not self._is_time(value)}
-        digests = {f"module.{name}": digest(tensor) for name, tensor in tensors.items()}
-        return numbers | digests | self._list_lengths()
-
-    def _list_lengths(self) -> Numbers:
-        """The lengths of the module's lists that are empty, or that collect values such as steps' outputs."""
-        kinds = (Tensor, np.ndarray, float)
-        return {
-            f"{LENGTHS}module.{name}": len(value)
-            for name, value in vars(self._module).items()
-            if type(value) is list
-            and (not value or any(isinstance(leaf, kinds) for leaf in nested.leaves_of(value[-1])))
-        }
+        return numbers | {f"module.{name}": digest(tensor) for name, tensor in tensors.items()}
 
     def _is_time(self, value: int | float) -> bool:
         """Whether this was read from a clock during this fit, as by `self.started = time.time()`."""

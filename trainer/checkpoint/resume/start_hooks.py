@@ -5,7 +5,7 @@ dataset, a dropout rate, an open file. Each gets the RNG state and the counters 
 so that it sets up the same things. Whatever it does to state that was restored is then undone.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,7 +23,8 @@ from ...data.stage_loaders import StageLoaders
 from ...metrics import metric_objects
 from ...state import Phase, Stage
 from ...utils.messages import first_few, notice
-from .attributes import LENGTHS, OPTIMIZERS, Attributes, Numbers
+from .attributes import OPTIMIZERS, Attributes, Numbers
+from .collected import CollectedLists
 from .snapshot import (
     DATAMODULE,
     USER_ENTRIES,
@@ -83,9 +84,10 @@ class StartHooks:
     Args:
         context: The run, whose `hooks` are replaced by wrapped ones.
         undoables: The objects whose changes are undone.
+        callbacks: The user's callbacks, if they are Lightning's and so not in `context`.
     """
 
-    def __init__(self, context: RunContext, undoables: list[Undoable]) -> None:
+    def __init__(self, context: RunContext, undoables: list[Undoable], callbacks: Sequence[Any] = ()) -> None:
         self._context = context
         self._config = context.optimizer_config
         self._undoables = undoables
@@ -108,6 +110,9 @@ class StartHooks:
         self._wrapped: set[str] = set()
         for name in (*_FIT_HOOKS, *_EPOCH_HOOKS, *_VALIDATION_HOOKS, *_END_HOOKS):
             self._wrap(name)
+        callbacks = callbacks or context.callbacks
+        self.epoch_lists = CollectedLists(context, callbacks, "on_train_epoch_start")
+        self.validation_lists = CollectedLists(context, callbacks, "on_validation_epoch_start")
 
     def _wrap(self, name: str) -> None:
         """Route the user's listeners of one hook through this class."""
@@ -416,22 +421,6 @@ class StartHooks:
         restore_generators(self._attributes.generators(), state["generators"])
         if not (state["validation"] or self._has_new_hook or self._has_new_settings):
             self._report_differences(state["attributes"])
-        self._report_lost_items(state["attributes"])
-
-    def _report_lost_items(self, attributes_at_stop: Numbers) -> None:
-        """Name the lists that the stopped run had appended to, as steps do to collect an epoch's outputs."""
-        values = self._attributes.values()
-        names = [
-            name.removeprefix(LENGTHS)
-            for name, then in attributes_at_stop.items()
-            if name.startswith(LENGTHS) and values.get(name, then) < then
-        ]
-        if names:
-            self._notice(
-                f"No checkpoint holds what the stopped run had appended to {first_few(names)}, so a metric "
-                "from that list is not exact. Return the values from the step, and read them in "
-                "training_epoch_end(result) or validation_epoch_end(result)."
-            )
 
     def _report_differences(self, attributes_at_stop: Numbers) -> None:
         """Name the weights and the plain attributes that are not as they were in the stopped run."""
@@ -446,7 +435,7 @@ class StartHooks:
         names = []
         for name, then in attributes_at_stop.items():
             is_nan = then != then
-            if values.get(name, then) != then and not is_nan and not name.startswith(("callbacks.", LENGTHS)):
+            if values.get(name, then) != then and not is_nan and not name.startswith("callbacks."):
                 names.append(name)
         if names:
             self._notice(
