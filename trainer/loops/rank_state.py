@@ -11,7 +11,10 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
+from .. import rng
+from ..accelerator import initialized_gpus
 from ..context import RunContext
+from ..core.hooks import Hook
 from ..data.stage_loaders import StageLoaders, was_mid_epoch
 from ..metrics import metric_objects
 from ..metrics.stage_metrics import StageMetrics
@@ -85,19 +88,23 @@ class RankState:
         self._keeps_gradients = True
         self._keeps_val_position = False
         self._owes_scheduler_step = False
+        self._shuffle_seed: int | None = None  # A fork's new seed, until the next epoch's order has taken it.
 
     @property
     def phase(self) -> Phase:
         """The phase that the loop runs next."""
         return self._loop.fit_state.phase
 
-    def adapt(self, saved: State, of_all_ranks: Sequence[State], has_new_settings: bool) -> State:
+    def adapt(
+        self, saved: State, of_all_ranks: Sequence[State], has_new_settings: bool, new_seed: int | None = None
+    ) -> State:
         """Return a copy of a saved state without what does not fit this run, and tell the user what is lost.
 
         Args:
             saved: The parts' states, by name.
             of_all_ranks: The same for every rank of the run that saved them, if they come from a file.
             has_new_settings: Whether this run is a fork whose settings differ from its parent's.
+            new_seed: The seed of a fork, if its parent had another.
         """
         saved = dict(saved)
         if of_all_ranks and has_other_ranks(self._context, of_all_ranks):
@@ -113,6 +120,8 @@ class RankState:
         self._has_new_settings = has_new_settings
         if has_new_settings:
             saved["rng_and_flags"] = _without_start_flags(saved["rng_and_flags"])
+        if new_seed is not None:
+            saved |= _with_seed(saved, new_seed)
 
         changes = self._loop.train_loaders.changes_since(saved["train_data"])
         if changes:
@@ -165,6 +174,9 @@ class RankState:
         metric_objects.warn_of_lost_states(self._context.module, saved["torchmetrics"])
         if self._owes_scheduler_step:  # Only now, since restoring after the start hooks would undo it.
             loop.step_schedulers_for_abandoned_epoch()
+        if self._shuffle_seed is not None:
+            hooks = self._context.hooks
+            hooks.on_train_epoch_start = Hook([self._reseed_shuffling, *hooks.on_train_epoch_start])
 
         rng_and_flags = saved["rng_and_flags"]
         if self._has_new_settings:
@@ -179,6 +191,12 @@ class RankState:
                 loop.open_loader()
         self.rng_and_flags.load_state_dict(rng_and_flags)
 
+    def _reseed_shuffling(self) -> None:
+        """The RNG by which the ranks shuffle alike takes a new seed only once the open epoch is over."""
+        if self._shuffle_seed is not None:
+            self._loop.train_loaders.reseed(self._shuffle_seed)
+            self._shuffle_seed = None
+
     def _say_not_exact(self, causes: list[str]) -> None:
         if causes and self._context.strategy.is_global_zero:
             notice(f"The resume is not exact, since {' and '.join(causes)}.")
@@ -191,11 +209,13 @@ class RankState:
     def _save_fit_state(self) -> State:
         state = self._context.state
         is_stop_pending = state.should_stop and state.stop_reason is not StopReason.EARLY_STOPPED
-        return self._loop.fit_state.state_dict() | {"should_stop": is_stop_pending}
+        pending = {"should_stop": is_stop_pending, "shuffle_seed": self._shuffle_seed}
+        return self._loop.fit_state.state_dict() | pending
 
     def _load_fit_state(self, state: State) -> None:
         self._loop.fit_state.load_state_dict(state)
         self._context.state.should_stop |= state["should_stop"]
+        self._shuffle_seed = state.get("shuffle_seed")
 
     def _save_conditions(self) -> State:
         """What cannot be restored, but decides whether a resume is exact."""
@@ -315,6 +335,20 @@ def _summarize(epoch: Epoch | None, result: EpochResult[Any] | None) -> State | 
     if epoch is None or result is None:
         return None
     return {"epoch": epoch.state_dict(scalars_only=True) | {"hiddens": {}}, "metrics": dict(result.metrics)}
+
+
+def _with_seed(saved: State, seed: int) -> State:
+    """The entries that a new seed changes. It is mixed with the saved RNG state, so ranks still differ."""
+    rng_and_flags = saved["rng_and_flags"]
+    own_seed = rng.derive_seed(rng_and_flags["rng"]["torch"], seed)
+    with rng.preserved():
+        rng.seed_host(own_seed)
+        for gpu in initialized_gpus():
+            gpu.manual_seed(own_seed)
+        return {
+            "rng_and_flags": rng_and_flags | {"rng": rng.capture()},
+            "fit_state": saved["fit_state"] | {"shuffle_seed": seed},
+        }
 
 
 def _without_start_flags(saved: SavedRNGAndFlags) -> State:
