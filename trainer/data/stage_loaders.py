@@ -140,6 +140,7 @@ class StageLoaders:
         saved_kinds, self._saved_kinds = dict(enumerate(self._saved_kinds)), []
         self._is_wrapped_as_saved = False
         self._loader_numbers = count(0 if self._name == "train" else 1)
+        self._loader_rngs: list[ForkedRNG] = []
         by_name = self._split(self.user_loaders)
         self.names = list(by_name)
         limit = self._settings.limits[self._name]
@@ -244,9 +245,15 @@ class StageLoaders:
             return sharding
         number = next(self._loader_numbers)
         own_rng = sharding.shared_rng.fork(number) if number else ForkedRNG(sharding.shared_rng.state)
+        self._loader_rngs.append(own_rng)
         if is_map_style(loader):
             return sharding_of_map_style(loader, replace(sharding, shared_rng=own_rng), self._name)
         return replace(sharding, shared_rng=own_rng if sharding.divide else None)
+
+    def reseed(self, seed: int) -> None:
+        """Between two epochs, mix a seed into the RNGs by which all ranks shuffle alike."""
+        for loader_rng in self._loader_rngs:
+            loader_rng.state = loader_rng.fork(seed).state
 
     @property
     def generators(self) -> dict[str, Any]:

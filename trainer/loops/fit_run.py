@@ -33,7 +33,7 @@ from ..state import Progress, Stage, StopReason
 from ..utils import files
 from ..utils.copying import deep_copy
 from ..utils.errors import bad_input
-from ..utils.messages import notice, warn
+from ..utils.messages import first_few, notice, warn
 from .epoch import Epoch
 from .fit import FitLoop
 from .rank_state import RankState
@@ -217,7 +217,7 @@ class FitRun(Run):
         if resume.rank_state is not None:
             of_all_ranks = resume.checkpoint["loop"] if resume.checkpoint else ()
             resume.rank_state = context.rank_state.adapt(
-                resume.rank_state, of_all_ranks, resume.has_new_settings
+                resume.rank_state, of_all_ranks, resume.has_new_settings, self.lineage.new_seed
             )
             self.checkpoints.load(resume, Load.AFTER_ON_FIT_START)
             if self.lineage.is_fork:
@@ -237,6 +237,12 @@ class FitRun(Run):
         max_steps = context.settings.limits.max_steps
         if not any(module.training for module in context.module.modules()):
             warn("The whole module is in eval mode, and trains that way. Call module.train() before fit.")
+        elif names := _trainable_in_eval_mode(context):
+            warn(
+                f"{first_few(names)} will train in eval mode, with no dropout and no update of batch norm's "
+                "statistics. from_pretrained returns models that way. Call .train() on it before fit, or "
+                "freeze it with .requires_grad_(False)."
+            )
         if len(context.optimizer_config.optimizers) > 1 and max_steps != -1:
             notice(
                 f"max_steps={max_steps} counts batches (or accumulation windows), not each optimizer's steps."
@@ -408,3 +414,16 @@ class FitRun(Run):
             return False
         epoch_end_hooks = (hooks.training_epoch_end, hooks.on_train_epoch_end, hooks.on_epoch_result)
         return any(epoch_end_hooks) or bool(hooks.late_train_epoch_end())
+
+
+def _trainable_in_eval_mode(context: RunContext) -> list[str]:
+    """The outermost submodules that are wholly in eval mode, and have a parameter that will be trained."""
+    groups = [group for one in context.optimizer_config.optimizers for group in one.param_groups]
+    trained = {id(one) for group in groups for one in group["params"] if one.requires_grad}
+    names: list[str] = []
+    for name, module in context.module.named_modules():
+        is_named = bool(names) and name.startswith(f"{names[-1]}.")
+        is_in_eval_mode = not is_named and not any(one.training for one in module.modules())
+        if is_in_eval_mode and not trained.isdisjoint(map(id, module.parameters())):
+            names.append(name)
+    return names
