@@ -20,7 +20,7 @@ from datetime import date, datetime, timedelta
 from enum import Enum, Flag
 from pathlib import Path, PurePath
 from types import BuiltinFunctionType, FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -38,7 +38,6 @@ _FACTORIES = {factory.__name__: factory for factory in (list, dict, set, int, fl
 _MAX_INT_BITS = 2000  # A safe load refuses the opcode with which pickle writes an int of over 255 bytes.
 _MAX_DEPTH = 64  # Values nested deeper than this are pickled, so that encoding cannot overflow the stack.
 
-_LARGE_PICKLE_BYTES = 2**20
 _HYPERPARAMETER_KEYS = ("hyper_parameters", "datamodule_hyper_parameters")
 # A resume passes these keys to `placeholders.restore`. Only `on_load_checkpoint` may read the others.
 _RESTORED_KEYS = ("state_dict", "optimizer_states", "lr_schedulers", "callbacks", "datamodule", "loop")
@@ -104,7 +103,7 @@ def unavailable(value: Any) -> list[str]:
 
 
 class _Encoder:
-    """The recursive walk behind `encode`. Subclasses override `_pickle` and `_on_object_stored`."""
+    """The recursive walk behind `encode`. Subclasses override `_on_object_stored`."""
 
     def __init__(self) -> None:
         self._convert_tensor: Callable[[Tensor], Any] | None = None
@@ -119,9 +118,6 @@ class _Encoder:
             return self._encode(value, ())
         finally:
             self._convert_tensor = None  # The function may keep a copy of the whole state alive.
-
-    def _pickle(self, value: Any, keys: KeyPath, has_state: bool) -> pickling.Pickled:
-        return pickling.dump(value)
 
     def _on_object_stored(self, value: Any, keys: KeyPath, record: dict[str, Any]) -> None:
         """Called for each value of the kind "object", with the record that is stored for it."""
@@ -205,7 +201,7 @@ class _Encoder:
     def _encode_object(self, value: Any, keys: KeyPath, record: dict[str, Any]) -> Any:
         record |= {"name": _name_of(value), "key_path": _describe_keys(keys)}
         try:
-            pickled = self._pickle(value, keys, "state" in record)
+            pickled = pickling.dump(value)
         except Exception as error:  # Pickling runs the user's code.
             record["problem"] = f"{type(error).__name__}: {error}"[:200]
         else:
@@ -226,25 +222,12 @@ class _Encoder:
 class CheckpointEncoder(_Encoder):
     """The encoder that a `CheckpointWriter` keeps for all of a Trainer's saves.
 
-    It tells the user once about each object that a load will need `weights_only=False` for, and it does
-    not pickle a large, unchanged hyperparameter again for every save.
+    It tells the user once about each object that a load will need `weights_only=False` for.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self._announced: set[tuple[Any, ...]] = set()
-        self._large_pickles: dict[KeyPath, _CachedPickle] = {}
-
-    def _pickle(self, value: Any, keys: KeyPath, has_state: bool) -> pickling.Pickled:
-        if has_state or keys[0] not in _HYPERPARAMETER_KEYS:
-            return pickling.dump(value)
-        outline = _outline(value)
-        cached = self._large_pickles.pop(keys, None)
-        if cached is None or cached.value is not value or cached.outline != outline:
-            cached = _CachedPickle(value, outline, pickling.dump(value))
-        if len(cached.pickled.data) >= _LARGE_PICKLE_BYTES:
-            self._large_pickles[keys] = cached
-        return cached.pickled
 
     def _on_object_stored(self, value: Any, keys: KeyPath, record: dict[str, Any]) -> None:
         """Print what a load will need, once for each hyperparameter and each type under any other key."""
@@ -258,21 +241,6 @@ class CheckpointEncoder(_Encoder):
             _announce_hyperparameter(keys, record)
         else:
             _announce_object(value, keys, record)
-
-
-class _CachedPickle(NamedTuple):
-    value: Any
-    outline: object
-    pickled: pickling.Pickled
-
-
-def _outline(value: Any, depth: int = 3) -> object:
-    """A cheap summary that changes when an attribute is assigned, or a container grows or shrinks."""
-    if isinstance(value, bool | int | float | str):
-        return value
-    length = len(value) if isinstance(value, list | dict | set | deque) else None
-    attributes = getattr(value, "__dict__", {}) if depth and not isinstance(value, type) else {}
-    return id(value), length, {name: _outline(child, depth - 1) for name, child in attributes.items()}
 
 
 def _announce_hyperparameter(keys: KeyPath, record: dict[str, Any]) -> None:
