@@ -78,9 +78,8 @@ class Search:
 
     def _time_plain_step(self) -> bool:
         """Time the baseline. Returns False if the module cannot be tried, and an idle one stands in."""
-        is_tied_to_ranks = getattr(
-            self._context.strategy, "backward_has_collectives", False
-        )  # As under FSDP.
+        # FSDP and synchronised batch norm tie the layers to the other ranks.
+        is_tied_to_ranks = getattr(self._context.strategy, "backward_has_collectives", False)
         if not is_tied_to_ranks and self._time(Tuning()) < math.inf:
             return True
         if self._is_interrupted:
