@@ -15,7 +15,6 @@ import torch.distributed as dist
 
 P = ParamSpec("P")
 T = TypeVar("T")
-FOLDER_AT_START = os.getcwd()  # The launcher starts the ranks here, since the script may change folder.
 _INTERACTIVE_JOB_NAMES = ("bash", "interactive")  # Those of `srun --pty bash` and of `salloc`.
 _SHELLS = ("bash", "sh", "dash", "zsh", "ksh", "csh", "tcsh", "fish")
 

@@ -3,6 +3,7 @@
 import math
 import multiprocessing
 import os
+import re
 import signal
 import socket
 import sys
@@ -16,9 +17,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SubprocessContext, start_processes
 
+from ..utils import FOLDER_AT_START
 from ..utils.errors import bad_input
 from ..utils.signals import STOP_SIGNALS
-from .environment import FOLDER_AT_START, RankInfo, is_interactive
+from .environment import RankInfo, is_interactive
 from .watchdog import BYSTANDER_STATUS, GRACE_SECONDS
 
 _FORWARDED = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
@@ -64,7 +66,7 @@ class LocalStore:
 
 def launch(first: RankInfo) -> NoReturn:
     """Start this node's ranks, of which `first` is the lowest, and exit with the job's status."""
-    arguments = _arguments()
+    folder, arguments = _keep_hydra_folders(FOLDER_AT_START, _arguments())
     if first.world_size == first.local_world_size:
         store = LocalStore()
         store.serve()
@@ -75,7 +77,7 @@ def launch(first: RankInfo) -> NoReturn:
     shared_env["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", str(threads_per_rank))
     shared_env |= {"WORLD_SIZE": str(first.world_size), "LOCAL_WORLD_SIZE": str(first.local_world_size)}
     local_ranks = range(first.local_world_size)
-    os.chdir(FOLDER_AT_START)
+    os.chdir(folder)
     sys.stdout.flush()
     os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = ",".join(number.name for number in _forwarded_signals())
     context = start_processes(
@@ -112,6 +114,24 @@ def _arguments() -> tuple[str, ...]:
         f"Several processes are started by running the script again, which cannot be done from {where}. "
         "Put the training in a script and run it with python or torchrun, or pass devices=1."
     )
+
+
+def _keep_hydra_folders(folder: str, arguments: tuple[str, ...]) -> tuple[str, tuple[str, ...]]:
+    """Adjust the ranks' working folder and arguments if the script is a Hydra application.
+
+    Hydra names its output folder by the time, so each rank would make its own. It may also have changed
+    folder before the config made it import Treadle.
+    """
+    module = sys.modules.get("hydra.core.hydra_config")
+    config = module.HydraConfig.get() if module and module.HydraConfig.initialized() else None
+    if config is None or config.mode is None:  # Only `hydra.main` sets a mode, and reads the command line.
+        return folder, arguments
+    kind = "sweep" if config.mode.name == "MULTIRUN" else "run"
+    quoted = str(config[kind].dir).replace("'", "\\'")
+    # Hydra's parser needs all overrides in a row, and the last one wins.
+    own = range(len(arguments) - len(sys.argv) + 1, len(arguments))
+    end = max((n + 1 for n in own if re.match(r"~|[^-].*=", arguments[n])), default=len(arguments))
+    return config.runtime.cwd, (*arguments[:end], f"hydra.{kind}.dir='{quoted}'", *arguments[end:])
 
 
 def _multi_node_env() -> dict[str, str]:
