@@ -105,7 +105,7 @@ class Fit(LightningRun, FitRun):
                 self, Stage.VALIDATING, val_loaders, val_loop, hooks
             )
         context.optimization = hooks.make_optimization()
-        context.start_hooks = StartHooks(context, self._undoables())
+        context.start_hooks = StartHooks(context, self._undoables(), self.trainer.callbacks)
         self.checkpoints.load(resume, Load.AFTER_CONFIGURE_OPTIMIZERS)
         self._make_loop()
         extend(self._loop.rng_and_flags, _SharedRNG)
