@@ -109,6 +109,21 @@ def test_a_hydra_application_with_two_ranks():
     compare("with_hydra.py", *TWO_RANKS, processes=2)
 
 
+@pytest.mark.parametrize(
+    ("arguments", "jobs"),
+    [((), 1), (("hydra.run.dir=runs/${now:%M%S%f}", "--config-name", "ported"), 1), (("lr=1,2", "-m"), 2)],
+)
+def test_the_ranks_of_a_ported_hydra_application_share_its_output_folder(arguments, jobs):
+    command = [sys.executable, SCRIPTS / "ported_hydra.py", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-5000:]
+    outputs = [path.parent for path in Path().rglob(".hydra")]
+    assert len(outputs) == jobs
+    for output in outputs:
+        assert [path.read_text() for path in sorted(output.glob("rank*"))] == [os.getcwd()] * 2
+        assert [path.name for path in output.glob("treadle_logs/*")] == ["version_0"]
+
+
 def test_a_cli_script_and_going_back_to_lightning():
     (fitted,) = compare("with_cli.py", "fit", *CLI_CONFIG)
     saved = [Path(loop, "logs/lightning_logs/version_0/config.yaml").read_text() for loop in LAUNCHERS]
