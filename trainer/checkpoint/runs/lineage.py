@@ -11,6 +11,7 @@ from treadle.callbacks import ModelCheckpoint
 from ...context import RunContext
 from ...core.module import Module
 from ...distributed.environment import is_requeued, rank_info_from_env, slurm_job_id
+from ...rng import last_seed
 from ...utils import files
 from ...utils.messages import notice, printable
 from ..storage.folder import RunStart
@@ -61,6 +62,8 @@ class Lineage:
         """`None` until `finalize`, if only the optimizers' settings can tell a fork from a continued run."""
         self.was_found = False
         """Whether the checkpoint is the run's newest, found by `"last"` or for a requeued job."""
+        self.new_seed: int | None = None
+        """The seed from which a fork draws, if it is another than its parent's."""
         self._changes: list[str] = []  # How hyperparameters and config differ from the checkpoint's.
         self.logger_states: LoggerStates = []
         """The states from which the loggers continue. Empty for a new run or a fork."""
@@ -109,14 +112,24 @@ class Lineage:
         self._changes = parent.differences(experiment.without("seed"))
         has_new_seed = parent.differences(experiment.without_unset_seed()) != self._changes
         if has_new_seed and is_resumable:
-            notice("The RNG state comes from the checkpoint, so the new seed does not change training.")
+            self._take_new_seed(parent)
         may_continue = False
         if self._owns_folders and is_resumable and not self._changes and not has_new_seed:
             may_continue = self._ownership.may_continue(self._checkpoint_path, checkpoint, parent)
         if self._strategy.broadcast(may_continue):
             self.start = None
         else:
-            self._fork(is_changed=bool(self._changes) or not is_resumable)
+            self._fork(is_changed=bool(self._changes) or self.new_seed is not None or not is_resumable)
+
+    def _take_new_seed(self, parent: RunRecord) -> None:
+        """Have the fork draw from this fit's seed, if the parent is known to have had another."""
+        if "seed" in parent.experiment.without_unset_seed().settings:
+            self.new_seed = last_seed()
+            message = f"From here on, random numbers follow from the new seed, {self.new_seed}."
+        else:
+            message = "The checkpoint's run had no known seed, so this one goes on with its RNG state."
+        if self._strategy.is_global_zero:
+            notice(message)
 
     def finalize(self, has_new_optimizer_settings: bool) -> None:
         """Complete the decision, now that the optimizers' settings have been compared with the file's."""
