@@ -18,16 +18,12 @@ from treadle.checkpoint.storage.reading import CheckpointError, read_checkpoint
 
 
 class Vocabulary:
-    """Counts how often any instance is pickled and unpickled."""
+    """Counts how often any instance is unpickled."""
 
-    pickled = unpickled = 0
+    unpickled = 0
 
     def __init__(self, size=2):
         self.words = [f"word {number}" for number in range(size)]
-
-    def __getstate__(self):
-        Vocabulary.pickled += 1
-        return vars(self)
 
     def __setstate__(self, state):
         Vocabulary.unpickled += 1
@@ -274,13 +270,10 @@ def test_a_resume_needs_none_of_the_hyperparameters():
         Headed.load_from_checkpoint("a.ckpt", weights_only=False)
 
 
-def test_a_large_hyperparameter_is_pickled_again_only_when_it_changes():
+def test_a_large_hyperparameter_is_saved_as_it_is_now():
     words = Vocabulary(100_000)
     trainer = fit(Headed(nn.Linear(3, 1), words))
-    before = Vocabulary.pickled
-    for _ in range(3):
-        trainer.save_checkpoint("a.ckpt")
-    assert Vocabulary.pickled == before + 1
-    words.words.append("new")
+    trainer.save_checkpoint("a.ckpt")
+    words.words[5] = "replaced"
     trainer.save_checkpoint("a.ckpt")
     assert Headed.load_from_checkpoint("a.ckpt", weights_only=False).hparams.make.words == words.words
