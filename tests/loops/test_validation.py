@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 import torch
 from toys import Net, Points, assert_equal, listener, loader, net, trainer
@@ -121,6 +123,17 @@ def test_a_submodule_in_eval_mode_stays_so():
 def test_a_model_wholly_in_eval_mode_gets_a_warning():
     with pytest.warns(treadle.TreadleWarning, match="eval mode"):
         trainer().fit(Net().eval(), loader())
+
+
+def test_a_trainable_submodule_in_eval_mode_gets_one_warning_and_a_frozen_one_none():
+    model = Net()
+    model.layers.eval()
+    with pytest.warns(treadle.TreadleWarning, match="^layers will train in eval mode") as caught:
+        trainer(max_epochs=2).fit(model, loader())
+    assert len(caught) == 1
+    model.train().layers[0].eval().requires_grad_(False)
+    with warnings.catch_warnings(action="error"):
+        trainer().fit(model, loader())
 
 
 def test_a_validation_step_can_turn_gradients_on():
