@@ -96,7 +96,7 @@ def test_text_stays_text_in_a_spreadsheet(predict):
 
 def test_a_torch_file_has_each_batchs_output(predict):
     def output(batch, *_):
-        return mixed(batch) | {"half": batch.bfloat16(), "flag": batch > 1, "array": batch.numpy()}
+        return mixed(batch) | {"half": batch.bfloat16(), "flag": batch > 1, "array": batch.cpu().numpy()}
 
     batches = torch.load(predict("out.pt", output), weights_only=True)
     assert [len(batch["text"]) for batch in batches] == [2, 2, 1]

@@ -52,7 +52,8 @@ class BatchRunner:
         self._call = replace(call, function=context.profiled("forward", call.function))
         self._fetch: Callable[[LimitedLoader], Fetched | None] = context.profiled("data", LimitedLoader.next)
         self._stopwatch = context.stopwatch
-        self._transfers = transfers_of(context)
+        self.transfers = transfers_of(context)
+        """The functions that each batch passes through before its step. `autotune` adds to them."""
         self._log_buffer = context.metric_tracker.buffer
         self._hooks = context.hooks.for_stage(stage)
         self._has_start_hook = bool(self._hooks.batch_start)
@@ -82,7 +83,7 @@ class BatchRunner:
             loader.skipped += 1
             self._bookmark(loader, False)
             return "skipped"
-        for transfer in self._transfers:
+        for transfer in self.transfers:
             batch = transfer(batch, epoch.loader_idx)
         if size is None:
             size = self._size_of(batch)
@@ -135,11 +136,6 @@ class BatchRunner:
         if length:
             self._log_buffer.set_split(0)
         return output
-
-    @property
-    def transfers(self) -> list[Callable[[Any, int], Any]]:
-        """The functions that each batch passes through before its step. `autotune` adds to them."""
-        return self._transfers
 
     def call_end_hook(self) -> None:
         """Call the end hook of the batch that ran last. The loop calls this once it has counted the batch."""

@@ -98,7 +98,7 @@ class DistributedBatchRunner(BatchRunner):
         self._log_buffer.begin_batch(epoch.loader_idx, global_step, 0)
         with self._filler_epoch(epoch) as scratch:
             batch = self._filler_batch
-            for transfer in self._transfers:
+            for transfer in self.transfers:
                 batch = transfer(batch, epoch.loader_idx)
             self._run_steps(scratch, self._splits(scratch, batch), 0, loader.position, closes_window)
         return self._count_batch(epoch, loader)
