@@ -94,3 +94,16 @@ def test_a_lower_top_k_after_a_resume_keeps_fewer():
 def test_a_misspelt_name_in_the_filename_gets_a_warning():
     with pytest.warns(treadle.TreadleWarning, match="Did you mean 'val'"):
         job(callbacks=[ModelCheckpoint(filename="{vall:.2f}")])
+
+
+@pytest.mark.cpu_only
+def test_a_resume_on_another_number_of_threads_says_that_it_is_not_exact(capsys):
+    first = trainer()
+    first.fit(Net(), loader())
+    first.save_checkpoint("one.ckpt")
+    torch.set_num_threads(2)
+    try:
+        trainer(max_epochs=2).fit(Net(), loader(), ckpt_path="one.ckpt")
+    finally:
+        torch.set_num_threads(1)
+    assert "the number of threads was 1 and is 2" in capsys.readouterr().err

@@ -67,6 +67,7 @@ class RankState:
         module = context.module
         self.progress = _Part(partial(asdict, context.progress), self._load_progress)
         self.fit_state = _Part(self._save_fit_state, self._load_fit_state)
+        self._threads = torch.get_num_threads()  # Before `autotune` changes it.
         self.conditions = _Part(self._save_conditions, self._compare_conditions)
         # Saving the tracker flushes the log buffer into the stages' metrics, so it must come before them.
         self.metric_tracker = _Part(context.metric_tracker.state_dict, self._load_metric_tracker)
@@ -229,7 +230,9 @@ class RankState:
     def _compare_conditions(self, state: State) -> None:
         now = self._platform()
         platform = state["platform"].items()
-        causes = [f"{name} was {then} and is {now[name]}" for name, then in platform if then != now[name]]
+        causes = [
+            f"{name} was {old} and is {now[name]}" for name, old in platform if old != now.get(name, old)
+        ]
         if state["is_within_batch"]:
             causes.append(
                 "the file was saved in the middle of a batch, which now runs again. To save between "
@@ -239,11 +242,12 @@ class RankState:
 
     def _platform(self) -> dict[str, str]:
         """What decides how the arithmetic rounds, keyed by the words that the message uses."""
+        device_type = self._context.strategy.root_device.type
         return {
             "torch's version": torch.__version__.partition("+")[0],
-            "the device": self._context.strategy.root_device.type,
+            "the device": device_type,
             "the precision": self._context.precision.name,
-        }
+        } | ({"the number of threads": str(self._threads)} if device_type == "cpu" else {})
 
     def _load_metric_tracker(self, state: State) -> None:
         metric_tracker = self._context.metric_tracker
