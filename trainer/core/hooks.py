@@ -86,6 +86,10 @@ class Hooks:
         setattr(self, name, hook)
         return hook
 
+    def call_first(self, name: str, listener: Callable[..., Any]) -> None:
+        """Add one of Treadle's own functions to a hook, ahead of the user's overrides."""
+        setattr(self, name, Hook([listener, *getattr(self, name)]))
+
     def owners_of(self, name: str) -> list[object]:
         """The objects that override a hook, in the order in which they are called."""
         owners: list[object] = [*self._callbacks, self._module]

@@ -14,7 +14,6 @@ import torch
 from .. import rng
 from ..accelerator import initialized_gpus
 from ..context import RunContext
-from ..core.hooks import Hook
 from ..data.stage_loaders import StageLoaders, was_mid_epoch
 from ..metrics import metric_objects
 from ..metrics.stage_metrics import StageMetrics
@@ -176,8 +175,7 @@ class RankState:
         if self._owes_scheduler_step:  # Only now, since restoring after the start hooks would undo it.
             loop.step_schedulers_for_abandoned_epoch()
         if self._shuffle_seed is not None:
-            hooks = self._context.hooks
-            hooks.on_train_epoch_start = Hook([self._reseed_shuffling, *hooks.on_train_epoch_start])
+            self._context.hooks.call_first("on_train_epoch_start", self._reseed_shuffling)
 
         rng_and_flags = saved["rng_and_flags"]
         if self._has_new_settings:
