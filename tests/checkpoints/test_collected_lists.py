@@ -7,7 +7,7 @@ import pytest
 import torch
 from distributed.ranks import on_ranks
 from distributed.toys import make_trainer
-from toys import trainer
+from toys import Net, loader, trainer
 
 import treadle
 
@@ -216,3 +216,22 @@ def test_a_lightning_module_under_the_adapter(tmp_path):
     assert len(saves.paths) == 8
     for path in saves.paths:
         assert fit(path) == {"train": 2.5, "val": 2.5, "sum": 20}, path.name
+
+
+def test_a_list_that_no_hook_clears_ends_with_only_its_new_items():
+    class Records(Net):
+        def __init__(self):
+            super().__init__()
+            self.seen, self.at_epoch_end = [], None
+
+        def training_step(self, batch, batch_idx):
+            self.seen.append(batch_idx)
+            return self.loss(batch)
+
+        def on_train_epoch_end(self):
+            self.at_epoch_end = tuple(self.seen)
+
+    trainer(max_steps=2, enable_checkpointing=True).fit(Records(), loader())
+    trainer(enable_checkpointing=True).fit(resumed := Records(), loader(), ckpt_path="last")
+    assert resumed.at_epoch_end == (0, 1, 2, 3, 4)
+    assert resumed.seen == [2, 3, 4]

@@ -199,6 +199,8 @@ class FitRun(Run):
         )
         self._loop.report_progress = self._report.update
         context.rank_state = RankState(context, self._loop, context.start_hooks.around_replay)
+        for lists in (context.start_hooks.epoch_lists, context.start_hooks.validation_lists):
+            self._cleanup.callback(lists.remove_restored_items)
         self.has_loop = True
 
     def _has_validation(self) -> bool:

@@ -6,6 +6,7 @@ A checkpoint from within an epoch or a validation holds them, or the hook would 
 from collections import OrderedDict, defaultdict
 from collections.abc import Collection, Iterable
 from itertools import islice
+from operator import is_
 from typing import Any, TypedDict
 
 import numpy as np
@@ -60,6 +61,7 @@ class CollectedLists:
             setattr(context.hooks, start_hook, Hook(listeners))
         self._lengths_at_start: dict[str, int] | None = None  # Of those that were not empty.
         self._loaded: SavedLists | None = None  # Until it has been restored.
+        self._added: list[tuple[list[Any], list[Any]]] = []  # Each restored list, and its restored items.
 
     def _filled(self) -> dict[str, Any]:
         """The attributes that have anything in a list, by name."""
@@ -74,6 +76,7 @@ class CollectedLists:
         self._lengths_at_start = None
 
     def _after_start_hook(self) -> None:
+        self.remove_restored_items()
         self._lengths_at_start = {name: len(value) for name, value in self._filled().items()}
         saved, self._loaded = self._loaded, None
         if saved is not None:
@@ -120,7 +123,11 @@ class CollectedLists:
         for key, value in values.items():
             path, _, name = key.rpartition(".")
             if path in self._owners:
-                _refill(vars(self._owners[path]), name, value)
+                attributes = vars(self._owners[path])
+                present = attributes.get(name)
+                if isinstance(present, list) and isinstance(value, list) and len(value) > len(present):
+                    self._added.append((present, value[: len(value) - len(present)]))
+                _refill(attributes, name, value)
         filled = self._filled()
         lost = [name for name, length in saved["lengths"].items() if len(filled.get(name, ())) < length]
         if lost and strategy.is_global_zero:
@@ -129,6 +136,17 @@ class CollectedLists:
                 "from that list is not exact. Return the values from the step, and read them in "
                 "training_epoch_end(result) or validation_epoch_end(result)."
             )
+
+    def remove_restored_items(self) -> None:
+        """Take the restored items out of each list that no hook has cleared. Called once their epoch is over.
+
+        Such a list is a record of the whole run, and only in its first epoch could it be taken for one that
+        collects outputs. Like any plain attribute, it then has what this process has put in it.
+        """
+        for present, added in self._added:
+            if len(present) >= len(added) and all(map(is_, present, added)):
+                del present[: len(added)]
+        self._added = []
 
 
 def _refill(attributes: dict[str, Any], name: str, value: Any) -> None:
