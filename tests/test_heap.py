@@ -26,6 +26,7 @@ def measured(tmp_path_factory):
     return json.loads(output.splitlines()[-1])
 
 
+@pytest.mark.slow
 def test_pages_are_kept_within_a_bound_unless_the_user_has_chosen_otherwise(measured):
     """One test, so that parallel test processes do not each run the cases."""
     for case in ("fit", "validate", "test", "predict", "second run", "nested run"):

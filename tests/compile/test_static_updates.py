@@ -129,6 +129,7 @@ class Embedded(Net):
         return self.head(norm(drop(embed(words).transpose(1, 2)).mean(2)))
 
 
+@pytest.mark.slow
 def test_native_code_matches_a_plain_loop_and_resumes_bit_for_bit(native, compilations, request):
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(2)
@@ -357,6 +358,7 @@ class Convolving(Net):
         return self.head(self.body[1](first).flatten(1) + shortcut)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_convolutions_in_either_layout(layout, native):
     module, plain = Convolving(layout), Convolving(layout)

@@ -5,6 +5,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import pytest
 import torch
 import yaml
 
@@ -35,6 +36,7 @@ def run(*words):
     return subprocess.run(words, capture_output=True, text=True, encoding="utf-8", timeout=120)
 
 
+@pytest.mark.slow
 def test_a_second_file_as_windows_saves_it_gives_the_same_run(write):
     later = write(AS_PEOPLE_WRITE.replace("\n", "\r\n").encode("utf-8-sig"))
     done = run(TREADLE, "fit", "--config", "base.yaml", "--config", later)
@@ -90,6 +92,7 @@ def test_the_module_form_keeps_the_traceback_of_the_users_code():
     assert 'toy.py", line' in done.stderr and done.stderr.endswith("ValueError: the model's own complaint\n")
 
 
+@pytest.mark.slow
 def test_a_scripts_checkpoint_can_be_evaluated_without_the_script_running(command, write):
     script = Path("toy.py").read_text() + "\nif __name__ == '__main__':\n    treadle.CLI(Line, Points)\n"
     write(script, "scripts/train_toy.py")
@@ -98,6 +101,7 @@ def test_a_scripts_checkpoint_can_be_evaluated_without_the_script_running(comman
     assert "test/loss" in command("test", "--ckpt_path", "treadle_logs/version_0/checkpoints/last.ckpt").out
 
 
+@pytest.mark.slow
 def test_two_processes_write_one_file_of_predictions_in_order():
     done = run(TREADLE, "predict", "-c", "base.yaml", "--trainer.devices=2", "--data.batch_size=2")
     assert done.returncode == 0, done.stderr

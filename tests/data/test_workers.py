@@ -179,6 +179,7 @@ def test_workers_that_are_killed_leave_no_temporary_folder(tmp_path):
     assert not list(tmp_path.glob("pymp-*"))
 
 
+@pytest.mark.slow
 def test_on_a_gpu_a_forked_worker_frees_none_of_its_parents_garbage():
     class Pinned:
         def __del__(self):

@@ -85,6 +85,7 @@ class Changeable(Net):
         return (output * self.scale - batch[:, :2]).square().mean() + extra
 
 
+@pytest.mark.slow
 @on_ranks(2, 3)
 def test_unused_parameters_and_reentrant_checkpoints_under_each_option(size):
     options = [{}, {"gradient_as_bucket_view": True}, {"ddp_comm_hook": default_hooks.allreduce_hook}]

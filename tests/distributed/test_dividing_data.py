@@ -190,6 +190,7 @@ def test_metrics_that_keep_lists_on_ranks_with_few_batches_or_none(size):
         assert value == pytest.approx(getattr(expected, name).compute().item(), abs=1e-6)
 
 
+@pytest.mark.slow
 @on_ranks(2, 3)
 def test_combined_loaders_divide_each_in_its_own_way(size):
     class Pairs(Echo):

@@ -31,6 +31,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_only
 def test_in_a_notebook_on_the_cpu():
     subprocess.run(CELLS, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, check=True)
