@@ -103,7 +103,11 @@ def _write(tensors: dict[str, Tensor], folder: str, group: dist.ProcessGroup) ->
         index = dcp.save(tensors, storage_writer=writer, process_group=group)
     except CheckpointException as error:
         raise OSError(f"writing its shards to {folder} failed with {_cause(error)}") from error
-    if missing := {part.relative_path for part in index.storage_data.values()} - set(os.listdir(folder)):
+    present = set(os.listdir(folder))
+    if index.storage_data is None and _INDEX_FILE in present:  # torch 2.11 returns it without the files.
+        index = _SafeReader(folder).read_metadata()
+    needed = {part.relative_path for part in (index.storage_data or {}).values()} or {_INDEX_FILE}
+    if missing := needed - present:
         raise OSError(
             f"this machine does not see the shard {min(missing)} in {folder}. Save to a folder that all "
             'machines mount, or use strategy="fsdp", which gathers the shards'
