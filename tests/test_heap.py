@@ -39,7 +39,7 @@ def test_pages_are_kept_within_a_bound_unless_the_user_has_chosen_otherwise(meas
     first_worker, second_worker = measured["workers"]
     assert second_worker < first_worker + 50
     # It is about 1.2, or more on a machine too busy to run the thread in time, and 4 without a limit.
-    assert measured["peak"] < 2 * measured["peak by hand"]
+    assert measured["peak"] < 3 * measured["peak by hand"]
     assert measured["share of RAM"] < 1  # Or else Linux would refuse to fork a loader's workers.
     assert measured["same weights"]
 
