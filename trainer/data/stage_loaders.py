@@ -29,11 +29,12 @@ from .combined import CombinedLoader, ZippedLoaders, flatten_loaders, holds_load
 from .comparing import sharding_of_list, sharding_of_map_style
 from .components import find_components, has_state, length_or_none
 from .epoch_indices import has_distributed_sampler, is_map_style, iterates_as_torch_does
-from .iterables import ReplayedLoader, StatefulLoader
+from .iterables import ReplayedLoader
 from .limited import LimitedLoader
 from .map_style import MapStyleLoader
 from .resumable import ResumableLoader, SequenceLoader
 from .sharding import DataSharding
+from .stateful import StatefulLoader
 
 
 class _Creation(TypedDict):

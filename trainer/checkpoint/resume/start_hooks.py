@@ -18,8 +18,8 @@ from ...context import RunContext
 from ...core.callback import Callback
 from ...core.hooks import Hook
 from ...data.generators import generator_states, restore_generators
-from ...data.iterables import StatefulLoader
 from ...data.stage_loaders import StageLoaders
+from ...data.stateful import StatefulLoader
 from ...metrics import metric_objects
 from ...state import Phase, Stage
 from ...utils.messages import first_few, notice
