@@ -122,10 +122,11 @@ class Search:
     def _tune_step(self) -> None:
         context, settings = self._context, self._context.settings.torch
         has_one_shape = all(self._agree(self._observed.has_one_shape))
-        if has_convolutions(context.module) and not settings.compile:  # The compiler chooses its own layout.
-            self._try(channels_last=True)
-        if has_convolutions(context.module) and has_one_shape and self._may_benchmark_cudnn():
-            self._try(cudnn_benchmark=True)
+        if has_convolutions(context.module):
+            if not settings.compile:  # The compiler chooses its own layout.
+                self._try(channels_last=True)
+            if has_one_shape and self._may_benchmark_cudnn():
+                self._try(cudnn_benchmark=True)
         while context.strategy.root_device.type == "cpu" and (threads := self._threads()) > 1:
             if self._step_seconds > threads * _BUSY_SECONDS_PER_THREAD or not self._try(threads=threads // 2):
                 break
@@ -167,7 +168,8 @@ class Search:
             return False
         share = self._time(candidate) / self._seconds[best]
         if _CLEARLY_FASTER < share < _FASTER and self._can_afford(best, candidate):
-            share = 1 / self._time(best) * self._time(candidate)
+            best_seconds = self._time(best)
+            share = self._time(candidate) / best_seconds
         if share < _FASTER:
             self._best = candidate
         return share < _FASTER

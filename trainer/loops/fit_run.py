@@ -26,6 +26,7 @@ from ..optimization import choose_optimization
 from ..optimization.checkpointing.changes import changed_settings
 from ..optimization.checkpointing.options import OptionsSnapshot
 from ..optimization.config import read_optimizer_config
+from ..optimization.wrappers import parameters_of
 from ..reports.fit_report import FitReport
 from ..results import FitResult
 from ..results.types import FrozenMetrics
@@ -420,8 +421,8 @@ class FitRun(Run):
 
 def _trainable_in_eval_mode(context: RunContext) -> list[str]:
     """The outermost submodules that are wholly in eval mode, and have a parameter that will be trained."""
-    groups = [group for one in context.optimizer_config.optimizers for group in one.param_groups]
-    trained = {id(one) for group in groups for one in group["params"] if one.requires_grad}
+    optimizers = context.optimizer_config.optimizers
+    trained = {id(one) for optimizer in optimizers for one in parameters_of(optimizer) if one.requires_grad}
     names: list[str] = []
     for name, module in context.module.named_modules():
         is_named = bool(names) and name.startswith(f"{names[-1]}.")
